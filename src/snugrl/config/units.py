@@ -1,0 +1,66 @@
+"""Counts and sizes as people type and read them."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Real
+
+_DIGITS = r"\d+(?:_\d+)*"
+# The exponent is short so that exact arithmetic on it stays cheap.
+_QUANTITY = re.compile(rf"([-+]?(?:{_DIGITS}(?:\.\d*)?|\.\d+)(?:e[-+]?\d{{1,3}})?) *([a-z]*)", re.ASCII)
+_LONGEST = 64
+_LARGEST = 2**63 - 1
+
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for ending, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def parse_count(value: object) -> int:
+    """Read a whole number such as `100000`, `1e5`, `100_000` or `100k`. Its range is the caller's to check."""
+    problem = "is not a count: write a whole number such as 100000, 100_000, 1e5, 100k or 1.5M"
+    amount, _ = _quantity(value, _COUNT_UNITS, problem)
+    if amount.denominator != 1:
+        raise ValueError(f"{_shown(value)} {problem}")
+    return int(amount)
+
+
+def parse_size(value: object) -> int:
+    """Read a size in bytes. `GiB` and a lone `g` are binary, `GB` is decimal, and a bare whole number is bytes."""
+    problem = "is not a size: write a number with its unit, such as 512MiB, 4GB or 1.5g"
+    amount, unit = _quantity(value, _SIZE_UNITS, problem)
+    if amount < 0 or (unit == 1 and amount.denominator != 1):
+        raise ValueError(f"{_shown(value)} {problem}")
+    return int(amount)
+
+
+def format_size(n: int) -> str:
+    """Write a number of bytes for people: `27.6 GiB`, `412 MiB`, `96 B`."""
+    if abs(n) < 1024:
+        return f"{n} B"
+    amount, units = n / 1024, ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
+    while abs(amount) >= 1023.5 and len(units) > 1:
+        amount, units = amount / 1024, units[1:]
+    return f"{amount:.{1 if abs(amount) < 99.95 else 0}f} {units[0]}"
+
+
+def _quantity(value: object, units: dict[str, int], problem: str) -> tuple[Fraction, int]:
+    """The exact amount that `value` spells, and the worth of its unit."""
+    text = str(value).strip().lower() if isinstance(value, str | Real | Decimal) else ""
+    match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
+    if match is None or match[2] not in units:
+        raise ValueError(f"{_shown(value)} {problem}")
+    amount = Fraction(Decimal(match[1])) * units[match[2]]
+    if abs(amount) > _LARGEST:
+        raise ValueError(f"{_shown(value)} is too large: the most is about {_LARGEST:.1e}")
+    return amount, units[match[2]]
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

@@ -1,0 +1,38 @@
+"""The plain records that describe a machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limit:
+    amount: int
+    source: str
+    """Where it comes from, as a phrase that reads after "limit: "."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """NVML's number, as `nvidia-smi` shows it. CUDA may number cards otherwise, so select one by its `uuid`."""
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: Limit
+    memory: Limit
+    """The bytes that are free for new allocations now."""
+    shm_bytes: int
+    disk_bytes: int
+    gpus: tuple[Gpu, ...]
+    """The visible cards, in the order of CUDA_VISIBLE_DEVICES."""
+    gpu_note: str
+    """Why there are no GPUs; empty when there are some."""
+    processor: str
+    visible_devices: str | None = None
+    """The value of CUDA_VISIBLE_DEVICES, if it is set, for a refusal to quote."""

@@ -1,0 +1,87 @@
+"""Measuring the memory that processes hold, in bytes. A process that has gone holds none."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import resource
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from snugrl.machine.kernel_files import read_fields, read_text
+
+_PROC = Path("/proc")
+
+
+def pss(pid: int) -> int:
+    """Resident memory, with each shared page split among its users. Where the system has no PSS, RSS bounds it."""
+    if size := read_fields(_PROC / str(pid) / "smaps_rollup").get("Pss"):
+        return size
+    if sys.platform == "linux":
+        with suppress(psutil.Error):
+            return psutil.Process(pid).memory_full_info().pss
+    return _rss(pid)
+
+
+def tree_pss(pid: int) -> int:
+    """The PSS of a process and its descendants. The kernel walks every page for it, so ask sparingly."""
+    return sum(map(pss, _tree(pid)))
+
+
+def tree_rss(pid: int) -> int:
+    """A cheap upper bound on `tree_pss`: a shared page counts once for each process that maps it."""
+    return sum(map(_rss, _tree(pid)))
+
+
+def peak_rss() -> int:
+    """The most memory that this process has held."""
+    # ru_maxrss survives exec on Linux, so a child would report the peak of its parent.
+    if peak := read_fields(_PROC / "self/status").get("VmHWM"):
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_freed_memory() -> None:
+    """Collect garbage, and have glibc hand back the freed pages that it would otherwise keep."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
+def biggest_programs(count: int, exclude: Collection[int]) -> list[tuple[str, int, int]]:
+    """The name, pid and resident bytes of the largest processes whose pids are not in `exclude`, largest first."""
+    programs = [
+        (process.info["name"] or "unknown", process.pid, process.info["memory_info"].rss)
+        for process in psutil.process_iter(["name", "memory_info"])
+        if process.pid not in exclude and process.info["memory_info"] and process.info["memory_info"].rss
+    ]
+    return sorted(programs, key=lambda program: -program[2])[:count]
+
+
+def _rss(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _tree(pid: int) -> set[int]:
+    # psutil reads every process on the machine to find children, so prefer the kernel's own lists.
+    if not (_PROC / f"self/task/{os.getpid()}/children").exists():
+        try:
+            return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+        except psutil.Error:
+            return {pid}
+    found, waiting = set(), {pid}
+    while waiting:
+        parent = waiting.pop()
+        found.add(parent)
+        with suppress(OSError):
+            for thread in (_PROC / str(parent) / "task").iterdir():
+                waiting |= set(map(int, read_text(thread / "children").split())) - found
+    return found
