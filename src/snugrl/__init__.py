@@ -1,0 +1,45 @@
+"""snugrl: deep reinforcement learning that fits the machine it runs on.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from snugrl.errors import InputError, RefusedError, RunError, SnugError
+
+if TYPE_CHECKING:
+    from snugrl.api.public import Run, check, evaluate, load, plan, resume, train
+    from snugrl.planner.plan import Plan
+    from snugrl.runs.policy import Policy
+
+__all__ = [
+    "InputError",
+    "Plan",
+    "Policy",
+    "RefusedError",
+    "Run",
+    "RunError",
+    "SnugError",
+    "check",
+    "evaluate",
+    "load",
+    "plan",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that importing snugrl, and `snugrl --help`, take no time.
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("snugrl")
+    if name not in __all__:
+        raise AttributeError(f"module 'snugrl' has no attribute {name!r}")
+    return getattr(importlib.import_module("snugrl.runs.policy" if name == "Policy" else "snugrl.api.public"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

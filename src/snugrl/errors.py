@@ -10,6 +10,8 @@ class SnugError(Exception):
 
     exit_code = 4
     status = "failed"
+    trace = ""
+    """The traceback in the trainer's process, if the error came from there."""
 
     def __init__(self, message: str, *, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
@@ -32,3 +34,23 @@ class RefusedError(SnugError):
 
 class RunError(SnugError):
     """The run failed after it had started. Its last checkpoint is intact."""
+
+
+class FaultError(RunError):
+    """Private: a RunError that is also recorded as a finding."""
+
+    def __init__(self, message: str, *, kind: str, source: str, retry: bool = False) -> None:
+        super().__init__(message)
+        self.kind, self.source = kind, source
+        self.retry = retry
+        """Whether a fresh trainer could get past it."""
+
+
+class StoppedError(SnugError):
+    """Private: a signal ended the job. Python callers get the signal's usual effect instead."""
+
+    status = "interrupted"
+
+    def __init__(self, message: str, *, signal: int, details: dict[str, Any] | None = None) -> None:
+        super().__init__(message, details=details)
+        self.signal, self.exit_code = signal, 128 + signal

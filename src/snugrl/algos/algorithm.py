@@ -1,0 +1,70 @@
+"""What an algorithm is: pure functions over pytrees, which never see an env, a store, a loop or a logger."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays, Row, Step
+
+
+class Rollout(NamedTuple):
+    """Asks for one update on each `length` fresh ticks. The batch has one more row, whose action is blank."""
+
+    length: int
+
+
+class Replay(NamedTuple):
+    """Asks for updates on `batch` windows of `window` consecutive rows, drawn from a store."""
+
+    window: int
+    batch: int
+    learning_starts: int
+    updates_per_row: float
+    ticks: int | None = None
+    """Ticks between bursts of updates; by default as few as can be."""
+
+
+class Batch(NamedTuple):
+    rows: Row
+    """Leaves lead with [time, batch]."""
+    carry: Any = ()
+    """The carry before a rollout's first row."""
+
+
+class Clock(NamedTuple):
+    steps: Float[Array, ""]
+    """Real transitions so far."""
+    updates: UInt32[Array, ""]
+    """Calls of `update` so far. It wraps around."""
+
+
+class Algorithm(Protocol):
+    @property
+    def data(self) -> Rollout | Replay:
+        """The batches that `update` takes."""
+
+    def describe(self) -> str:
+        """What one gradient update sees, for the plan."""
+
+    def init(self, key: PRNGKeyArray, spec: Spec) -> Any:
+        """The learner's whole state."""
+
+    def weights(self, state: Any) -> Any:
+        """All that acting needs, normalisers included."""
+
+    def initial_carry(self, batch: int) -> Any:
+        """What acting remembers between steps, per env: a pytree, empty for feed-forward networks."""
+
+    def act(
+        self, weights: Any, carry: Any, step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
+    ) -> tuple[Any, Arrays, Arrays]:
+        """The next carry, the action, and extras to store beside it. Forgets its carry where `step.first`."""
+
+    def probabilities(self, weights: Any, carry: Any, step: Step) -> Float[Array, "batch mask"]:
+        """The chance of each discrete option when a trained policy samples."""
+
+    def update(self, state: Any, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[Any, Any, Arrays]:
+        """The next state, feedback for the store (None if it has none), and scalar metrics."""

@@ -1,0 +1,51 @@
+"""The parts of an update that every algorithm has: rewards as the learner sees them, schedules and the optimiser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from snugrl.algos.algorithm import Clock
+from snugrl.algos.returns import Outcomes
+from snugrl.config.settings import AlgoSettings
+from snugrl.envs.step import Step
+
+
+def outcomes_of(step: Step, settings: AlgoSettings) -> Outcomes:
+    """The transitions between consecutive rows, with rewards clipped if that is asked for."""
+    bound = settings.clip_reward
+    reward = step.reward[1:] if bound is None else jnp.clip(step.reward[1:], -bound, bound)
+    return Outcomes(reward, step.last[1:], step.terminal[1:])
+
+
+def linear(start: float, end: float, clock: Clock, settings: AlgoSettings, share: float = 1.0) -> Float[Array, ""]:
+    """Goes from `start` to `end` over a `share` of the schedule, and stays there."""
+    assert settings.schedule_steps is not None
+    steps = share * settings.schedule_steps
+    return start + (end - start) * (jnp.minimum(clock.steps / steps, 1.0) if steps else jnp.ones(()))
+
+
+class Optimizer:
+    """Clips, preconditions, and steps at the rate that the clock gives."""
+
+    def __init__(self, settings: AlgoSettings) -> None:
+        self._settings = settings
+        clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
+        if settings.optimizer == "adam":
+            scale = optax.scale_by_adam(eps=1e-5)
+        else:
+            scale = optax.scale_by_rms(decay=0.99, eps=1e-5, eps_in_sqrt=False)
+        self._transform = optax.chain(clip, scale)
+
+    def init(self, parameters: Any) -> Any:
+        return self._transform.init(parameters)
+
+    def step(self, parameters: Any, state: Any, gradients: Any, clock: Clock) -> tuple[Any, Any]:
+        settings = self._settings
+        rate = linear(settings.lr, settings.lr * settings.lr_decay_to, clock, settings)
+        updates, state = self._transform.update(gradients, state)
+        return jax.tree.map(lambda parameter, update: parameter - rate * update, parameters, updates), state

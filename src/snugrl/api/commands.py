@@ -1,0 +1,75 @@
+"""Each command, from settings by dotted key to the object that `--json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snugrl.api import training
+from snugrl.api.objects import hand_over
+from snugrl.api.sitting import Sitting
+from snugrl.config.resolve import changed, resolve, resolve_env
+from snugrl.config.units import parse_count
+from snugrl.errors import InputError
+from snugrl.planner.resources import cpu_environment, grant
+from snugrl.runs.code import stored_code
+from snugrl.runs.folder import RunFolder
+from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
+
+
+def plan(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
+    given, code = hand_over(given, config)
+    settings = resolve(given, config)
+    resources = grant(settings, Path("runs"))
+    with Sitting.opened() as here:
+        return here.answer(PlanJob(settings, code, resources), resources.environment())
+
+
+def train(given: Mapping[str, Any], config: Path | None, out: Path | None) -> dict[str, Any]:
+    given, code = hand_over(given, config)
+    return training.train(resolve(given, config), code, out)
+
+
+def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | None) -> dict[str, Any]:
+    if out is not None:
+        start = read_step(step)
+        if isinstance(start, str):
+            raise InputError("The best policy holds only weights, so training cannot go on from it. Give a step.")
+        return training.branch(path, changes, start, out)
+    if step is not None:
+        raise InputError("Going on from an earlier step would overwrite what came after. Add --out DIR to branch.")
+    return training.resume(path, changes)
+
+
+def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: object) -> dict[str, Any]:
+    folder = RunFolder(path)
+    stored = folder.read_settings()
+    allowed = ("eval.episodes", "eval.max_steps", "eval.greedy", "device", "timeout", "supervise")
+    if others := [key for key in changes if key not in allowed]:
+        raise InputError(f"{others[0]} does not apply to eval, which takes {', '.join(allowed)}.")
+    # A policy trained on a GPU can be scored anywhere.
+    settings = changed(stored, {"eval.episodes": stored.eval.episodes or 10, "device": "auto", **changes})
+    if not settings.eval.episodes:
+        raise InputError("Evaluating needs at least one episode. Give --episodes 1 or more.")
+    resources = grant(settings, path)
+    code, edited = stored_code(folder.code)
+    with Sitting.opened() as here:
+        for file in edited:
+            here.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
+        return here.answer(EvalJob(settings, code, resources, path, seed, read_step(step)), resources.environment())
+
+
+def check(given: Mapping[str, Any]) -> dict[str, Any]:
+    given, code = hand_over(given, None)
+    with Sitting.opened() as here:
+        return here.answer(CheckJob(resolve_env(given), code), cpu_environment())
+
+
+def read_step(step: object) -> int | str | None:
+    if step is None:
+        return None
+    try:
+        return "best" if str(step).lower() == "best" else parse_count(step)
+    except ValueError:
+        raise InputError(f"The step is {step!r}. Give a number of steps, or best.") from None

@@ -1,0 +1,68 @@
+"""Packs the Python objects among a caller's settings, so that the trainer can have them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, UserCode
+from snugrl.errors import InputError
+from snugrl.runs.code import stored_code
+from snugrl.runs.folder import RunFolder
+
+
+def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, Any], UserCode]:
+    """The settings with names in place of objects, and the objects by those names."""
+    settings, objects = {key: _plain(value) for key, value in given.items()}, {}
+    if config and "env" not in given:
+        # A run's config.yaml repeats it, with the objects that it was given.
+        beside = RunFolder(config.parent)
+        if config == beside.config and beside.provenance.exists():
+            objects = dict(stored_code(beside.code)[0].objects)
+
+    def named(value: Any, name: str) -> Any:
+        if isinstance(value, str):
+            return value
+        if not callable(value):
+            raise InputError(
+                f"The {name} is a {type(value).__name__} object, and a live env cannot be copied faithfully. "
+                "Give its id, or a function or class that builds it, such as `lambda: MyEnv()`."
+            )
+        objects[name] = _pickled(value, name)
+        return OBJECT_PREFIX + name
+
+    if "env" in settings:
+        settings["env"] = named(settings["env"], "env")
+        registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+        if (spec := registry.get(settings["env"])) and not str(spec.entry_point).startswith(("gymnasium.", "ale_py")):
+            objects[REGISTRATION] = _pickled(spec, "env")
+    if "wrappers" in settings:
+        wrappers = settings["wrappers"] if isinstance(settings["wrappers"], list | tuple) else [settings["wrappers"]]
+        settings["wrappers"] = [named(wrapper, f"wrapper-{index}") for index, wrapper in enumerate(wrappers)]
+    return settings, UserCode(objects)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy scalars, paths and tuples as the plain data that config.yaml will hold."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
+
+
+def _pickled(value: Any, name: str) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise InputError(
+            f"The {name} cannot be handed to the trainer: {error}.\n"
+            "Create locks, sockets and open files inside the function, or name it as file.py:name."
+        ) from None

@@ -1,0 +1,122 @@
+"""The functions that `snugrl` exports."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from snugrl.api import commands
+from snugrl.config.keys import flatten
+from snugrl.errors import StoppedError
+from snugrl.planner.plan import Plan
+from snugrl.runs.files import read_rows
+from snugrl.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from snugrl.runs.policy import Policy
+
+Env: TypeAlias = str | Callable[..., Any]
+Location: TypeAlias = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    path: Path
+    summary: dict[str, Any]
+    """What summary.json holds."""
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return list(read_rows(RunFolder(self.path).metrics))
+
+
+def plan(algo: Any = None, env: Env | None = None, /, *, config: Location | None = None, **settings: Any) -> Plan:
+    """What `train` would need with the same arguments. One that does not fit has `fits` false and `suggestions`."""
+    with _signals_passed_on():
+        return Plan.model_validate(commands.plan(_given(algo, env, settings), _path(config)))
+
+
+def train(
+    algo: Any = None,
+    env: Env | None = None,
+    /,
+    *,
+    config: Location | None = None,
+    out: Location | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains `algo` on `env`, an id or a function that builds one, into the new folder `out`.
+
+    Groups of settings are dicts, as in `train("ppo", "CartPole-v1", steps=50_000, algo={"lr": 1e-3})`.
+    """
+    with _signals_passed_on():
+        return _run(commands.train(_given(algo, env, settings), _path(config), _path(out)))
+
+
+def resume(path: Location, /, *, from_step: int | None = None, out: Location | None = None, **settings: Any) -> Run:
+    """Goes on with a run from its last checkpoint or, given `out`, branches from the one at `from_step`."""
+    with _signals_passed_on():
+        return _run(commands.resume(Path(path).expanduser(), flatten(settings), from_step, _path(out)))
+
+
+def evaluate(
+    path: Location,
+    /,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    step: int | str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Scores a run's policies on fresh envs, and gives what `snugrl eval --json` prints."""
+    changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
+    with _signals_passed_on():
+        return commands.evaluate(Path(path).expanduser(), changes, seed, step)
+
+
+def check(env: Env, /, **settings: Any) -> dict[str, Any]:
+    """Plays an env at random, and gives what `snugrl check --json` prints."""
+    with _signals_passed_on():
+        return commands.check(_given(None, env, settings))
+
+
+def load(path: Location, /, *, seed: int | None = None, step: int | str | None = None) -> Policy:
+    """The first seed's latest policy, or that of another `seed` or `step` (a number or "best"). Runs no stored code."""
+    from snugrl.runs.policy import Policy
+
+    return Policy(RunFolder(Path(path).expanduser()), seed, commands.read_step(step))
+
+
+def _given(algo: Any, env: Env | None, settings: dict[str, Any]) -> dict[str, Any]:
+    named = {"algo.name": algo, "env": env}
+    return flatten(settings) | {key: value for key, value in named.items() if value is not None}
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location).expanduser()
+
+
+def _run(summary: dict[str, Any]) -> Run:
+    return Run(Path(summary["out"]).resolve(), summary)
+
+
+@contextmanager
+def _signals_passed_on() -> Iterator[None]:
+    """Once the checkpoint is written, a signal does what it would have done: Ctrl-C must end a loop over runs."""
+    try:
+        yield
+    except StoppedError as stopped:
+        if stopped.signal == signal.SIGINT:
+            raise KeyboardInterrupt(str(stopped)) from None
+        if callable(handler := signal.getsignal(stopped.signal)):
+            handler(stopped.signal, None)
+        raise SystemExit(stopped.exit_code) from None

@@ -1,0 +1,141 @@
+"""The commands and their arguments. Each imports its work only when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+import snugrl
+from snugrl.errors import RefusedError
+
+
+class Answer(NamedTuple):
+    """A command's result, for `--json` and for people."""
+
+    data: dict[str, Any]
+    text: str
+
+
+app = typer.Typer(
+    help="Deep reinforcement learning that fits the machine it runs on.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Experiment = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="ALGO ENV [KEY=VALUE ...]",
+        help="ALGO is ppo, a2c, pg or dqn. ENV is a Gymnasium id, gymnax/NAME or file.py:name. "
+        "Settings look like steps=1e6 or net.hidden=[64,64].",
+    ),
+]
+Changes = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="Settings to change.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Arguments override it.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The new run folder.")]
+# `main` reads these two itself, since they also shape the errors of arguments that do not parse.
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on standard error.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the whole traceback of an error.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"snugrl {snugrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    words: Experiment = None, config: Config = None, out: Out = None, json: Json = False, debug: Debug = False
+) -> Answer:
+    """Plan a run, and train it if it fits."""
+    from snugrl.api import commands
+    from snugrl.report.text import summary_text
+
+    summary = commands.train(_settings(words, "algo.name", "env"), config, out)
+    return Answer(summary, summary_text(summary))
+
+
+@app.command()
+def plan(words: Experiment = None, config: Config = None, json: Json = False, debug: Debug = False) -> Answer:
+    """Show what a run would need, and whether it fits."""
+    from snugrl.api import commands
+
+    made = commands.plan(_settings(words, "algo.name", "env"), config)
+    if not made["fits"]:
+        raise RefusedError(made["error"], details=made)
+    return Answer(made, str(snugrl.Plan.model_validate(made)))
+
+
+@app.command()
+def resume(
+    folder: Folder,
+    words: Changes = None,
+    step: Annotated[str | None, typer.Option("--from", metavar="STEP", help="Branch from this checkpoint.")] = None,
+    out: Out = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Go on with a run, extend it, or branch from it."""
+    from snugrl.api import commands
+    from snugrl.report.text import summary_text
+
+    summary = commands.resume(folder, _settings(words), step, out)
+    return Answer(summary, summary_text(summary))
+
+
+@app.command("eval")
+def evaluate(
+    folder: Folder,
+    words: Changes = None,
+    episodes: Annotated[str | None, typer.Option(metavar="N", help="Episodes per seed.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Score only this seed.")] = None,
+    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Score a run's policies on fresh envs."""
+    from snugrl.api import commands
+    from snugrl.report.text import eval_text
+
+    changes = _settings(words) | ({} if episodes is None else {"eval.episodes": episodes})
+    result = commands.evaluate(folder, changes, seed, step)
+    return Answer(result, eval_text(result))
+
+
+@app.command()
+def check(
+    words: Annotated[list[str], typer.Argument(metavar="ENV [KEY=VALUE ...]", help="The env, and its settings.")],
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Play an env at random, and report what is wrong with it."""
+    from snugrl.api import commands
+    from snugrl.report.text import check_text
+
+    result = commands.check(_settings(words, "env"))
+    return Answer(result, check_text(result))
+
+
+def _settings(words: list[str] | None, *leading: str) -> dict[str, Any]:
+    """Reads bare words as the `leading` keys, and the rest as KEY=VALUE."""
+    from snugrl.config.resolve import parse_assignments
+
+    rest, given = list(words or ()), {}
+    for key in leading:
+        # A path may hold an equals sign, as in lr=0.1/env.py:make.
+        if rest and ("=" not in rest[0] or Path(rest[0].rpartition(":")[0]).is_file()):
+            given[key] = rest.pop(0)
+    return given | parse_assignments(rest)

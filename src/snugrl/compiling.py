@@ -1,0 +1,60 @@
+"""Private: compiles functions from shapes alone, and moves pytrees to and from named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from snugrl.errors import InputError
+
+
+class Program(NamedTuple):
+    """A compiled function, with the compiler's own account of its memory."""
+
+    run: Callable[..., Any]
+    working_bytes: int
+    """What a call needs beyond its arguments: temporaries, and results that do not overwrite an argument."""
+
+
+def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()) -> Program:
+    """`arguments` may be arrays or only their shapes. Nothing is allocated."""
+    compiled = jax.jit(function, donate_argnums=donate).lower(*arguments).compile()
+    memory = compiled.memory_analysis()
+    return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+
+
+def shapes_of(tree: Any, *lead: int) -> Any:
+    """The tree's shapes and dtypes, with `lead` axes put in front."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*lead, *leaf.shape), leaf.dtype), tree)
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The tree's leaves as NumPy arrays, by path. On the CPU these are views, good until the tree is donated."""
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_named(template: Any, arrays: dict[str, Any]) -> Any:
+    """The inverse of `named_arrays`: a tree like `template` on the device, in buffers of its own."""
+
+    def fill(path: Any, leaf: Any) -> Any:
+        array = arrays.get(_name(path))
+        if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+            found = "nothing" if array is None else f"{array.dtype} {array.shape}"
+            raise InputError(
+                f"The checkpoint holds {found} for {_name(path)}, where these settings need {leaf.dtype} "
+                f"{leaf.shape}. Put back the config.yaml and the env that the run was trained with."
+            )
+        return jax.device_put(array, may_alias=False)
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "value"

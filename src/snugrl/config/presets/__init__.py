@@ -1,0 +1,21 @@
+"""Each algorithm's own defaults and its tuned settings for known envs, from the YAML files beside this one."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from snugrl.config.keys import flatten
+from snugrl.config.yaml_file import read_yaml
+
+
+def preset(algo: str, env: str, *, tuned: bool, recurrent: bool) -> dict[str, Any]:
+    """The algorithm's defaults, under the first preset whose patterns match `env` if `tuned`, by dotted key."""
+    data = read_yaml(Path(__file__).with_name(f"{algo}.yaml"))
+    settings = flatten(data.get("defaults", {}))
+    for entry in data["presets"] if tuned else ():
+        # `batch_size` counts sequences in a recurrent net, so a preset for one kind never serves the other.
+        if entry.get("recurrent", False) == recurrent and any(fnmatchcase(env, glob) for glob in entry["envs"]):
+            return settings | flatten(entry["settings"])
+    return settings

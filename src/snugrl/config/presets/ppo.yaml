@@ -1,0 +1,39 @@
+presets:
+  - envs: ["*"]
+    recurrent: true
+    settings:
+      steps: 300k
+      envs: 16
+      net: {hidden: [64]}
+      algo: {rollout_steps: 32, sequence_length: 16, epochs: 8, minibatches: 2, lr: 1e-3, lr_decay_to: 0.05,
+             gamma: 0.98, gae_lambda: 0.9, normalize_obs: true, normalize_reward: true}
+  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
+    settings:
+      algo: {rollout_steps: 32, epochs: 10, minibatches: 1, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.98, gae_lambda: 0.8}
+  - envs: ["Acrobot-v*", "gymnax/Acrobot-v*"]
+    settings:
+      steps: 500k
+      envs: 16
+      algo: {rollout_steps: 128, minibatches: 8, lr: 1e-3, lr_decay_to: 0.05, gae_lambda: 0.94,
+             normalize_obs: true, normalize_reward: true}
+  - envs: ["LunarLander-v*"]
+    settings:
+      steps: 1M
+      envs: 16
+      algo: {rollout_steps: 256, minibatches: 16, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.999, gae_lambda: 0.98,
+             entropy_coef: 0.01, normalize_obs: true, normalize_reward: true}
+  - envs: ["Pendulum-v*", "gymnax/Pendulum-v*"]
+    settings:
+      steps: 200k
+      algo: {rollout_steps: 256, epochs: 10, minibatches: 16, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9,
+             normalize_obs: true, normalize_reward: true}
+  - envs: ["gymnax/*-MinAtar"]
+    settings:
+      steps: 10M
+      envs: 64
+      net: {hidden: [128], activation: relu}
+      algo: {rollout_steps: 64, epochs: 2, minibatches: 8, lr: 2e-3, lr_decay_to: 0.05, entropy_coef: 0.01,
+             normalize_reward: true}
+  - envs: ["*"]
+    settings:
+      algo: {normalize_obs: true, normalize_reward: true}

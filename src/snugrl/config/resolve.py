@@ -1,0 +1,145 @@
+"""Layers defaults, preset, file and arguments into validated settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from snugrl.config.fields import Group
+from snugrl.config.keys import flatten, nest, unknown_key
+from snugrl.config.presets import preset
+from snugrl.config.references import Reference
+from snugrl.config.settings import (
+    ALGORITHMS,
+    DqnSettings,
+    EnvSettings,
+    EvalSettings,
+    NetSettings,
+    ReplaySettings,
+    Settings,
+)
+from snugrl.config.yaml_file import parse_value, read_yaml
+from snugrl.errors import InputError
+
+GroupT = TypeVar("GroupT", bound=Group)
+
+
+def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
+    """Reads `KEY=VALUE` arguments. A later one wins, so a suggestion can be appended to any command."""
+    flat: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"Expected KEY=VALUE and got {argument!r}. Write a list without spaces: [64,64].")
+        try:
+            value = parse_value(text)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        flat |= flatten({key.strip(): value})
+    return flat
+
+
+def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """The settings of a new run, from dotted keys over the file `config`."""
+    flat = _anchored(flatten(read_yaml(config)), config.parent) if config else {}
+    flat |= _anchored(given, Path.cwd())
+    name = _algorithm(flat)
+    if "env" not in flat:
+        raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")
+    tuned = str(flat.get("preset", "auto")).lower() == "auto"
+    recurrent = str(flat.get("net.recurrent")).lower() != "none"
+    settings = validate(preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent) | flat)
+    # Fixed now, so that extending the run moves neither.
+    schedule = settings.algo.schedule_steps or settings.steps
+    log_every = settings.log_every or max(1, settings.steps // 100)
+    return changed(settings, {"algo.schedule_steps": schedule, "log_every": log_every})
+
+
+def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
+    """The settings of `check`, which builds an env and nothing else."""
+    _check_keys(given, set(EnvSettings.model_fields), "check")
+    if "env" not in given:
+        raise InputError("No env is named. Give one, as in `snugrl check CartPole-v1`.")
+    return _build(EnvSettings, nest(_anchored(given, Path.cwd())))
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """`settings` with some dotted keys replaced, validated again."""
+    return validate(flatten(settings.as_dict()) | dict(changes))
+
+
+def validate(flat: Mapping[str, Any]) -> Settings:
+    """Settings from dotted keys alone, with no preset."""
+    name = _algorithm(flat)
+    _check_keys(flat, keys_of(name), name)
+    data = nest({**flat, "algo.name": name})
+    data["algo"] = _build(ALGORITHMS[name], data["algo"], "algo.")
+    if isinstance(data["algo"], DqnSettings):
+        data.setdefault("replay", {})
+    return _build(Settings, data)
+
+
+def groups_of(algo: str) -> dict[str, type[Group]]:
+    """The groups of settings that an algorithm has, by prefix."""
+    groups: dict[str, type[Group]] = {"algo": ALGORITHMS[algo], "net": NetSettings, "eval": EvalSettings}
+    if ALGORITHMS[algo] is DqnSettings:
+        groups["replay"] = ReplaySettings
+    return groups
+
+
+def keys_of(algo: str) -> set[str]:
+    top = set(Settings.model_fields) - {"algo", "net", "eval", "replay"}
+    return top | {f"{prefix}.{name}" for prefix, group in groups_of(algo).items() for name in group.model_fields}
+
+
+def _algorithm(flat: Mapping[str, Any]) -> str:
+    choices = ", ".join(ALGORITHMS)
+    if "algo.name" not in flat:
+        raise InputError(f"No algorithm is named. Give one of {choices}, first or as `algo.name` in the file.")
+    name = str(flat["algo.name"]).strip().lower()
+    if name not in ALGORITHMS:
+        raise InputError(f"{flat['algo.name']!r} is not an algorithm. Choose one of {choices}.")
+    return name
+
+
+def _check_keys(flat: Mapping[str, Any], known: set[str], owner: str) -> None:
+    for key in flat:
+        if key not in known and not key.startswith("env_args."):
+            others = set().union(*map(keys_of, ALGORITHMS)) - known
+            raise unknown_key(key, known, others, owner)
+
+
+def _build(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> GroupT:
+    try:
+        return group.model_validate(data)
+    except ValidationError as error:
+        lines: dict[str, str] = {}
+        for problem in error.errors():
+            key = prefix + ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+            lines.setdefault(key, _explain(key, problem["input"], problem["msg"]))
+        raise InputError("\n".join(lines.values())) from None
+
+
+def _explain(key: str, value: object, message: str) -> str:
+    message = message.removeprefix("Value error, ").replace("Input should be", "expected a value that is")
+    if not key:
+        return message
+    if key == "workers":
+        message = "envs step in the trainer's own process. Use workers=0, and envs=N for more copies"
+    elif key.startswith("env_args."):
+        message = "env_args are stored as plain data. Pass other objects from inside a function that builds the env"
+    return f"{key}={value!r:.80}: {message.rstrip('.')}."
+
+
+def _anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Makes the files that `flat` names absolute, so that the run does not depend on where it is resumed from."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [anchor(item) for item in value]
+        return Reference.anchor(value, base) if isinstance(value, str) else value
+
+    return {key: anchor(value) if key in ("env", "wrappers") else value for key, value in flat.items()}

@@ -1,0 +1,45 @@
+"""Which settings may change when a run goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from snugrl.config.keys import flatten
+from snugrl.config.resolve import changed
+from snugrl.config.settings import Settings
+from snugrl.errors import InputError
+
+# These leave the experiment as it is.
+_ON_RESUME = frozenset(
+    {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
+    | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes"}
+    | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
+)
+# These would change the shape or meaning of what a checkpoint holds.
+_FIXED_ALGO = frozenset(
+    f"algo.{name}"
+    for name in ("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling")
+)
+
+
+def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching: bool) -> Settings:
+    """`stored` with `changes` applied, or an error that names each one that cannot be."""
+    settings = changed(stored, changes)
+    before, after = flatten(stored.as_dict()), flatten(settings.as_dict())
+    problems = []
+    for key in changes:
+        if before.get(key) == after.get(key):
+            continue
+        was = f"{key} is {before.get(key)} in this run"
+        if key.startswith("algo.") and key not in _FIXED_ALGO:
+            if not branching:
+                problems.append(f"{was}, and changing it makes another experiment. Branch: --from STEP --out DIR.")
+        elif key not in _ON_RESUME:
+            problems.append(f"{was}, and cannot change once it has started. Start a new run for {after.get(key)}.")
+        elif key == "seeds" and settings.seeds < stored.seeds and not branching:
+            problems.append(f"{was}, and can only grow.")
+    if problems:
+        raise InputError("\n".join(problems))
+    kept = {key: before[key] for key in ("algo.schedule_steps", "log_every") if after[key] is None}
+    return changed(settings, kept)

@@ -1,0 +1,131 @@
+"""Any action space as two arrays: an index per discrete choice, and a value per continuous dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugrl.envs.spaces import Leaf, Space, assemble, describe, leaves
+from snugrl.envs.step import Arrays
+from snugrl.errors import InputError
+
+# Gymnasium envs often write float32's largest value where they mean "unbounded".
+_UNBOUNDED = 1e30
+
+
+class ActionLayout:
+    """Maps between what policies emit and what an env takes."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self._discrete = [(path, leaf) for path, leaf in leaves(space) if leaf.kind != "Box"]
+        self.choices: tuple[int, ...] = tuple(int(n) for _, leaf in self._discrete for n in leaf.options)
+        """The number of options of each discrete choice."""
+        self.continuous = sum(leaf.size for _, leaf in leaves(space) if leaf.kind == "Box")
+        if not self.choices and not self.continuous:
+            raise InputError(f"The action space {describe(space)} is empty. An agent needs something to choose.")
+        self.starts = np.cumsum((0, *self.choices), dtype=np.int32)[:-1]
+        """Where each choice's options begin in a flat mask."""
+        self._scales = {leaf: _scale(leaf) for _, leaf in leaves(space) if leaf.kind == "Box"}
+        self._first = int(space.low) if isinstance(space, Leaf) and space.kind == "Discrete" else None
+
+    @property
+    def mask_size(self) -> int:
+        return sum(self.choices)
+
+    def zeros(self, *lead: int) -> Arrays:
+        action = {
+            "discrete": np.zeros((*lead, len(self.choices)), np.int32),
+            "continuous": np.zeros((*lead, self.continuous), np.float32),
+        }
+        return {name: array for name, array in action.items() if array.shape[-1]}
+
+    def random(self, rng: np.random.Generator, count: int, legal: NDArray[np.bool_] | None) -> Arrays:
+        """A batch of uniform legal actions."""
+        action = self.zeros(count)
+        if self.choices:
+            scores = (1 + rng.random((count, self.mask_size))) * (True if legal is None else legal)
+            action["discrete"][:] = np.stack([part.argmax(1) for part in np.split(scores, self.starts[1:], 1)], 1)
+        if self.continuous:
+            action["continuous"][:] = rng.uniform(-1, 1, (count, self.continuous))
+        return action
+
+    def for_envs(self, action: Arrays) -> Sequence[Any]:
+        """One valid env action for each row of a NumPy batch."""
+        if self._first is not None:
+            return [self._first + index for (index,) in action["discrete"].tolist()]
+        count = len(next(iter(action.values())))
+        return [self.for_env({name: array[row] for name, array in action.items()}, np) for row in range(count)]
+
+    def for_env(self, action: Arrays, xp: Any) -> Any:
+        """The env's form of one action, computed with `xp`: NumPy or `jax.numpy`."""
+        used = {"discrete": 0, "continuous": 0}
+
+        def value_of(leaf: Leaf) -> Any:
+            name = "continuous" if leaf.kind == "Box" else "discrete"
+            start, used[name] = used[name], used[name] + leaf.size
+            dtype = leaf.dtype if xp is np else leaf.stored_dtype
+            if not leaf.size:
+                return xp.zeros(leaf.shape, dtype)
+            value = action[name][start : used[name]].reshape(leaf.shape)
+            if leaf.kind != "Box":
+                value = xp.asarray(value + leaf.low.astype(np.int64)).astype(dtype)
+                return value.item() if leaf.kind == "Discrete" and xp is np else value
+            middle, radius = self._scales[leaf]
+            value = middle + radius * value
+            value = xp.clip(value if leaf.dtype.kind == "f" else xp.round(value), leaf.low, leaf.high)
+            return xp.asarray(value).astype(dtype)
+
+        return assemble(self.space, value_of)
+
+    def allows(self, legal: NDArray[np.bool_], discrete: NDArray[np.int32]) -> bool:
+        return bool(legal[self.starts + discrete].all())
+
+    def read_mask(self, mask: Any) -> NDArray[np.bool_]:
+        """One flat mask from either common form: all options side by side, or nested like the action space."""
+        flat = _flatten_mask(mask, self.space)
+        if flat.shape != (self.mask_size,):
+            raise InputError(
+                f"The action mask has {flat.size} entries, and the action space {describe(self.space)} has "
+                f"{self.mask_size} discrete options. Give one entry per option."
+            )
+        if not np.logical_or.reduceat(flat, self.starts).all():
+            raise InputError(
+                "The action mask allows no action in a state that is not final. "
+                "Allow at least one (a pass, say), or end the episode there."
+            )
+        return flat
+
+
+def _scale(leaf: Leaf) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Middle and radius that take -1..1 to the bounds. Unbounded dimensions start at the legal value nearest 0."""
+    bounded = (leaf.low > -_UNBOUNDED) & (leaf.high < _UNBOUNDED)
+    if leaf.dtype.kind != "f":
+        bounded &= leaf.high - leaf.low < 2**24  # Integer Boxes write their dtype's range for "unbounded".
+    low, high = np.where(bounded, leaf.low, -1.0), np.where(bounded, leaf.high, 1.0)
+    return np.where(bounded, (low + high) / 2, np.clip(0.0, leaf.low, leaf.high)), (high - low) / 2
+
+
+def _flatten_mask(mask: Any, space: Space | None) -> NDArray[np.bool_]:
+    parts: list[tuple[Any, Space | None]]
+    if isinstance(space, Leaf) and (mask is None or space.kind == "Box"):
+        return np.ones(0 if space.kind == "Box" else int(space.options.sum()), bool)
+    if isinstance(mask, Mapping) and isinstance(space, dict):
+        parts = [(mask.get(key), part) for key, part in space.items()]
+    elif isinstance(mask, tuple | list) and any(part is None or not np.isscalar(part) for part in mask):
+        spaces = space if isinstance(space, tuple) and len(space) == len(mask) else (None,) * len(mask)
+        parts = list(zip(mask, spaces, strict=True))
+    else:
+        array = np.ravel(mask)
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"The action mask is {mask!r:.80}. Give an array with true or 1 for each legal action.")
+        if isinstance(space, Leaf) and space.kind == "MultiBinary" and array.size == space.size:
+            # Gymnasium's own form: 0 and 1 force that value, and 2 leaves the bit free.
+            return np.stack([array != 1, array != 0], axis=1).ravel()
+        if array.dtype.kind == "f" and not ((array == 0) | (array == 1)).all():
+            raise InputError("The action mask holds values other than 0 and 1. Give 1 for legal and 0 for illegal.")
+        return array.astype(bool)
+    return np.concatenate([_flatten_mask(*part) for part in parts])

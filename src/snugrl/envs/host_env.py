@@ -1,0 +1,108 @@
+"""The adapter for envs that run on the host: Gymnasium's API, and old Gym's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from snugrl.envs.spaces import read_space
+from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
+from snugrl.errors import InputError
+
+
+class HostEnv:
+    """One live env, with the differences between APIs smoothed over."""
+
+    def __init__(self, env: Any) -> None:
+        missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
+        if missing:
+            raise InputError(
+                f"The env is a {type(env).__name__}, which has no {', '.join(missing)}. "
+                "Give a Gymnasium, Gym or gymnax env."
+            )
+        if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+            raise InputError("The env is a vector env. Give a single one, and set the number of copies with envs=N.")
+        self._env = env
+        self.old_api = False
+        parameters = inspect.signature(env.reset).parameters.values()
+        self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self._mask_method = _find(env, "action_masks")
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        if self._takes_seed:
+            try:
+                result = self._env.reset(seed=seed)
+            except TypeError as error:
+                # Old Gym's wrappers take any keyword, and pass it to an env that takes none.
+                if "unexpected keyword argument 'seed'" not in str(error):
+                    raise
+                self._takes_seed = False
+                return self.reset(seed)
+        else:
+            self.old_api = True
+            if hasattr(self._env, "seed"):
+                self._env.seed(seed)
+            result = self._env.reset()
+        if self._takes_seed and self._has_info(result):
+            return result[0], result[1]
+        self.old_api = True
+        return (result[0], result[1]) if self._has_info(result) else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        result = self._env.step(action)
+        count = len(result) if isinstance(result, tuple | list) else 1
+        if count == 5:
+            return result  # type: ignore[no-any-return]
+        if count != 4:
+            raise InputError(f"step returned {count} values. Return obs, reward, terminated, truncated and info.")
+        self.old_api = True
+        obs, reward, done, info = result
+        truncated = bool(done and info and info.get("TimeLimit.truncated"))
+        return obs, reward, done and not truncated, truncated, info
+
+    def mask(self, source: MaskSource, obs: Any, info: Any) -> Any:
+        if source == "method":
+            return self._mask_method() if callable(self._mask_method) else self._mask_method
+        holder = obs if source == "obs" else info
+        if not isinstance(holder, Mapping) or MASK_KEY not in holder:
+            raise InputError(f'{source}["{MASK_KEY}"] came with the first reset, and is missing now. Give it always.')
+        return holder[MASK_KEY]
+
+    def spec(self, info: Any) -> Spec:
+        """The env's Spec, given the info of a reset."""
+        observations = read_space(self._env.observation_space, "obs")
+        actions = read_space(self._env.action_space, "action")
+        mask: MaskSource | None = None
+        if Spec(observations, actions).actions.choices:
+            if isinstance(observations, dict) and MASK_KEY in observations:
+                mask = "obs"
+            elif isinstance(info, Mapping) and MASK_KEY in info:
+                mask = "info"
+            elif self._mask_method is not None:
+                mask = "method"
+        limit = _find(self._env, "_max_episode_steps")
+        return Spec(observations, actions, mask, int(limit) if limit else None)
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+    def _has_info(self, result: Any) -> bool:
+        """Tells (obs, info) from an old-style observation that happens to be a pair ending in a dict."""
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return False
+        parts = getattr(self._env.observation_space, "spaces", None)
+        if not isinstance(parts, tuple | list) or len(parts) != 2:
+            return True
+        keys = getattr(parts[1], "spaces", None)
+        return not (isinstance(keys, Mapping) and keys and set(keys) == set(result[1]))
+
+
+def _find(env: Any, name: str) -> Any:
+    """An attribute of the env or of any env that it wraps: Gymnasium's wrappers do not pass them through."""
+    while env is not None:
+        if hasattr(type(env), name) or name in getattr(env, "__dict__", ()):
+            return getattr(env, name)
+        env = getattr(env, "__dict__", {}).get("env")
+    return None

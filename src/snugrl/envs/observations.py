@@ -1,0 +1,71 @@
+"""Holds raw observations to their declared space, and copies them into a Step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugrl.envs.spaces import Leaf, Path, describe, space_matching
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays
+from snugrl.errors import InputError
+
+
+class ObservationWriter:
+    """Writes one env's raw observation into its row of a batch."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._leaves = [
+            # An array of exactly the declared shape and dtype needs no further look, unless it is a category.
+            (name, path, leaf, leaf.shape, leaf.dtype if leaf.kind == "Box" else object)
+            for name, (path, leaf) in spec.paths.items()
+        ]
+
+    def write(self, raw: Any, batch: Arrays, row: int) -> None:
+        for name, path, leaf, shape, dtype in self._leaves:
+            value = self.pick(raw, path) if path else raw
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                value = self._cast(name, leaf, value, raw)
+            batch[name][row] = value
+
+    def pick(self, raw: Any, path: Path) -> Any:
+        value = raw
+        for depth, key in enumerate(path):
+            try:
+                value = value[key]
+            except (KeyError, IndexError, TypeError):
+                name = ".".join(["obs", *map(str, path[: depth + 1])])
+                raise self.mismatch(f"{name} is declared, and is missing from the observation.", raw) from None
+        return value
+
+    def mismatch(self, what: str, raw: Any) -> InputError:
+        return InputError(
+            f"{what}\n  declared: {describe(self._spec.observation_space)}\n"
+            f"  came:     {space_matching(raw)}\n"
+            "Declare the space that matches what came, or return what is declared."
+        )
+
+    def _cast(self, name: str, leaf: Leaf, value: Any, raw: Any) -> NDArray[Any]:
+        """`value` as an array, if storing it loses nothing beyond float rounding."""
+        declared = f"{name} is declared as {leaf}"
+        try:
+            array = np.asarray(None if isinstance(value, Mapping) else value)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise self.mismatch(f"{declared}, and a {type(value).__name__} came.", raw)
+        if array.shape != leaf.shape:
+            if array.size != 1 or leaf.size != 1:
+                raise self.mismatch(f"{declared}, and shape {array.shape} came.", raw)
+            array = array.reshape(leaf.shape)
+        if leaf.dtype.kind != "f" and array.dtype != leaf.dtype:
+            with np.errstate(invalid="ignore"):
+                if not (array.astype(leaf.dtype) == array).all():
+                    raise self.mismatch(f"{declared}, and {array.dtype} values came that it cannot hold.", raw)
+        if leaf.kind != "Box" and not ((array >= leaf.low) & (array <= leaf.high)).all():
+            raise self.mismatch(f"{declared}, and {array.tolist()!r:.80} came, which is outside it.", raw)
+        return array

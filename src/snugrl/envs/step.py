@@ -1,0 +1,61 @@
+"""The records that pass between envs, stores and algorithms."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+Arrays: TypeAlias = dict[str, Any]
+"""NumPy or JAX arrays by name."""
+
+
+class Step(NamedTuple):
+    """What an env shows on arriving at a state. Leaves lead with [envs], or [time, envs] in a batch.
+
+    An episode's final observation has its own Step, so truncation is `last and not terminal`.
+    """
+
+    obs: Arrays
+    """One array per leaf of the observation space, named `obs` or `obs.KEY`."""
+    reward: Any
+    """Raw reward received on arriving here; 0 on a first step."""
+    first: Any
+    last: Any
+    terminal: Any
+    legal: Any = None
+    """Which options of every discrete choice are allowed, side by side; all of them on a last step."""
+
+
+class Row(NamedTuple):
+    """A Step, with what was chosen there. The action of a last step is never played."""
+
+    step: Step
+    action: Arrays
+    """`discrete`, an index per choice, and `continuous`, a value per dimension, where the space has them."""
+    extras: Arrays
+
+
+class Episode(NamedTuple):
+    """A finished episode."""
+
+    step: int
+    env: int
+    total_reward: float
+    length: int
+
+
+def step_columns(step: Step) -> Arrays:
+    """A Step as one flat dict."""
+    columns = {"reward": step.reward, "first": step.first, "last": step.last, "terminal": step.terminal, **step.obs}
+    if step.legal is not None:
+        columns["legal"] = step.legal
+    return columns
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Puts names in a folder of their own, so that several sets of arrays can share one dict."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def within(prefix: str, arrays: Arrays) -> Arrays:
+    """The inverse of `under`."""
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}

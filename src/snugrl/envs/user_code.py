@@ -1,0 +1,87 @@
+"""Loads the user's code, and reports its faults with the user's own traceback."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import pickle
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from snugrl.config.references import OBJECT_PREFIX, Reference, UserCode
+from snugrl.errors import InputError
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` without snugrl's frames or the import machinery's."""
+    summary = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in summary.stack if not frame.filename.startswith((_PACKAGE, "<frozen"))]
+    summary.stack = traceback.StackSummary.from_list(frames)
+    return "".join(summary.format()).rstrip()
+
+
+def load_object(text: str, code: UserCode) -> Any:
+    """The object that `file.py:name`, `package.module:name` or `object:name` stands for."""
+    if text.startswith(OBJECT_PREFIX):
+        return _unpickle(text.removeprefix(OBJECT_PREFIX), code)
+    if reference := Reference.parse(text):
+        where, name = str(reference.file), reference.name
+        module = _import_file(code.copies.get(where, reference.file))
+    else:
+        where, _, name = text.rpartition(":")
+        if not where:
+            raise InputError(f"{text!r} names no code. Write file.py:name or package.module:name.")
+        module = import_module(where)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise InputError(f"{where} has no {name!r}. It defines: {', '.join(own) or 'no function or class'}.")
+    return getattr(module, name)
+
+
+def import_module(name: str) -> ModuleType:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise InputError(f"There is no module {name!r}. Install it, or name a file: file.py:name.") from None
+        raise InputError(f"Importing {name} failed.\n{user_traceback(error)}") from error
+
+
+def _unpickle(name: str, code: UserCode) -> Any:
+    if name not in code.objects:
+        raise InputError(
+            f"{OBJECT_PREFIX}{name} stands for a Python object that is kept in a run folder's code/.\n"
+            "Use that folder's own config.yaml, or name the code as file.py:name."
+        )
+    try:
+        return pickle.loads(code.objects[name])
+    except Exception as error:
+        raise InputError(f"The {name} that was given as an object cannot be loaded.\n{user_traceback(error)}") from None
+
+
+def _import_file(file: Path) -> ModuleType:
+    name = f"_snugrl_user_{hashlib.sha256(str(file).encode()).hexdigest()[:12]}"
+    if not file.is_file():
+        raise InputError(f"There is no file {file}. Check the path before the colon.")
+    source = file.read_bytes()
+    # A file is run again once it has changed, since with supervise=false this process outlives a run.
+    if name in sys.modules and vars(sys.modules[name]).get("__source__") == source:
+        return sys.modules[name]
+    # As for a script, the file's neighbours can be imported.
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Loading {file} failed.\n{user_traceback(error)}") from error
+    vars(module)["__source__"] = source
+    return module

@@ -1,0 +1,108 @@
+"""One encoder per leaf of the observation, each giving a vector of features."""
+
+from __future__ import annotations
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+
+from snugrl.envs.spaces import Leaf
+from snugrl.envs.spec import ImageLayout, Spec, image_layout
+from snugrl.nets.layers import Conv, Dense
+
+# (channels, kernel, stride), by the smallest side that each stack suits: Mnih et al. 2015, then down to MinAtar's.
+_CONVOLUTIONS = {
+    36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+    16: ((16, 4, 2), (32, 3, 1)),
+    0: ((16, 3, 1),),
+}
+_FEATURES_BESIDE_OTHERS = 256
+
+
+def fixed_range(leaf: Leaf) -> tuple[float, float] | None:
+    """The range that pixels and small integers are scaled from. Other values come as they are, or normalised."""
+    low, high = float(leaf.low.min()), float(leaf.high.max())
+    scaled = leaf.dtype.kind != "f" or image_layout(leaf) is not None
+    return (low, high) if scaled and 0 < high - low < 2**16 else None
+
+
+def _scaled(x: Shaped[Array, "..."], scale: tuple[float, float] | None) -> Float[Array, "..."]:
+    x = x.astype(jnp.float32)
+    return x if scale is None else (x - scale[0]) / (scale[1] - scale[0])
+
+
+class VectorEncoder(eqx.Module):
+    rank: int = eqx.field(static=True)
+    scale: tuple[float, float] | None = eqx.field(static=True)
+    features: int = eqx.field(static=True)
+
+    def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
+        return _scaled(x, self.scale).reshape(*x.shape[: x.ndim - self.rank], self.features)
+
+
+class CategoryEncoder(eqx.Module):
+    """One-hot vectors, side by side."""
+
+    leaf: Leaf = eqx.field(static=True)
+
+    @property
+    def features(self) -> int:
+        return int(self.leaf.options.sum())
+
+    def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
+        lead, options = x.shape[: x.ndim - len(self.leaf.shape)], self.leaf.options
+        element = np.repeat(np.arange(self.leaf.size), options)
+        value = np.concatenate([low + np.arange(n) for low, n in zip(self.leaf.low.flat, options, strict=True)])
+        hot = x.reshape(-1, self.leaf.size)[:, element] == value.astype(np.int32)[None]
+        return hot.astype(jnp.float32).reshape(*lead, -1)
+
+
+class ImageEncoder(eqx.Module):
+    convolutions: list[Conv]
+    projection: Dense | None
+    shape: tuple[int, ...] = eqx.field(static=True)
+    axes: tuple[int, int] = eqx.field(static=True)
+    scale: tuple[float, float] | None = eqx.field(static=True)
+    features: int = eqx.field(static=True)
+
+    def __init__(self, leaf: Leaf, layout: ImageLayout, key: PRNGKeyArray, *, alone: bool) -> None:
+        self.shape, self.axes, self.scale = leaf.shape, layout.axes, fixed_range(leaf)
+        sides = [leaf.shape[axis] for axis in layout.axes]
+        channels = leaf.size // math.prod(sides)
+        stack = next(stack for side, stack in _CONVOLUTIONS.items() if min(sides) >= side)
+        last_key, *keys = jax.random.split(key, len(stack) + 1)
+        self.convolutions = []
+        for (outputs, kernel, stride), layer_key in zip(stack, keys, strict=True):
+            self.convolutions.append(Conv(channels, outputs, kernel, stride, layer_key))
+            channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
+        # Thousands of image features would drown a short vector beside them.
+        self.features = channels * math.prod(sides) if alone else _FEATURES_BESIDE_OTHERS
+        self.projection = None if alone else Dense(channels * math.prod(sides), self.features, last_key)
+
+    def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
+        lead = x.shape[: x.ndim - len(self.shape)]
+        x = jnp.moveaxis(x.reshape(-1, *self.shape), [axis + 1 for axis in self.axes], [1, 2])
+        x = _scaled(x.reshape(*x.shape[:3], -1), self.scale)
+        for convolution in self.convolutions:
+            x = jax.nn.relu(convolution(x))
+        x = x.reshape(*lead, -1)
+        return x if self.projection is None else jax.nn.relu(self.projection(x))
+
+
+Encoder = VectorEncoder | CategoryEncoder | ImageEncoder
+
+
+def build_encoders(spec: Spec, key: PRNGKeyArray, *, cnn: bool) -> dict[str, Encoder]:
+    encoders: dict[str, Encoder] = {}
+    for index, (name, leaf) in enumerate(sorted(spec.obs.items())):
+        if cnn and (layout := image_layout(leaf)):
+            encoders[name] = ImageEncoder(leaf, layout, jax.random.fold_in(key, index), alone=len(spec.obs) == 1)
+        elif leaf.kind in ("Discrete", "MultiDiscrete"):
+            encoders[name] = CategoryEncoder(leaf)
+        else:
+            encoders[name] = VectorEncoder(len(leaf.shape), fixed_range(leaf), leaf.size)
+    return encoders

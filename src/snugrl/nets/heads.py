@@ -1,0 +1,132 @@
+"""Action heads: a distribution over any action space, and action values over its discrete combinations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from snugrl.envs.actions import ActionLayout
+from snugrl.envs.step import Arrays
+from snugrl.nets.layers import Dense
+
+ILLEGAL = -1e30
+"""Its exponential is exactly 0 and, unlike minus infinity, it keeps products and gradients finite."""
+
+
+class Distribution(NamedTuple):
+    """Independent categorical choices, padded to the widest, beside a diagonal Gaussian."""
+
+    log_probs: Float[Array, "*batch choices options"] | None
+    mean: Float[Array, "*batch dimensions"] | None
+    log_std: Float[Array, "*batch dimensions"] | None
+
+    def choose(self, key: PRNGKeyArray, *, greedy: bool) -> Arrays:
+        action = {}
+        mixed = self.log_probs is not None and self.mean is not None
+        discrete_key, continuous_key = jax.random.split(key) if mixed else (key, key)
+        if self.log_probs is not None:
+            noise = 0.0 if greedy else jax.random.gumbel(discrete_key, self.log_probs.shape)
+            action["discrete"] = jnp.argmax(self.log_probs + noise, -1)
+        if self.mean is not None and self.log_std is not None:
+            noise = 0.0 if greedy else jax.random.normal(continuous_key, self.mean.shape)
+            action["continuous"] = self.mean + jnp.exp(self.log_std) * noise
+        return action
+
+    def log_prob(self, action: Arrays) -> Float[Array, "*batch"]:
+        total = jnp.zeros(())
+        if self.log_probs is not None:
+            chosen = jax.nn.one_hot(action["discrete"], self.log_probs.shape[-1], dtype=bool)
+            total += jnp.where(chosen, self.log_probs, 0.0).sum((-2, -1))
+        if self.mean is not None and self.log_std is not None:
+            z = (action["continuous"] - self.mean) * jnp.exp(-self.log_std)
+            total -= (0.5 * z**2 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+        return total
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        total = jnp.zeros(())
+        if self.log_probs is not None:
+            total -= (jnp.exp(self.log_probs) * jnp.maximum(self.log_probs, -1e3)).sum((-2, -1))
+        if self.log_std is not None:
+            total += (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+        return total
+
+
+class PolicyHead(eqx.Module):
+    logits: Dense | None
+    mean: Dense | None
+    log_std: Float[Array, " dimensions"] | None
+    choices: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, width: int, layout: ActionLayout, key: PRNGKeyArray) -> None:
+        logits_key, mean_key = jax.random.split(key)
+        # Small outputs, so that the first policy is close to uniform.
+        self.logits = Dense(width, layout.mask_size, logits_key, 0.01) if layout.choices else None
+        self.mean = Dense(width, layout.continuous, mean_key, 0.01) if layout.continuous else None
+        self.log_std = jnp.zeros(layout.continuous) if layout.continuous else None
+        self.choices = layout.choices
+
+    def __call__(self, x: Float[Array, "*batch width"], legal: Bool[Array, "*batch mask"] | None) -> Distribution:
+        log_probs = mean = log_std = None
+        if self.logits is not None:
+            logits = self.logits(x) if legal is None else jnp.where(legal, self.logits(x), ILLEGAL)
+            log_probs = jax.nn.log_softmax(self._padded(logits))
+        if self.mean is not None and self.log_std is not None:
+            mean = self.mean(x)
+            log_std = jnp.broadcast_to(self.log_std, mean.shape)
+        return Distribution(log_probs, mean, log_std)
+
+    def side_by_side(self, padded: Float[Array, "*batch choices options"]) -> Float[Array, "*batch mask"]:
+        """Drops the padding again, which gives the layout of a mask."""
+        return jnp.concatenate([padded[..., choice, :options] for choice, options in enumerate(self.choices)], -1)
+
+    def _padded(self, logits: Float[Array, "*batch mask"]) -> Float[Array, "*batch choices options"]:
+        if len(set(self.choices)) == 1:
+            return logits.reshape(*logits.shape[:-1], len(self.choices), -1)
+        real = np.arange(max(self.choices))[None] < np.array(self.choices)[:, None]
+        padded = logits[..., np.cumsum(real).reshape(real.shape) - 1]
+        return jnp.where(jnp.broadcast_to(real, padded.shape), padded, ILLEGAL)
+
+
+class ActionValueHead(eqx.Module):
+    """A value for every combination of the discrete choices. Dueling is Wang et al. 2016."""
+
+    output: Dense
+    layout: ActionLayout = eqx.field(static=True)
+    dueling: bool = eqx.field(static=True)
+
+    def __init__(self, width: int, layout: ActionLayout, key: PRNGKeyArray, *, dueling: bool) -> None:
+        self.output = Dense(width, math.prod(layout.choices) + dueling, key, 0.5)
+        self.layout, self.dueling = layout, dueling
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch actions"]:
+        y = self.output(x)
+        return y[..., -1:] + y[..., :-1] - y[..., :-1].mean(-1, keepdims=True) if self.dueling else y
+
+    def allowed(self, legal: Bool[Array, "*batch mask"] | None) -> Bool[Array, "*batch actions"] | None:
+        """The combinations whose every choice is legal."""
+        if legal is None or len(self.layout.choices) == 1:
+            return legal
+        return legal[..., self._options()].all(-1)
+
+    def index_of(self, discrete: Int[Array, "*batch choices"]) -> Int[Array, "*batch"]:
+        return jnp.ravel_multi_index(tuple(jnp.moveaxis(discrete, -1, 0)), self.layout.choices, mode="clip")
+
+    def choices_of(self, index: Int[Array, "*batch"]) -> Int[Array, "*batch choices"]:
+        return jnp.stack(jnp.unravel_index(index, self.layout.choices), -1)
+
+    def marginals(self, probabilities: Float[Array, "*batch actions"]) -> Float[Array, "*batch mask"]:
+        """Each choice's own probabilities, in the layout of a mask."""
+        options = self._options()
+        spread = jnp.broadcast_to(probabilities[..., None], (*probabilities.shape, options.shape[1]))
+        return jnp.zeros((*probabilities.shape[:-1], self.layout.mask_size)).at[..., options].add(spread)
+
+    def _options(self) -> Int[np.ndarray, "actions choices"]:
+        """Where each combination's choices stand in a mask."""
+        return np.array(list(itertools.product(*map(range, self.layout.choices)))) + self.layout.starts[None]

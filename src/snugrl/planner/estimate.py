@@ -1,0 +1,104 @@
+"""Itemises a run's peak from shapes, the compiler's figures and measurements of this process."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from snugrl.compiling import tree_bytes
+from snugrl.config.settings import Settings
+from snugrl.config.units import format_size
+from snugrl.planner.plan import Item
+from snugrl.planner.probe import Probe
+from snugrl.planner.resources import PARENT_SHARE, Resources
+from snugrl.pools.action_log import ActionLog
+from snugrl.pools.jax_pool import batch_shapes
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.evaluation import evaluation_envs
+
+# Running touches code pages, thread stacks and allocator slack that compiling did not.
+_RUNTIME_BYTES = 40 * 2**20
+_RUNTIME_SHARE = 0.02
+_CUDA_CONTEXT = 768 * 2**20
+_LOG_BYTES = 2**20
+
+
+class Measured(NamedTuple):
+    """What only compiling can tell. Zeros stand for what is not known yet."""
+
+    process: int
+    """The trainer's memory once it has compiled and handed back what it could."""
+    compile_peak: int = 0
+    training: int = 0
+    evaluation: int = 0
+
+
+class Estimate(NamedTuple):
+    items: list[Item]
+    disk_bytes: int
+
+    def total(self, where: str) -> int:
+        return sum(item.bytes for item in self.items if item.where == where)
+
+    def bytes_of(self, name: str) -> int:
+        return sum(item.bytes for item in self.items if item.name == name)
+
+
+def extra_eval_envs(settings: Settings, probe: Probe) -> int:
+    """Copies of a host env kept for evaluating during the run. Otherwise evaluation borrows the training envs."""
+    separate = probe.jax_env is None and settings.eval.every is not None and settings.envs > 1
+    return evaluation_envs(settings, jax_env=False) if separate else 0
+
+
+def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured: Measured) -> Estimate:
+    settings, layout = blueprint.settings, blueprint.layout
+    device: Literal["host", "gpu"] = "gpu" if resources.gpu else "host"
+    items: list[Item] = []
+
+    def add(name: str, where: Literal["host", "gpu"], size: int, detail: str) -> None:
+        if size > 0:
+            items.append(Item(name=name, where=where, bytes=size, detail=detail))
+
+    add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
+    add("trainer", "host", measured.process, "Python, JAX and the compiled programs")
+    add("CUDA", "gpu", _CUDA_CONTEXT if resources.gpu else 0, "the driver's context and kernels")
+
+    learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
+    add("learner", device, learner, "weights and optimiser state")
+    rows = f"{layout.ticks * layout.envs:,} rows x {layout.row_bytes:,} B"
+    add("replay" if settings.replay else "rollout", device if blueprint.fused else "host", layout.total_bytes, rows)
+
+    if probe.jax_env:
+        env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
+        add("envs", device, env_state, f"{settings.envs:,} x {format_size(env_state // settings.envs)}")
+    else:
+        # A pool keeps each env's step, and its actions for replaying on resume. Evaluation has a pool too.
+        logged = ActionLog.rows(probe.spec) * tree_bytes(probe.spec.actions.zeros()) + layout.row_bytes
+        env_state, extra = logged * settings.envs, extra_eval_envs(settings, probe)
+        size = (
+            (settings.envs + extra) * probe.copy_bytes + env_state + logged * evaluation_envs(settings, jax_env=False)
+        )
+        copies = f"{settings.envs:,}" + (f" and {extra:,} for evaluation," if extra else "")
+        add("envs", "host", size, f"{copies} x {format_size(probe.copy_bytes + logged)}")
+
+    # The fused loop builds its rollout among its temporaries. The host loop gathers a batch, and JAX may copy it.
+    if blueprint.fused:
+        temporaries = measured.training - (0 if settings.replay else layout.total_bytes)
+    else:
+        temporaries = measured.training + tree_bytes(blueprint.batch)
+        add("batch", "host", tree_bytes(blueprint.batch) if settings.replay else 0, "windows gathered from the replay")
+    add("temporaries", device, temporaries, "of one update, from the compiler")
+    add("evaluation", device, measured.evaluation, "")
+    piece = layout.piece_ticks * layout.envs * layout.row_bytes
+    add("checkpoint", "host", learner + 2 * env_state + 3 * piece, "buffers for saving and resuming")
+
+    on_host = Estimate(items, 0).total("host")
+    add("runtime", "host", _RUNTIME_BYTES + int(_RUNTIME_SHARE * on_host), "threads and allocator slack")
+    parent = PARENT_SHARE if settings.supervise else 0
+    excess = parent + measured.compile_peak - Estimate(items, 0).total("host")
+    add("compiling", "host", excess, "how far compiling peaks above training")
+
+    policy = tree_bytes(blueprint.algorithm.weights(blueprint.state))
+    checkpoint = learner + policy + env_state + (layout.total_bytes if settings.replay or not blueprint.fused else 0)
+    # A new checkpoint is written before the oldest is deleted.
+    disk = settings.seeds * (settings.checkpoint_keep * checkpoint + policy + _LOG_BYTES) + checkpoint
+    return Estimate(items, disk)

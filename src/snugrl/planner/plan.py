@@ -1,0 +1,117 @@
+"""The Plan: what a run will use, as data and as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from snugrl.config.units import format_size
+
+
+class Item(BaseModel):
+    name: str
+    where: Literal["host", "gpu"]
+    bytes: int
+    detail: str = ""
+
+
+class Memory(BaseModel):
+    budget_bytes: int
+    peak_bytes: int
+    """An upper bound on the summed PSS of the run's processes: the sum of the items on the host."""
+    limit: str
+    """Where the budget comes from."""
+    items: list[Item]
+
+
+class Disk(BaseModel):
+    free_bytes: int
+    planned_bytes: int
+
+
+class Process(BaseModel):
+    role: str
+    envs: int
+    threads: int
+    gpu: int | None
+
+
+class GpuUse(BaseModel):
+    index: int
+    free_bytes: int
+    planned_bytes: int
+
+
+class Adjustment(BaseModel):
+    key: str
+    value: Any
+    why: str
+
+
+class Plan(BaseModel):
+    """What a run needs and whether it fits. Printing it gives the text that `snugrl plan` shows."""
+
+    fits: bool
+    error: str | None = None
+    """The refusal, if it does not fit."""
+    title: str
+    device: str
+    loop: Literal["host", "fused"]
+    workers: int = 0
+    seeds_per_wave: int = 1
+    cores: int
+    cores_limit: str
+    spaces: dict[str, str]
+    updates: str
+    memory: Memory
+    disk: Disk
+    shm_bytes: int
+    processes: list[Process]
+    gpus: list[GpuUse]
+    adjustments: list[Adjustment] = []
+    notes: list[str]
+    suggestions: list[list[str]] = []
+    """Each is a list of KEY=VALUE arguments that make the run fit."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `plan --json` prints and `plan.json` holds."""
+        return self.model_dump(mode="json", exclude={"error"} if self.fits else None)
+
+    def __str__(self) -> str:
+        if self.error:
+            return self.error
+        memory, trainer = self.memory, self.processes[0]
+        rows = {
+            **self.spaces,
+            "updates": self.updates,
+            "trainer": f"{self.loop} loop on the {self.device.upper()}, {counted(trainer.envs, 'env')}, "
+            f"{counted(trainer.threads, 'thread')} on {counted(self.cores, 'core')} (limit: {self.cores_limit})",
+            "disk": f"up to {format_size(self.disk.planned_bytes)} of {format_size(self.disk.free_bytes)} free",
+            **{
+                f"GPU {gpu.index}": f"up to {format_size(gpu.planned_bytes)} of {format_size(gpu.free_bytes)} free"
+                for gpu in self.gpus
+            },
+            "memory": f"up to {format_size(memory.peak_bytes)} of {format_size(memory.budget_bytes)} "
+            f"(limit: {memory.limit})",
+        }
+        width = max(map(len, rows))
+        lines = [self.title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
+        lines += [f"  {line}" for line in item_lines(memory.items)]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def item_lines(items: Iterable[Item]) -> list[str]:
+    """Aligned lines, the largest item first."""
+    rows = sorted(items, key=lambda item: -item.bytes)
+    names = [item.name + (" (GPU)" if item.where == "gpu" else "") for item in rows]
+    width = max(map(len, names))
+    return [
+        f"  {name:<{width}}  {format_size(item.bytes):>9}  {item.detail}".rstrip()
+        for name, item in zip(names, rows, strict=True)
+    ]

@@ -1,0 +1,86 @@
+"""A short run of the real env, for its Spec and what a copy costs. Never more copies are alive than `envs`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from snugrl import heartbeat
+from snugrl.config.references import UserCode
+from snugrl.config.settings import EnvSettings
+from snugrl.envs.factory import build_env
+from snugrl.envs.host_env import HostEnv
+from snugrl.envs.spec import Spec
+from snugrl.heartbeat import Heartbeat
+from snugrl.machine.usage import release_freed_memory, tree_rss
+from snugrl.pools.env_calls import closing_env, env_call, open_envs
+from snugrl.pools.inline import InlinePool
+from snugrl.seeding import reset_seed
+
+if TYPE_CHECKING:
+    from snugrl.envs.gymnax_env import JaxEnv
+
+_TICKS = 20
+_SECONDS = 0.5
+_MOST_COPIES = 16
+_CLEAR_SIGNAL = 16 * 2**20
+_SLOW_BUILD = 5.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    spec: Spec
+    jax_env: JaxEnv | None = None
+    copy_bytes: int = 0
+    """The memory of one copy of a host env, with any processes that it starts."""
+    old_api: bool = False
+
+
+def probe_env(settings: EnvSettings, code: UserCode, copies: int, beat: Heartbeat) -> Probe:
+    before, began = _memory(), perf_counter()
+    with env_call(beat, heartbeat.BUILD, 0):
+        env = build_env(settings, code, 0)
+    if not isinstance(env, HostEnv):
+        return Probe(env.spec, env)
+    with closing_env(env, beat, 0):
+        with env_call(beat, heartbeat.RESET, 0):
+            _, info = env.reset(reset_seed(0, "probe", 0, 0))
+        spec = env.spec(info)
+        _play(env, spec, beat)
+        copy_bytes, old_api = tree_rss(os.getpid()) - before, env.old_api
+    del env
+    # That figure includes the env's imports, which are paid once. Measure again unless building is slow.
+    if perf_counter() - began < _SLOW_BUILD or copies > 1:
+        copy_bytes = _copy_bytes(settings, code, spec, min(copies, _MOST_COPIES), beat)
+    return Probe(spec, None, max(copy_bytes, 0), old_api)
+
+
+def _copy_bytes(settings: EnvSettings, code: UserCode, spec: Spec, most: int, beat: Heartbeat) -> int:
+    """Builds copies until they add up to something that can be measured, and gives their mean."""
+    before, deadline = _memory(), perf_counter() + _SECONDS
+    with ExitStack() as stack:
+        for index in range(most):
+            _play(stack.enter_context(open_envs(settings, code, range(index, index + 1), beat))[0], spec, beat)
+            grown = tree_rss(os.getpid()) - before
+            if grown > _CLEAR_SIGNAL or perf_counter() > deadline:
+                break
+    return grown // (index + 1)
+
+
+def _play(env: HostEnv, spec: Spec, beat: Heartbeat) -> None:
+    pool, rng, deadline = InlinePool([env], spec, beat), np.random.default_rng(0), perf_counter() + _SECONDS
+    pool.start(0, "probe")
+    for _ in range(_TICKS):
+        pool.advance(spec.actions.random(rng, 1, pool.current.legal))
+        if perf_counter() > deadline:
+            break
+
+
+def _memory() -> int:
+    release_freed_memory()
+    return tree_rss(os.getpid())

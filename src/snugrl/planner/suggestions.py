@@ -1,0 +1,105 @@
+"""Finds smaller settings that fit, by shrinking whatever is largest and planning again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from snugrl.config.resolve import changed
+from snugrl.config.settings import PolicyGradientSettings, Settings
+from snugrl.planner.estimate import Estimate
+
+_TRIES = 24
+_MOST_AT_ONCE = 8
+
+
+class Shortfall(NamedTuple):
+    where: str
+    """`host`, `gpu` or `disk`."""
+    bytes: int
+    estimate: Estimate
+
+
+def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfall | None]) -> list[str] | None:
+    """KEY=VALUE arguments under which `shortfall` finds none, or None if shrinking cannot get there."""
+    changes: dict[str, Any] = {}
+    for _ in range(_TRIES):
+        trial = changed(settings, changes)
+        missing = shortfall(trial)
+        if missing is None:
+            return [f"{key}={value}".replace(" ", "") for key, value in changes.items()] or None
+        change = _next_change(trial, missing)
+        if not change:
+            break
+        changes |= change
+    return None
+
+
+def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
+    estimate = missing.estimate
+    on_disk = missing.where == "disk"
+    names = ("replay", "rollout", "learner") if on_disk else ("replay", "rollout", "learner", "envs", "temporaries")
+    items = [item for item in estimate.items if on_disk or item.where == missing.where]
+    sizes = {item.name: item.bytes for item in items if item.name in names}
+    if "temporaries" in sizes:
+        # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
+        owner = next((name for name in ("rollout", "learner") if sizes["temporaries"] < 3 * sizes.get(name, 0)), None)
+        sizes["temporaries"] += estimate.bytes_of("batch")
+        if owner:
+            sizes[owner] += sizes.pop("temporaries")
+    share_of_item = sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0
+    for name, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
+        factor = 1 - share_of_item * missing.bytes / size
+        if change := _shrink(settings, name, factor if factor > 0 else _blind_factor(size, sizes)):
+            return change
+    return {}
+
+
+def _blind_factor(size: int, sizes: dict[str, int]) -> float:
+    """For an item that cannot make up the shortfall alone: down to the next largest, or a good way."""
+    others = max((other for other in sizes.values() if other < size), default=0)
+    return min(max(others / size, 1e-3), 1 / _MOST_AT_ONCE)
+
+
+def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
+    """The change that scales `item` by about `factor`, or nothing if it is as small as it gets."""
+    algo = settings.algo
+    on_policy = isinstance(algo, PolicyGradientSettings)
+    if item == "replay" and settings.replay:
+        capacity = max(_round_down(settings.replay.capacity * factor), settings.smallest_capacity)
+        return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
+    if item == "learner":
+        hidden = [min(width, max(8, _power_below(width * math.sqrt(factor)))) for width in settings.net.hidden]
+        return {"net.hidden": hidden} if tuple(hidden) != settings.net.hidden else {}
+    if item == "temporaries":
+        batch = _batch_size(settings)
+        return {"algo.batch_size": _power_below(batch * factor)} if batch > 1 else {}
+    if item == "rollout" and isinstance(algo, PolicyGradientSettings) and algo.rollout_steps > settings.envs:
+        window = algo.sequence_length or 1
+        if algo.rollout_steps > window:
+            return {"algo.rollout_steps": window * _power_below(algo.rollout_steps / window * factor)}
+    if settings.envs > 1:
+        cadence = {} if on_policy or algo.rollout_steps is None else {"algo.rollout_steps": "auto"}
+        return {"envs": _round_down(settings.envs * factor), **cadence}
+    return {}
+
+
+def _batch_size(settings: Settings) -> int:
+    algo = settings.algo
+    return (
+        algo.batching(settings.envs, settings.net).batch
+        if isinstance(algo, PolicyGradientSettings)
+        else algo.batch_size
+    )
+
+
+def _round_down(value: float) -> int:
+    """To two significant digits, and at least 1."""
+    whole = max(1, int(value))
+    unit: int = 10 ** max(0, len(str(whole)) - 2)
+    return whole // unit * unit
+
+
+def _power_below(value: float) -> int:
+    return 1 << (max(1, int(value)).bit_length() - 1)

@@ -1,0 +1,1 @@
+"""Private: stepping many envs together. Only `jax_pool` imports JAX."""

@@ -1,0 +1,1 @@
+"""Private: rings of rows, on the host or on the device. Only `device_store` imports JAX."""

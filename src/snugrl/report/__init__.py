@@ -1,0 +1,1 @@
+"""Private: what people see in a terminal or a log."""

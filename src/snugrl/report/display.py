@@ -1,0 +1,84 @@
+"""Shows a run as it goes, on standard error: a live bar on a terminal, and plain lines in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from snugrl.report.text import plain, progress_text
+
+_FIRST_LINE_SECONDS = 2.0
+_LINE_SECONDS = 30.0
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
+        self._bar: Progress | None = None
+        self._task = TaskID(0)
+        self._seed: int | None = None
+        self._pause, self._line_at = _FIRST_LINE_SECONDS, 0.0
+
+    def __enter__(self) -> Display:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def say(self, text: str) -> None:
+        self.pass_on(plain(text))
+
+    def pass_on(self, text: str) -> None:
+        """Writes a line as it is. A reader that has gone, such as a closed pipe, does not end the run."""
+        with suppress(OSError):
+            if self._bar:
+                self._console.out(text, highlight=False)
+            else:
+                print(text, file=sys.stderr, flush=True)
+
+    def progress(self, progress: dict[str, Any]) -> None:
+        seed, now = progress["seed"], time.monotonic()
+        label, steps = f"seed {seed}", f"{progress['step']:,}/{progress['steps']:,}"
+        if seed != self._seed:
+            self._seed, self._line_at = seed, now
+        if progress["phase"] == "finished":
+            self._clear()
+        elif self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._draw(label, f"{steps}  {progress_text(progress)}", progress)
+            return
+        elif now - self._line_at < self._pause:
+            return
+        # Lines thin out as the run goes on, so that a night's log stays readable.
+        self._line_at, self._pause = now, min(2 * self._pause, _LINE_SECONDS)
+        self.say(f"{label}  {steps}  {progress_text(progress)}")
+
+    def _draw(self, label: str, text: str, progress: dict[str, Any]) -> None:
+        if self._bar is None:
+            self._bar = Progress(
+                TextColumn(label, table_column=Column(no_wrap=True)),
+                BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=6)),
+                TimeRemainingColumn(compact=True),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                expand=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._task = self._bar.add_task(text, total=progress["steps"], completed=progress["step"])
+            self._bar.start()
+        with suppress(OSError):
+            self._bar.update(self._task, description=text, completed=progress["step"], refresh=True)
+
+    def _clear(self) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+        self._bar = None

@@ -1,0 +1,78 @@
+"""Results as lines of text."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from snugrl.config.units import format_size
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Shows control characters, so that a name or a message cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def score(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def progress_text(progress: dict[str, Any]) -> str:
+    recent, evaluated = progress["episode_return"], progress["eval_return"]
+    parts = [
+        f"{progress['step'] / progress['time']:,.0f} steps/s" if progress["time"] else "",
+        "no episode has finished yet" if recent is None else f"return {score(recent)}",
+        "evaluating" if progress["phase"] == "evaluating" else "" if evaluated is None else f"eval {score(evaluated)}",
+    ]
+    return "  ".join(filter(None, parts))
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    memory, seeds = summary["memory"], summary["seeds"]
+    each = f" for each of {len(seeds)} seeds" if len(seeds) > 1 else ""
+    rows = {}
+    if summary["eval_return"] is not None:
+        listed = f" (by seed: {', '.join(score(seed['eval_return']) for seed in seeds)})" if each else ""
+        rows["eval return"] = score(summary["eval_return"]) + listed
+    rows["speed"] = f"{summary['steps_per_second']:,.0f} steps/s"
+    if part := summary["bottleneck"]:
+        rows["speed"] += (
+            f"; most time went to {part} ({summary['seconds'][part] / sum(summary['seconds'].values()):.0%})"
+        )
+    rows["memory"] = f"{format_size(memory['measured_bytes'])} measured, {format_size(memory['planned_bytes'])} planned"
+    if summary["findings"]:
+        rows["findings"] = ", ".join(finding["kind"] for finding in summary["findings"]) + " (see summary.json)"
+    rows["run folder"] = summary["out"]
+    return _table(f"Finished {summary['steps']:,} steps{each}.", rows)
+
+
+def eval_text(result: dict[str, Any]) -> str:
+    rows = {
+        f"seed {seed['seed']}": f"{score(seed['eval_return'])} (standard deviation {score(seed['return_std'])}), "
+        f"{seed['episode_length']:,.0f} steps an episode, policy of step {seed['step']:,}"
+        for seed in result["seeds"]
+    }
+    return _table(f"Mean return {score(result['eval_return'])}, over {result['episodes']:,} episodes a seed.", rows)
+
+
+def check_text(result: dict[str, Any]) -> str:
+    rows = {
+        **result["spaces"],
+        "seeding": "repeats from its seed" if result["repeats"] else "does not repeat",
+        "speed": f"{result['steps_per_second']:,.0f} steps/s, one copy, a step at a time",
+    }
+    if result["loop"] == "host":
+        rows["memory"] = f"{format_size(result['memory']['copy_bytes'])} a copy"
+    if result["random_return"] is not None:
+        rows["random play"] = f"return {score(result['random_return'])}"
+    lines = [_table(f"{result['env']} runs in the {result['loop']} loop.", rows)]
+    lines += [f"Note: {note}" for note in result["notes"]]
+    lines += [f"Problem ({finding['kind']}): {finding['message']}" for finding in result["findings"]]
+    return "\n".join(lines + ["No problems found."] * result["ok"])
+
+
+def _table(title: str, rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())])

@@ -1,0 +1,1 @@
+"""Private: the host loop, the fused loop and evaluation."""

@@ -1,0 +1,108 @@
+"""Everything about a run that follows from shapes alone, and the two functions that both loops compile."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt32
+
+from snugrl.algos import build_algorithm
+from snugrl.algos.algorithm import Algorithm, Batch, Replay, Rollout
+from snugrl.compiling import shapes_of
+from snugrl.config.settings import Settings
+from snugrl.envs.gymnax_env import JaxEnv
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays, Row, Step
+from snugrl.errors import InputError
+from snugrl.replay.layout import Layout
+from snugrl.runners import counters as count
+from snugrl.runners.counters import Counters
+from snugrl.seeding import key_words
+
+SUMS = np.zeros(32, np.float32)
+"""The number of updates since the last row of metrics, then the sum of each metric over them."""
+
+
+class Cadence(NamedTuple):
+    """A round is `ticks` ticks and then `updates` updates, which the first `idle_rounds` go without."""
+
+    ticks: int
+    updates: int
+    idle_rounds: int
+
+
+def cadence_of(data: Rollout | Replay, envs: int) -> Cadence:
+    if isinstance(data, Rollout):
+        return Cadence(data.length, 1, 0)
+    per_tick = Fraction(data.updates_per_row).limit_denominator(10_000) * envs
+    ticks = data.ticks or per_tick.denominator
+    if ticks % per_tick.denominator:
+        raise InputError(
+            f"algo.rollout_steps={ticks} gives {float(per_tick * ticks):g} updates a burst with {envs} envs and "
+            f"algo.updates_per_step={data.updates_per_row:g}. Use a multiple of {per_tick.denominator}, or auto."
+        )
+    first_tick = max(math.ceil(data.learning_starts / envs), data.window)
+    return Cadence(ticks, int(per_tick * ticks), math.ceil(first_tick / ticks) - 1)
+
+
+class Blueprint:
+    """Allocates nothing, so the planner can make one for settings that would never fit."""
+
+    def __init__(
+        self, settings: Settings, spec: Spec, jax_env: JaxEnv | None = None, algorithm: Algorithm | None = None
+    ) -> None:
+        self.settings, self.spec, self.jax_env = settings, spec, jax_env
+        self.algorithm = algorithm = algorithm or build_algorithm(settings)
+        self.cadence = cadence_of(algorithm.data, settings.envs)
+        storage = settings.replay.storage if settings.replay else "auto"
+        if storage == "device" and jax_env is None:
+            raise InputError("replay.storage=device needs a JAX env, and this one runs on the host. Use auto.")
+        self.fused = jax_env is not None and storage != "memory"
+
+        self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
+        self.state = self.init.eval_shape(key_words(0, "init"))
+        self.carry = jax.eval_shape(lambda: algorithm.initial_carry(settings.envs))
+        self.step: Step = shapes_of(spec.zero_step(), settings.envs)
+        self.metric_names: list[str] = []
+        """Known once `update` has been traced."""
+
+        _, action, extras = jax.eval_shape(self.act, self.state, self.carry, self.step, count.SHAPE)
+        row = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), Row(self.step, action, extras))
+        ticks = math.ceil(settings.replay.capacity / settings.envs) if settings.replay else self.cadence.ticks + 1
+        self.layout = Layout(row, ticks, settings.envs)
+        """Of the replay, or of one rollout."""
+
+    @property
+    def batch(self) -> Batch:
+        """The shapes that `update` takes."""
+        data = self.algorithm.data
+        if isinstance(data, Replay):
+            return Batch(shapes_of(self.layout.row, data.window, data.batch))
+        return Batch(shapes_of(self.layout.row, data.length + 1, self.settings.envs), self.carry)
+
+    def act(self, state: Any, carry: Any, step: Step, counters: Counters) -> tuple[Any, Arrays, Arrays]:
+        weights, key = self.algorithm.weights(state), count.key_of(counters, count.ACT)
+        return self.algorithm.act(weights, carry, step, count.clock_of(counters), key, False)
+
+    def update(self, state: Any, sums: Float[Array, " sums"], batch: Batch, counters: Counters) -> tuple[Any, Array]:
+        key = count.key_of(counters, count.UPDATE)
+        state, _, metrics = self.algorithm.update(state, batch, count.clock_of(counters), key)
+        self.metric_names = list(metrics)
+        values = jnp.array([1.0, *metrics.values()])
+        return state, sums + jnp.pad(values, (0, len(sums) - len(values)))
+
+    def draws(self, counters: Counters) -> UInt32[Array, "2 batch"]:
+        """The random words that pick this update's windows."""
+        data = self.algorithm.data
+        assert isinstance(data, Replay)
+        return jax.random.bits(count.key_of(counters, count.SAMPLE), (2, data.batch), jnp.uint32)
+
+    def means(self, sums: Any) -> dict[str, float]:
+        """Each metric's mean over the updates in `sums`; nothing if there were none."""
+        updates, *totals = np.asarray(sums).tolist()
+        return {name: total / updates for name, total in zip(self.metric_names, totals, strict=False) if updates}

@@ -1,0 +1,54 @@
+"""A seed's counts and random streams in one small array, so that a compiled call takes them as one argument.
+
+JAX runs without 64-bit integers, so each is a row of two words, the low one first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, UInt32
+from numpy.typing import NDArray
+
+from snugrl.algos.algorithm import Clock
+from snugrl.seeding import derive
+
+TICKS, STEPS, UPDATES, ACT, UPDATE, SAMPLE = range(6)
+SHAPE = jax.ShapeDtypeStruct((6, 2), np.uint32)  # type: ignore[no-untyped-call]
+Counters = UInt32[Array, "6 2"]
+
+
+def training_counts(seed: int) -> NDArray[np.uint64]:
+    return np.array([0, 0, 0, derive(seed, "act"), derive(seed, "update"), derive(seed, "sample")], "<u8")
+
+
+def playing_counts(seed: int) -> NDArray[np.uint64]:
+    """For a trained policy: a stream of its own, and a clock past the end of every schedule."""
+    return np.array([0, 2**63, 0, derive(seed, "eval act"), 0, 0], "<u8")
+
+
+def as_words(counts: NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """A view, which follows `counts` as it changes."""
+    return counts.view("<u4").reshape(-1, 2)
+
+
+def as_counts(words: Any) -> NDArray[np.uint64]:
+    return np.array(words, "<u4").reshape(-1).view("<u8")
+
+
+def added(counters: Counters, row: int, amount: Any) -> Counters:
+    low = counters[row, 0] + jnp.asarray(amount, jnp.uint32)
+    return counters.at[row].set(jnp.stack([low, counters[row, 1] + (low < counters[row, 0])]))
+
+
+def clock_of(counters: Counters) -> Clock:
+    low, high = counters[STEPS].astype(jnp.float32)
+    return Clock(high * 2.0**32 + low, counters[UPDATES, 0])
+
+
+def key_of(counters: Counters, stream: int) -> PRNGKeyArray:
+    """This tick's or this update's key. Distinct Threefry keys are independent, so no hashing is spent on it."""
+    return jax.random.wrap_key_data(counters[stream] ^ counters[TICKS if stream == ACT else UPDATES])

@@ -1,0 +1,95 @@
+"""Scores a policy on episodes of its own, which share no random stream with training."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from snugrl.algos.algorithm import Algorithm
+from snugrl.compiling import compile_program, shapes_of
+from snugrl.config.settings import Settings
+from snugrl.envs.gymnax_env import JaxEnv
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Step
+from snugrl.pools.jax_pool import JaxPool
+from snugrl.pools.pool import Pool
+from snugrl.runners import counters as count
+from snugrl.runners.host import host_action
+
+_JAX_ENVS = 32
+_LONGEST_EPISODE = 10_000
+
+
+class Scores(NamedTuple):
+    returns: list[float]
+    lengths: list[int]
+    cut: int
+    """Episodes that had not ended at the step limit."""
+
+    @property
+    def mean(self) -> float:
+        return math.fsum(self.returns) / len(self.returns)
+
+
+def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
+    """How many episodes are played side by side."""
+    return min(settings.eval.episodes, _JAX_ENVS if jax_env else settings.envs)
+
+
+class Evaluator:
+    def __init__(self, settings: Settings, spec: Spec, jax_env: JaxEnv | None, algorithm: Algorithm, weights: Any):
+        """`weights` may be only their shapes."""
+        self._episodes = settings.eval.episodes
+        self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
+        self.envs = evaluation_envs(settings, jax_env=jax_env is not None)
+        self.pool = jax_env and JaxPool(jax_env, self.envs)
+        """The evaluator's own, for a JAX env. Host envs are lent to it."""
+        leaves, structure = jax.tree.flatten(weights)
+
+        def act(leaves: list[Any], carry: Any, step: Step, counters: Any) -> Any:
+            clock, key = count.clock_of(counters), count.key_of(counters, count.ACT)
+            return algorithm.act(structure.unflatten(leaves), carry, step, clock, key, settings.eval.greedy)[:2]
+
+        # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
+        carry = jax.eval_shape(lambda: algorithm.initial_carry(self.envs))
+        self._carry = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), carry)
+        self._act = compile_program(act, leaves, carry, shapes_of(spec.zero_step(), self.envs), count.SHAPE)
+        self.working_bytes = self._act.working_bytes + (self.pool.working_bytes if self.pool else 0)
+
+    def score(self, weights: Any, pool: Pool, seed: int, stopping: Callable[[], bool]) -> Scores | None:
+        """Plays the same episodes every time for one seed. None if asked to stop first."""
+        leaves, counts = jax.tree.leaves(weights), count.playing_counts(seed)
+        returns: list[float] = []
+        lengths: list[int] = []
+        cut = 0
+        # Each env plays one episode per batch. Counting whichever end first would favour short ones.
+        for batch in range(math.ceil(self._episodes / self.envs)):
+            pool.start(seed, "eval env", batch)
+            carry, playing = self._carry, list(range(min(self.envs, self._episodes - len(returns))))
+            for length in range(1, self.limit + 1):
+                if stopping():
+                    return None
+                carry, action = self._act.run(leaves, carry, pool.current, count.as_words(counts))
+                pool.advance(host_action(action), playing)
+                pool.finished.clear()
+                counts[count.TICKS] += 1
+                last = pool.current.last.tolist()
+                if done := [env for env in playing if last[env] or length == self.limit]:
+                    totals = pool.returns()
+                    returns += [totals[env] for env in done]
+                    lengths += [length] * len(done)
+                    cut += sum(not last[env] for env in done)
+                    playing = [env for env in playing if env not in done]
+                    if not playing:
+                        break
+        return Scores(returns, lengths, cut)
+
+    def cut_note(self, scores: Scores) -> str:
+        return (
+            f"{scores.cut} of {len(scores.returns)} evaluation episodes had not ended after {self.limit:,} steps, "
+            "and were scored there. eval.max_steps sets that limit."
+        )

@@ -1,0 +1,31 @@
+"""Compiles all that a run will call. The planner reads the figures, and training reuses the programs."""
+
+from __future__ import annotations
+
+from snugrl.pools.jax_pool import JaxPool
+from snugrl.pools.pool import Pool
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.evaluation import Evaluator
+from snugrl.runners.fused import FusedLoop, FusedPrograms
+from snugrl.runners.host import HostLoop, HostPrograms
+from snugrl.runners.loop import Loop
+
+
+class Programs:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        settings, env, algorithm = blueprint.settings, blueprint.jax_env, blueprint.algorithm
+        self.training = FusedPrograms(blueprint) if blueprint.fused else HostPrograms(blueprint)
+        self._pool = JaxPool(env, settings.envs) if env and not blueprint.fused else None
+        self.evaluator = None
+        if settings.eval.episodes:
+            self.evaluator = Evaluator(settings, blueprint.spec, env, algorithm, algorithm.weights(blueprint.state))
+        self.working_bytes = self.training.working_bytes + (self._pool.working_bytes if self._pool else 0)
+
+    def loop(self, seed: int, pool: Pool | None = None) -> Loop:
+        """A loop for one seed. `pool` holds the envs, if they are host envs."""
+        if isinstance(self.training, FusedPrograms):
+            return FusedLoop(self.blueprint, self.training, seed)
+        pool = pool or self._pool
+        assert pool is not None
+        return HostLoop(self.blueprint, self.training, pool, seed)

@@ -1,0 +1,37 @@
+"""Copies a run's past into a new folder, up to one of its checkpoints."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable
+
+from snugrl.errors import InputError
+from snugrl.runs.checkpoints import Checkpoint
+from snugrl.runs.files import as_lines, read_rows, write_atomically
+from snugrl.runs.folder import RunFolder
+
+
+def branch_points(source: RunFolder, seeds: Iterable[int], step: int | None) -> dict[int, Checkpoint]:
+    """Each seed's checkpoint at `step`, or its latest. A seed that has not started has none."""
+    points = {}
+    for seed in seeds:
+        checkpoints = source.checkpoints(seed)
+        if checkpoints.newest_first() and (point := checkpoints.latest()[0] if step is None else checkpoints.at(step)):
+            points[seed] = point
+    if not points:
+        raise InputError(f"{source.path} has no checkpoint to branch from. Resume it, or start a new run.")
+    return points
+
+
+def copy_past(source: RunFolder, target: RunFolder, points: dict[int, Checkpoint]) -> None:
+    for seed, point in points.items():
+        best = [kept for kept in source.checkpoints(seed).newest_first("best") if kept.tick <= point.tick]
+        for checkpoint in (point, *best):
+            shutil.copytree(checkpoint.path, target.checkpoints(seed).folder / checkpoint.path.name)
+    if source.code.exists():
+        shutil.copytree(source.code, target.code)
+    shutil.copyfile(source.spec, target.spec)
+    for log, copy in ((source.metrics, target.metrics), (source.episodes, target.episodes)):
+        if log.exists():
+            rows = (row for row in read_rows(log) if row.get("seed") in points)
+            write_atomically(copy, as_lines(row for row in rows if row.get("step", 0) <= points[row["seed"]].step))

@@ -1,0 +1,167 @@
+"""One seed's checkpoints: folders of safetensors files with a checksummed manifest, written aside and renamed."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snugrl.errors import InputError, RunError
+from snugrl.runs.files import FORMAT, read_json, sha256_of, sync, to_json, write_json
+
+_NAME = re.compile(r"(step|best)-(\d+)-tick-(\d+)")
+_MANIFEST = "manifest.json"
+POLICY, STATE, STORE = "policy", "state", "store"
+
+
+def weights_sha256(weights: dict[str, Any]) -> str:
+    """A hash of named NumPy arrays that does not depend on how a file lays them out."""
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(
+        to_json({key: manifest[key] for key in sorted(manifest) if key != "seal"}).encode()
+    ).hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    tick: int
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        manifest = read_json(self.path / _MANIFEST)
+        if manifest.get("seal") != _seal(manifest):
+            raise InputError(f"{self.path / _MANIFEST} does not match its checksum.")
+        return manifest
+
+    def damage(self, *, only: str = "") -> str | None:
+        """What is wrong with the files whose names start with `only`, if anything."""
+        try:
+            for name, expected in self.manifest["files"].items():
+                if name.startswith(only) and sha256_of(self.path / name) != expected:
+                    return f"{self.path / name} does not match its checksum."
+        except OSError as error:
+            return f"{error.filename} cannot be read: {error.strerror}."
+        except InputError as error:
+            return str(error)
+        return None
+
+    def read(self, name: str) -> dict[str, Any]:
+        from safetensors.numpy import load
+
+        # Not `load_file`: the pages that it maps would count as the run's memory.
+        return load((self.path / f"{name}.safetensors").read_bytes())
+
+    def pieces(self) -> Iterator[dict[str, Any]]:
+        names = (Path(name).stem for name in self.manifest["files"] if name.startswith(STORE))
+        return map(self.read, names)
+
+    def answers_to(self, step: int) -> bool:
+        """By its own step, or by the round number that it was written for."""
+        try:
+            return step == self.step or step in self.manifest["marks"]
+        except InputError:
+            return False
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def newest_first(self, kind: str = "step") -> list[Checkpoint]:
+        """`kind` is `step` for whole checkpoints, or `best` for the best evaluated policy."""
+        paths = self.folder.iterdir() if self.folder.is_dir() else ()
+        matches = [(path, match) for path in paths if (match := _NAME.fullmatch(path.name)) and match[1] == kind]
+        found = [Checkpoint(path, int(match[2]), int(match[3])) for path, match in matches]
+        return sorted(found, key=lambda checkpoint: -checkpoint.tick)
+
+    def latest(self, *, only: str = "") -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest sound checkpoint, and what is wrong with each newer one. Raises if all are damaged."""
+        damaged = {}
+        for checkpoint in self.newest_first():
+            damage = checkpoint.damage(only=only)
+            if damage is None:
+                return checkpoint, damaged
+            damaged[checkpoint.path] = damage
+        if damaged:
+            raise InputError(
+                "\n".join([f"Every checkpoint in {self.folder} is damaged.", *damaged.values()])
+                + "\nRestore one from a copy, or move them away to train this seed from the start."
+            )
+        return None, {}
+
+    def at(self, step: int | str, *, only: str = "") -> Checkpoint:
+        """The checkpoint for a step, or `best`."""
+        kept = self.newest_first("best" if step == "best" else "step")
+        found = next((each for each in kept if isinstance(step, str) or each.answers_to(step)), None)
+        if found is None and step == "best":
+            raise InputError(f"{self.folder} has no best policy, since none was evaluated. Leave out the step.")
+        if found is None:
+            steps = ", ".join(str(checkpoint.step) for checkpoint in reversed(kept)) or "none"
+            raise InputError(
+                f"{self.folder} has no checkpoint at step {step}. It has: {steps}.\n"
+                "To keep more, train with checkpoint_every=STEPS and checkpoint_keep=N."
+            )
+        if damage := found.damage(only=only):
+            raise InputError(f"The checkpoint at step {found.step} is damaged. {damage} Pick another step.")
+        return found
+
+    def write(
+        self, kind: str, manifest: dict[str, Any], files: Iterable[tuple[str, dict[str, Any]]], keep: int
+    ) -> None:
+        """Adds a checkpoint unless it is there already, and only then deletes those beyond the newest `keep`."""
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+        target = self.folder / f"{kind}-{manifest['step']:09d}-tick-{manifest['tick']}"
+        side = self.folder / ".partial"
+        try:
+            if not target.exists():
+                shutil.rmtree(side, ignore_errors=True)
+                side.mkdir(parents=True)
+                hashes = {}
+                for name, arrays in files:
+                    path = side / f"{name}.safetensors"
+                    save_file({key: _contiguous(array) for key, array in arrays.items()}, path)
+                    path.chmod(side.stat().st_mode & 0o666)  # safetensors makes its files private.
+                    sync(path)
+                    hashes[path.name] = sha256_of(path)
+                manifest = {"format": FORMAT, **manifest, "files": hashes}
+                write_json(side / _MANIFEST, {**manifest, "seal": _seal(manifest)})
+                sync(side)
+                side.rename(target)
+                sync(self.folder)
+            for old in self.newest_first(kind)[keep:]:
+                # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
+                shutil.rmtree(side, ignore_errors=True)
+                old.path.rename(side)
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"Writing a checkpoint in {self.folder} failed: {error}.\n"
+                "Earlier checkpoints are intact. Free some disk space, then resume the run."
+            ) from None
+        finally:
+            shutil.rmtree(side, ignore_errors=True)
+
+    @staticmethod
+    def set_aside(path: Path) -> Path:
+        """Moves a damaged checkpoint out of the way without deleting it."""
+        return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+
+
+def _contiguous(array: Any) -> Any:
+    return array if array.flags.c_contiguous else array.copy()

@@ -1,0 +1,96 @@
+"""Writes that a kill cannot leave half done, and JSON that any parser reads."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from snugrl.errors import InputError
+
+FORMAT = 1
+"""The version of the run folder's format."""
+
+
+def to_json(data: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(data), indent=indent, allow_nan=False)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    side = path.with_name(f".{path.name}.partial")
+    try:
+        with side.open("wb") as file:
+            file.writelines(chunks)
+        sync(side)
+        side.replace(path)
+    finally:
+        side.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_atomically(path, [to_json(data, indent=1).encode(), b"\n"])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore it from a copy of the run.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore it from a copy of the run.")
+    if data.get("format", FORMAT) != FORMAT:
+        raise InputError(f"{path} has format {data['format']!r}, and this snugrl reads {FORMAT}. Upgrade snugrl.")
+    return data
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON-lines file, without a last one that a kill cut short."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict):
+                raise InputError(f"{path}, line {number}, is not a JSON object. Mend or delete that line.")
+            yield row
+
+
+def as_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    return (f"{to_json(row)}\n".encode() for row in rows)
+
+
+def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with path.open("ab") as file:
+        file.writelines(as_lines(rows))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

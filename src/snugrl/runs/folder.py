@@ -1,0 +1,133 @@
+"""The run folder: where each thing lives, and who may write there."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from snugrl.config.keys import flatten
+from snugrl.config.resolve import validate
+from snugrl.config.settings import Settings
+from snugrl.config.yaml_file import dump_yaml, read_yaml
+from snugrl.errors import InputError
+from snugrl.runs.checkpoints import Checkpoints
+from snugrl.runs.files import read_json, write_atomically
+
+# A trainer whose parent was killed takes a moment to follow it.
+_LOCK_WAIT = 2.0
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.plan = path / "plan.json"
+        self.provenance = path / "provenance.json"
+        self.spec = path / "spec.json"
+        self.metrics = path / "metrics.jsonl"
+        self.episodes = path / "episodes.jsonl"
+        self.findings = path / "findings.jsonl"
+        self.summary = path / "summary.json"
+        self.code = path / "code"
+        self._lock = path / ".lock"
+        self._made: list[Path] = []
+
+    @classmethod
+    def named_for(cls, settings: Settings) -> RunFolder:
+        """A folder under runs/ that no other run has."""
+        env = re.sub(r"[^\w.-]+", "-", settings.env.rpartition("/")[2].replace(".py:", "-"))[:60]
+        name = f"{settings.algo.name}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in range(1, 10_000):
+            folder = cls(Path("runs") / (name if attempt == 1 else f"{name}-{attempt}"))
+            if folder._make():
+                return folder
+        raise InputError(f"Every name like runs/{name} is taken. Give a folder with --out.")
+
+    def checkpoints(self, seed: int) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints" / f"seed-{seed}")
+
+    def result(self, seed: int) -> Path:
+        """Written when a seed has finished and been evaluated."""
+        return self.checkpoints(seed).folder / "result.json"
+
+    def checkpoint_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.path.glob("checkpoints/seed-*/step-*/*"))
+
+    def read_settings(self) -> Settings:
+        if not self.config.is_file():
+            what = "holds no config.yaml" if self.path.is_dir() else "is not a folder"
+            raise InputError(f"{self.path} {what}, so it is not a run. Give the folder that `snugrl train` wrote.")
+        read_json(self.provenance)  # Refuses a newer format before its settings are misread.
+        data = read_yaml(self.config)
+        try:
+            return validate(flatten(data))
+        except InputError as error:
+            raise InputError(f"{self.config}: {error}") from None
+
+    def write_settings(self, settings: Settings) -> None:
+        write_atomically(self.config, [dump_yaml(settings.as_dict()).encode()])
+
+    @contextmanager
+    def created(self) -> Iterator[int]:
+        """Claims a new or empty folder. Gives the lock's descriptor, which the trainer inherits."""
+        self._make()
+        self._require_empty()
+        with self.locked() as lock:
+            self._require_empty()
+            yield lock
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        """The kernel drops the lock when its last holder dies, so none is ever left behind."""
+        try:
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(f"Cannot write in {self.path}: {error.strerror}. Use a folder that you own.") from None
+        try:
+            deadline = time.monotonic() + _LOCK_WAIT
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() > deadline:
+                    raise InputError(f"Another trainer is using {self.path}. Wait for it, or stop it first.")
+                time.sleep(0.05)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def discard(self) -> None:
+        """Undoes `created`, for a run that never started. It removes only what snugrl writes."""
+        for file in (self.config, self.provenance, self.spec, self.metrics, self.episodes, self.findings, self._lock):
+            file.unlink(missing_ok=True)
+        for folder in (self.code, self.path / "checkpoints"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in self._made:
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _make(self) -> bool:
+        """Makes the folder. False if it was there."""
+        try:
+            missing = [path for path in (self.path, *self.path.parents) if not path.exists()]
+            self.path.mkdir(parents=True)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            raise InputError(
+                f"Cannot make the folder {self.path}: {error.strerror}. Give another with --out."
+            ) from None
+        self._made = missing
+        return True
+
+    def _require_empty(self) -> None:
+        if self.config.exists():
+            raise InputError(f"{self.path} already holds a run. Go on with it by `snugrl resume`, or pick another.")
+        if not self.path.is_dir() or any(path != self._lock for path in self.path.iterdir()):
+            raise InputError(f"{self.path} exists and is not an empty folder. Pick another: nothing is overwritten.")

@@ -1,0 +1,90 @@
+"""One seed's rows in metrics.jsonl and episodes.jsonl, kept as one series across any number of resumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugrl.envs.step import Episode
+from snugrl.runs.files import append_rows, as_lines, read_rows, sync, write_atomically
+from snugrl.runs.folder import RunFolder
+
+
+@dataclass
+class Tally:
+    """What the next row will be made of. Checkpoints keep it."""
+
+    episodes: int = 0
+    logged_step: int = 0
+    new_episodes: int = 0
+    new_reward: float = 0.0
+    new_length: int = 0
+    recent_return: float | None = None
+
+
+class MetricsLog:
+    def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool) -> None:
+        self._folder, self._seed, self._log_episodes = folder, seed, log_episodes
+        self.tally = Tally()
+
+    def count(self, episodes: Sequence[Episode]) -> None:
+        tally = self.tally
+        for episode in episodes:
+            tally.episodes += 1
+            tally.new_episodes += 1
+            tally.new_reward += episode.total_reward
+            tally.new_length += episode.length
+        if episodes:
+            tally.recent_return = tally.new_reward / tally.new_episodes
+        if episodes and self._log_episodes:
+            names = ("step", "env", "episode_return", "episode_length")
+            rows = ({"seed": self._seed, **dict(zip(names, episode, strict=True))} for episode in episodes)
+            append_rows(self._folder.episodes, rows)
+
+    def write(self, step: int, time: float, metrics: dict[str, Any]) -> None:
+        """Adds the row for `step`, or adds `metrics` to it if it is there."""
+        tally, count = self.tally, self.tally.new_episodes
+        if step == tally.logged_step:
+            rows = read_rows(self._folder.metrics)
+            self._rewrite(self._folder.metrics, (row | metrics if self._is_at(row, step) else row for row in rows))
+            return
+        row = {
+            "seed": self._seed,
+            "step": step,
+            "time": round(time, 4),
+            "episodes": tally.episodes,
+            "episode_return": tally.new_reward / count if count else None,
+            "episode_length": tally.new_length / count if count else None,
+        }
+        append_rows(self._folder.metrics, [row | metrics])
+        self._mark_logged(step)
+
+    def rewind(self, step: int, tally: Tally) -> bool:
+        """Drops this seed's rows past `step`, which will be written again. True if the row at `step` is there."""
+        self.tally = tally
+        for path in (self._folder.metrics, self._folder.episodes):
+            if path.exists():
+                rows = (row for row in read_rows(path) if row.get("seed") != self._seed or row.get("step", 0) <= step)
+                self._rewrite(path, rows)
+        logged = any(self._is_at(row, step) for row in read_rows(self._folder.metrics))
+        if logged:
+            self._mark_logged(step)
+        return logged
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the rows that it follows."""
+        for path in (self._folder.metrics, self._folder.episodes):
+            if path.exists():
+                sync(path)
+
+    def _mark_logged(self, step: int) -> None:
+        self.tally = Tally(self.tally.episodes, step, recent_return=self.tally.recent_return)
+
+    def _is_at(self, row: dict[str, Any], step: int) -> bool:
+        return (row.get("seed"), row.get("step")) == (self._seed, step)
+
+    @staticmethod
+    def _rewrite(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+        write_atomically(path, as_lines(rows))

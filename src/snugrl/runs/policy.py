@@ -1,0 +1,90 @@
+"""A trained policy that takes an env's raw observations and gives its raw actions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from snugrl.algos import build_algorithm
+from snugrl.envs.observations import ObservationWriter
+from snugrl.envs.spaces import describe
+from snugrl.envs.spec import MASK_KEY
+from snugrl.envs.step import Step
+from snugrl.errors import InputError
+from snugrl.runners import counters as count
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, weight_shapes
+
+
+class Policy:
+    """Get one from `snugrl.load`."""
+
+    def __init__(self, folder: RunFolder, seed: int | None, step: int | str | None) -> None:
+        settings, self._spec = folder.read_settings(), read_spec(folder)
+        self.seed = settings.seed if seed is None else seed
+        """The seed that it was trained with."""
+        checkpoint = find_policy(folder, settings, self.seed, step, partial(warnings.warn, stacklevel=4))
+        self.step = checkpoint.step
+        """The steps that it was trained for."""
+        algorithm = self._algorithm = build_algorithm(settings)
+        with jax.enable_x64(False):
+            weights = read_weights(checkpoint, weight_shapes(algorithm, self._spec))
+        self._weights, structure = jax.tree.flatten(weights)
+        self._writer = ObservationWriter(self._spec)
+        self._counts = count.playing_counts(self.seed)
+
+        def act(weights: list[Any], carry: Any, step: Step, counters: Any, greedy: bool) -> Any:
+            clock, key = count.clock_of(counters), count.key_of(counters, count.ACT)
+            return algorithm.act(structure.unflatten(weights), carry, step, clock, key, greedy)[:2]
+
+        self._act = jax.jit(act, static_argnums=4)
+        self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(structure.unflatten(w), *rest))
+        self.reset()
+
+    def reset(self) -> None:
+        """Call this at each episode's start: a recurrent policy forgets what it has seen."""
+        with jax.enable_x64(False):
+            self._carry = self._algorithm.initial_carry(1)
+        self._first = True
+
+    def act(self, obs: Any, mask: Any = None, *, greedy: bool = True) -> Any:
+        """A valid action for one observation. `mask` marks the legal actions, unless the observation holds it."""
+        step, words = self._step(obs, mask), count.as_words(self._counts.copy())
+        with jax.enable_x64(False):
+            self._carry, action = self._act(self._weights, self._carry, step, words, bool(greedy))
+        self._first = False
+        self._counts[count.TICKS] += 1
+        return self._spec.actions.for_envs({name: np.asarray(array) for name, array in action.items()})[0]
+
+    def probabilities(self, obs: Any, mask: Any = None) -> NDArray[np.float64]:
+        """The chance of each discrete action under `greedy=False`, several choices side by side as in a mask.
+
+        It does not advance a recurrent policy's memory, so call it before `act` on the same observation.
+        """
+        layout = self._spec.actions
+        if not layout.choices:
+            raise InputError(f"Actions in {describe(layout.space)} have no probabilities to list. Sample with `act`.")
+        with jax.enable_x64(False):
+            chances = np.asarray(self._probabilities(self._weights, self._carry, self._step(obs, mask)), np.float64)[0]
+        # Renormalised in 64 bits, since NumPy's `choice` refuses float32's rounding.
+        return chances / np.repeat(np.add.reduceat(chances, layout.starts), layout.choices)
+
+    def _step(self, obs: Any, mask: Any) -> Step:
+        spec = self._spec
+        step = spec.zero_step(1)
+        step.first[0] = self._first
+        self._writer.write(obs, step.obs, 0)
+        for name, array in step.obs.items():
+            if not np.isfinite(array).all():
+                raise InputError(f"{name} holds NaN or infinity, so no action can be chosen. Check the observation.")
+        if mask is None and spec.mask == "obs" and isinstance(obs, Mapping):
+            mask = obs.get(MASK_KEY)
+        if mask is None and spec.mask:
+            raise InputError(f"This policy was trained with action masks. Pass mask={spec.describe()['mask']}.")
+        return step if mask is None else step._replace(legal=spec.actions.read_mask(mask)[None])

@@ -1,0 +1,38 @@
+"""What a run was made with: versions, hardware and the command."""
+
+from __future__ import annotations
+
+import platform
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from snugrl.machine import Machine
+from snugrl.runs.files import FORMAT
+
+_PACKAGES = ("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "gymnax", "box2d", "mujoco", "ale-py")
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def sitting(machine: Machine) -> dict[str, Any]:
+    """One call of `train` or `resume`."""
+    return {
+        "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": sys.argv,
+        "versions": {"python": platform.python_version(), **versions()},
+        "hardware": {"system": platform.platform(), **asdict(machine)},
+    }
+
+
+def new_provenance(machine: Machine) -> dict[str, Any]:
+    return {"format": FORMAT, **sitting(machine), "resumes": []}

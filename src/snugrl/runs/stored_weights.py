@@ -1,0 +1,62 @@
+"""Reads a run's spaces and a seed's weights. No code from the folder is run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from snugrl.algos.algorithm import Algorithm
+from snugrl.compiling import from_named
+from snugrl.config.settings import Settings
+from snugrl.envs.spec import Spec
+from snugrl.errors import InputError
+from snugrl.runs.checkpoints import POLICY, Checkpoint
+from snugrl.runs.files import FORMAT, read_json, to_json, write_json
+from snugrl.runs.folder import RunFolder
+
+
+def read_spec(folder: RunFolder) -> Spec:
+    if not folder.spec.exists():
+        raise InputError(f"{folder.path} has no policy yet: it stopped before training began. Resume it first.")
+    try:
+        return Spec.from_json(read_json(folder.spec))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{folder.spec} is damaged ({error!r}). Restore it from a copy of the run.") from None
+
+
+def write_spec(folder: RunFolder, spec: Spec) -> None:
+    write_json(folder.spec, {"format": FORMAT, **spec.to_json()})
+
+
+def require_same_spec(folder: RunFolder, spec: Spec) -> None:
+    stored = read_spec(folder)
+    if to_json(stored.to_json() | {"max_steps": None}) != to_json(spec.to_json() | {"max_steps": None}):
+        raise InputError(
+            f"The env's spaces have changed since {folder.path} was trained.\n"
+            f"  then: {stored}\n  now:  {spec}\nPut the env back as it was, or start a new run."
+        )
+
+
+def weight_shapes(algorithm: Algorithm, spec: Spec) -> Any:
+    return jax.eval_shape(lambda: algorithm.weights(algorithm.init(jax.random.key(0), spec)))
+
+
+def find_policy(
+    folder: RunFolder, settings: Settings, seed: int, step: int | str | None, warn: Callable[[str], None]
+) -> Checkpoint:
+    if seed not in settings.seed_list:
+        raise InputError(f"{folder.path} has no seed {seed!r}. Its seeds are {list(settings.seed_list)}.")
+    if step is not None:
+        return folder.checkpoints(seed).at(step, only=POLICY)
+    checkpoint, damaged = folder.checkpoints(seed).latest(only=POLICY)
+    if checkpoint is None:
+        raise InputError(f"Seed {seed} of {folder.path} has no checkpoint yet. Resume the run first.")
+    for damage in damaged.values():
+        warn(f"{damage} The checkpoint at step {checkpoint.step:,} is used instead.")
+    return checkpoint
+
+
+def read_weights(checkpoint: Checkpoint, shapes: Any) -> Any:
+    return from_named(shapes, checkpoint.read(POLICY))

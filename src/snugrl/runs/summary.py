@@ -1,0 +1,76 @@
+"""summary.json, built from what the folder holds, so that it is right however the run ended."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from snugrl.config.settings import Settings
+from snugrl.errors import InputError
+from snugrl.runs.files import read_json, read_rows
+from snugrl.runs.folder import RunFolder
+
+
+def seed_result(folder: RunFolder, settings: Settings, seed: int) -> dict[str, Any] | None:
+    """A seed's final evaluation, if it is of the newest checkpoint and meets these settings."""
+    kept = folder.checkpoints(seed).newest_first()
+    with suppress(InputError):
+        result = read_json(folder.result(seed))
+        current = kept and result.get("step") == kept[0].step >= settings.steps
+        if current and result.get("eval") == eval_terms(settings):
+            return result
+    return None
+
+
+def eval_terms(settings: Settings) -> dict[str, Any]:
+    """The settings that a score depends on."""
+    return settings.eval.model_dump(exclude={"every"})
+
+
+def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes: int) -> dict[str, Any]:
+    seeds, manifests = [], []
+    for seed in settings.seed_list:
+        manifest, result = _newest_manifest(folder, seed), seed_result(folder, settings, seed) or {}
+        manifests += [manifest] if manifest else []
+        seeds.append(
+            {
+                "seed": seed,
+                "steps": manifest.get("step", 0),
+                "eval_return": result.get("eval_return"),
+                "win_rate": None,
+                "weights_sha256": manifest.get("weights_sha256"),
+            }
+        )
+    scores = [seed["eval_return"] for seed in seeds]
+    time = sum(manifest["time"] for manifest in manifests)
+    seconds: Counter[str] = Counter()
+    for manifest in manifests:
+        seconds.update(manifest["seconds"])
+    plan = read_json(folder.plan) if folder.plan.exists() else {}
+    findings = list(read_rows(folder.findings))
+    return {
+        "status": status,
+        "out": str(folder.path),
+        "steps": min((manifest["step"] for manifest in manifests), default=0),
+        "steps_per_second": sum(manifest["step"] for manifest in manifests) / time if time else 0.0,
+        "device": plan.get("device"),
+        "workers": plan.get("workers", 0),
+        "restarts": sum(bool(finding.get("restarted")) for finding in findings),
+        "eval_return": None if None in scores else math.fsum(scores) / len(scores),
+        "seeds": seeds,
+        "memory": {"planned_bytes": plan.get("memory", {}).get("peak_bytes"), "measured_bytes": measured_bytes},
+        "replay": manifests[0]["replay"] if manifests else {"steps": 0, "bytes": 0},
+        "seconds": dict(seconds),
+        # The fused loop is one program, whose parts cannot be timed apart.
+        "bottleneck": seconds.most_common(1)[0][0] if "env" in seconds else None,
+        "findings": findings,
+    }
+
+
+def _newest_manifest(folder: RunFolder, seed: int) -> dict[str, Any]:
+    for checkpoint in folder.checkpoints(seed).newest_first():
+        with suppress(InputError):
+            return checkpoint.manifest
+    return {}

@@ -1,0 +1,128 @@
+"""The work of `snugrl check`: plays an env at random, and reports on its spaces, seeding, speed and memory."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from snugrl.config.references import UserCode
+from snugrl.config.settings import EnvSettings
+from snugrl.config.units import format_size
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import step_columns
+from snugrl.machine.usage import release_freed_memory, tree_rss
+from snugrl.planner.probe import probe_env
+from snugrl.pools.env_calls import open_envs
+from snugrl.pools.inline import InlinePool
+from snugrl.pools.pool import Pool
+from snugrl.trainer.job import Link
+
+_ROUNDS = 4
+_TICKS = 1000
+_SECONDS = 1.0
+_LEAK_BYTES = 128 * 2**10
+_SLOW_STEPS_PER_SECOND = 200
+
+
+@dataclass
+class Play:
+    """One stretch of random play from a seed."""
+
+    trace: list[bytes] = field(default_factory=list)
+    outside: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The range that came, for each leaf that left its bounds."""
+    steps: int = 0
+    seconds: float = 0.0
+    returns: list[float] = field(default_factory=list)
+    memory: int = 0
+
+
+def check(settings: EnvSettings, code: UserCode, link: Link) -> dict[str, Any]:
+    probe = probe_env(settings, code, 1, link.beat)
+    spec = probe.spec
+    with open_envs(settings, code, range(0 if probe.jax_env else 1), link.beat) as envs:
+        pool: Pool
+        if probe.jax_env:
+            from snugrl.pools.jax_pool import JaxPool
+
+            pool = JaxPool(probe.jax_env, 1)
+        else:
+            pool = InlinePool(envs, spec, link.beat)
+        # The same seed every time: the rounds must match, and whatever they add to memory is kept for nothing.
+        plays = [_play(pool, spec, settings.seed) for _ in range(_ROUNDS)]
+
+    speed = sum(play.steps for play in plays) / sum(play.seconds for play in plays)
+    growth = min(later.memory - earlier.memory for earlier, later in pairwise(plays))
+    leak = growth // plays[-1].steps if growth > _LEAK_BYTES else 0
+    findings = [
+        ("bounds", f"{name} is declared as {spec.obs[name]}, and values from {low:.4g} to {high:.4g} came. Widen it.")
+        for name, (low, high) in plays[0].outside.items()
+    ]
+    if differs := [tick for play in plays[1:] if (tick := _first_difference(plays[0], play)) is not None]:
+        message = (
+            f"The same seed and actions gave another result {f'at step {min(differs)}' if min(differs) else 'on reset'}"
+            ", so runs will not repeat or resume exactly. Call super().reset(seed=seed), draw only from "
+            "self.np_random, and keep nothing from one episode to the next."
+        )
+        findings.append(("seeding", message))
+    if leak:
+        message = (
+            f"The env keeps {format_size(leak)} a step, which is {format_size(leak * 10**6)} over a million steps."
+        )
+        findings.append(("leak", f"{message} Look for a list or cache that only grows."))
+    if speed < _SLOW_STEPS_PER_SECOND:
+        message = (
+            f"At {speed:.3g} steps a second, a million steps take {1e6 / speed / 3600:.1f} hours in the env alone."
+        )
+        findings.append(("slow", message))
+    notes = ["The env has the old Gym API, and is adapted."] if probe.old_api else []
+    if not plays[0].returns:
+        notes.append(f"No episode ended in {plays[0].steps:,} steps of random play.")
+    return {
+        "status": "finished",
+        "ok": not findings,
+        "env": settings.env,
+        "loop": "fused" if probe.jax_env else "host",
+        "spaces": spec.describe(),
+        "steps_per_second": speed,
+        "memory": {"copy_bytes": probe.copy_bytes, "leak_bytes_per_step": leak},
+        "repeats": not differs,
+        "random_return": float(np.mean(plays[0].returns)) if plays[0].returns else None,
+        "notes": notes,
+        "findings": [{"kind": kind, "source": "env", "message": message} for kind, message in findings],
+    }
+
+
+def _play(pool: Pool, spec: Spec, seed: int) -> Play:
+    play, rng = Play(), np.random.default_rng(seed)
+    pool.start(seed, "probe")
+    before = pool.steps
+    while len(play.trace) < _TICKS and play.seconds < _SECONDS:
+        step = pool.current
+        play.trace.append(hashlib.sha1(b"".join(x.tobytes() for x in step_columns(step).values())).digest()[:6])
+        for name, leaf in spec.obs.items():
+            value = step.obs[name][0]
+            # Bounds are rounded as the values were, so that a value at its bound stays inside.
+            with np.errstate(over="ignore"):
+                low, high = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
+            if ((value < low) | (value > high)).any():
+                seen = play.outside.get(name, (np.inf, -np.inf))
+                play.outside[name] = min(seen[0], float(value.min())), max(seen[1], float(value.max()))
+        action, began = spec.actions.random(rng, 1, step.legal), perf_counter()
+        pool.advance(action)
+        play.seconds += perf_counter() - began
+    play.steps, play.returns = pool.steps - before, [episode.total_reward for episode in pool.finished]
+    pool.finished.clear()
+    release_freed_memory()
+    play.memory = tree_rss(os.getpid())
+    return play
+
+
+def _first_difference(a: Play, b: Play) -> int | None:
+    return next((tick for tick, pair in enumerate(zip(a.trace, b.trace, strict=False)) if pair[0] != pair[1]), None)

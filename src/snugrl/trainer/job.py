@@ -1,0 +1,77 @@
+"""What the parent asks of a trainer, and what the trainer is given to answer with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugrl.config.references import UserCode
+from snugrl.config.settings import EnvSettings, Settings
+from snugrl.heartbeat import Heartbeat
+from snugrl.planner.resources import Resources
+
+
+@dataclass(frozen=True)
+class Link:
+    """The trainer's end of its tie to the parent."""
+
+    emit: Callable[[str, dict[str, Any]], None]
+    """Sends an event: `plan`, `progress`, `finding` or `note`."""
+    beat: Heartbeat
+    stopping: Callable[[], bool]
+    """Whether a signal has asked for a checkpoint and an end."""
+
+    def note(self, message: str) -> None:
+        self.emit("note", {"message": message})
+
+    def finding(self, kind: str, source: str, message: str) -> None:
+        self.emit("finding", {"kind": kind, "source": source, "message": message})
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    settings: EnvSettings
+    code: UserCode
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.trainer.checking import check
+
+        return check(self.settings, self.code, link)
+
+
+@dataclass(frozen=True)
+class PlanJob:
+    settings: Settings
+    code: UserCode
+    resources: Resources
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.trainer.training import plan
+
+        return plan(self.settings, self.code, self.resources, link)
+
+
+@dataclass(frozen=True)
+class TrainJob(PlanJob):
+    """Brings every seed in the folder to `settings.steps`. Starting, resuming and restarting are all this."""
+
+    folder: Path
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.trainer.training import train
+
+        return train(self.settings, self.code, self.resources, self.folder, link)
+
+
+@dataclass(frozen=True)
+class EvalJob(PlanJob):
+    folder: Path
+    seed: int | None
+    step: int | str | None
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.trainer.scoring import score_run
+
+        return score_run(self.settings, self.code, self.folder, self.seed, self.step, link)

@@ -1,0 +1,54 @@
+"""The work of `snugrl eval`: scores a run's stored policies on fresh envs."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from snugrl.algos import build_algorithm
+from snugrl.config.references import UserCode
+from snugrl.config.settings import Settings
+from snugrl.planner.probe import probe_env
+from snugrl.pools.env_calls import open_envs
+from snugrl.pools.inline import InlinePool
+from snugrl.runners.evaluation import Evaluator
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.stored_weights import find_policy, read_weights, require_same_spec, weight_shapes
+from snugrl.trainer.job import Link
+
+
+def score_run(
+    settings: Settings, code: UserCode, path: Path, seed: int | None, step: int | str | None, link: Link
+) -> dict[str, Any]:
+    folder, algorithm = RunFolder(path), build_algorithm(settings)
+    started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()]
+    seeds = (started or [settings.seed]) if seed is None else [seed]
+    policies = {each: find_policy(folder, settings, each, step, link.note) for each in seeds}
+    if seed is None and len(seeds) < settings.seeds:
+        link.note(f"Only {len(seeds)} of the run's {settings.seeds} seeds have a policy so far.")
+    probe = probe_env(settings, code, 1, link.beat)
+    require_same_spec(folder, probe.spec)
+    shapes = weight_shapes(algorithm, probe.spec)
+    evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes)
+    results = []
+    for each, checkpoint in policies.items():
+        with open_envs(settings, code, range(0 if probe.jax_env else evaluator.envs), link.beat) as envs:
+            pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat)
+            scores = evaluator.score(read_weights(checkpoint, shapes), pool, each, link.stopping)
+        if scores is None:
+            return {}
+        if scores.cut:
+            link.note(evaluator.cut_note(scores))
+        results.append(
+            {
+                "seed": each,
+                "step": checkpoint.step,
+                "eval_return": scores.mean,
+                "return_std": statistics.pstdev(scores.returns),
+                "episode_length": statistics.fmean(scores.lengths),
+                "returns": scores.returns,
+            }
+        )
+    mean = statistics.fmean(result["eval_return"] for result in results)
+    return {"status": "finished", "episodes": settings.eval.episodes, "eval_return": mean, "seeds": results}

@@ -1,0 +1,160 @@
+"""Drives one seed's loop: when to log, evaluate, checkpoint and stop.
+
+All that is counted in steps happens at the end of the first round at or past its step, so it does not depend on
+timing. Only checkpoints by the clock, or for a signal, can fall inside a round.
+"""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+from typing import Any
+
+from snugrl.errors import FaultError
+from snugrl.pools.pool import Pool
+from snugrl.runners.loop import Loop
+from snugrl.runners.programs import Programs
+from snugrl.runs.checkpoints import Checkpoint
+from snugrl.trainer.job import Link
+from snugrl.trainer.seed_state import SeedState, diverged
+
+_SLICE_SECONDS = 0.25
+_CHECKPOINT_SECONDS = 180.0
+
+
+def _next_multiple(every: int | None, after: int) -> float:
+    return math.inf if every is None else (after // every + 1) * every
+
+
+class SeedRun:
+    def __init__(
+        self,
+        programs: Programs,
+        loop: Loop,
+        state: SeedState,
+        link: Link,
+        eval_pool: Pool | None,
+        lent: Pool | None = None,
+    ) -> None:
+        """`lent` is the training pool, if `eval_pool` plays on the same envs."""
+        self._blueprint, self._evaluator = programs.blueprint, programs.evaluator
+        self._settings = programs.blueprint.settings
+        self._loop, self._state, self._link, self._eval_pool, self._lent = loop, state, link, eval_pool, lent
+        self._score: float | None = None
+        self._clock = self._saved_at = self._shown_at = perf_counter()
+
+    def run(self, start: Checkpoint | None) -> bool:
+        """True once the seed has finished; False if a signal stopped it, with a checkpoint written."""
+        try:
+            self._state.begin(self._loop, start)
+            self._clock = self._saved_at = perf_counter()
+            while not self._finished():
+                if self._link.stopping():
+                    self._save([])
+                    return False
+                self._advance()
+        except FaultError as error:
+            error.args = (f"Seed {self._state.seed}, after {self._loop.position.steps:,} steps: {error}",)
+            raise
+        return True
+
+    def _advance(self) -> None:
+        settings, loop, state = self._settings, self._loop, self._state
+        if settings.checkpoint_every is None and perf_counter() - self._saved_at > _CHECKPOINT_SECONDS:
+            self._save([])
+        # A round adds at most one step a row, so this many never run past what is due next.
+        ahead = min(settings.steps, *self._due()) - loop.position.steps
+        rounds = max(1, int(ahead) // (self._blueprint.cadence.ticks * settings.envs))
+        state.log.count(loop.advance(rounds, _SLICE_SECONDS))
+        for name, value in loop.metrics().items():
+            if not math.isfinite(value):
+                raise diverged(name)
+        self._count_time()
+        if self._clock - self._shown_at > _SLICE_SECONDS / 2:
+            self._show("training")
+
+    def _due(self) -> tuple[float, float, float]:
+        """The steps of the next checkpoint, evaluation and row of metrics."""
+        settings, state = self._settings, self._state
+        return (
+            _next_multiple(settings.checkpoint_every, state.progress.saved_step),
+            _next_multiple(settings.eval.every if self._evaluator else None, state.progress.evaluated_step),
+            _next_multiple(settings.log_every, state.log.tally.logged_step),
+        )
+
+    def _finished(self) -> bool:
+        """Does what is due at the end of a round."""
+        settings, state = self._settings, self._state
+        ticks, steps, updates = self._loop.position
+        if ticks % self._blueprint.cadence.ticks:
+            return False
+        last = steps >= settings.steps
+        save, evaluate, log = (steps >= due for due in self._due())
+        # The checkpoint comes first, so that a fault while evaluating loses no training.
+        if save or last:
+            marks = [steps - steps % settings.checkpoint_every] if save and settings.checkpoint_every else []
+            state.progress.saved_step = steps
+            self._save(marks + [settings.steps] * last)
+        scored: dict[str, Any] = {}
+        if self._evaluator and (evaluate or last):
+            if not self._evaluate(last=last):
+                return False
+            scored = {"eval_return": self._score}
+        if log or scored or last:
+            began = perf_counter()
+            state.log.write(
+                steps, state.progress.time, {"updates": updates, **self._loop.metrics(reset=True), **scored}
+            )
+            self._count_time(logging_since=began)
+        if last:
+            state.finish(steps, self._score)
+            self._show("finished")
+        return last
+
+    def _evaluate(self, *, last: bool) -> bool:
+        assert self._evaluator is not None and self._eval_pool is not None
+        state, steps = self._state, self._loop.position.steps
+        self._count_time()
+        self._show("evaluating")
+        weights = self._blueprint.algorithm.weights(self._loop.state)
+        scores = self._evaluator.score(weights, self._eval_pool, state.seed, self._link.stopping)
+        if scores is not None:
+            self._score, state.progress.evaluated_step = scores.mean, steps
+            state.keep_if_best(self._loop, weights, scores.mean)
+            if last and scores.cut:
+                self._link.note(self._evaluator.cut_note(scores))
+            if self._lent and not last:
+                state.report_lost(self._lent.restore(state.seed, self._lent.snapshot()), steps)
+        self._clock = perf_counter()
+        return scores is not None
+
+    def _save(self, marks: list[int]) -> None:
+        began = self._count_time()
+        self._state.save(self._blueprint, self._loop, marks)
+        self._saved_at = self._count_time(logging_since=began)
+
+    def _count_time(self, logging_since: float | None = None) -> float:
+        """Moves the time since the last call into the seed's totals, and gives the present."""
+        progress, now = self._state.progress, perf_counter()
+        progress.time += now - self._clock
+        parts = {**self._loop.seconds, "logging": now - logging_since if logging_since else 0.0}
+        for part, seconds in parts.items():
+            progress.seconds[part] = progress.seconds.get(part, 0.0) + seconds
+        self._loop.seconds = dict.fromkeys(self._loop.seconds, 0.0)
+        self._clock = now
+        return now
+
+    def _show(self, phase: str) -> None:
+        state, self._shown_at = self._state, perf_counter()
+        self._link.emit(
+            "progress",
+            {
+                "phase": phase,
+                "seed": state.seed,
+                "step": self._loop.position.steps,
+                "steps": self._settings.steps,
+                "time": state.progress.time,
+                "episode_return": state.log.tally.recent_return,
+                "eval_return": self._score,
+            },
+        )

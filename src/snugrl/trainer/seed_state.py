@@ -1,0 +1,123 @@
+"""One seed's place in the run folder: saving its loop, bringing it back, and keeping its scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugrl.compiling import named_arrays
+from snugrl.config.settings import Settings
+from snugrl.errors import FaultError
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.loop import Loop
+from snugrl.runs.checkpoints import POLICY, STATE, STORE, Checkpoint, weights_sha256
+from snugrl.runs.files import FORMAT, write_json
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.metrics import MetricsLog, Tally
+from snugrl.runs.summary import eval_terms
+from snugrl.trainer.job import Link
+
+
+@dataclass
+class Progress:
+    """What a checkpoint keeps of the driver."""
+
+    time: float = 0.0
+    """Seconds of training, without start-up and evaluation."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    saved_step: int = 0
+    evaluated_step: int = 0
+
+
+def diverged(what: str) -> FaultError:
+    message = (
+        f"The learner's {what} became NaN or infinite. These weights are not saved.\n"
+        "Lower algo.lr, or set algo.normalize_obs=true and algo.normalize_reward=true if the env's values are large."
+    )
+    return FaultError(message, kind="nonfinite", source="learner")
+
+
+class SeedState:
+    def __init__(self, folder: RunFolder, settings: Settings, seed: int, platform: dict[str, Any], link: Link) -> None:
+        self._folder, self._settings, self._platform, self._link = folder, settings, platform, link
+        self._checkpoints = folder.checkpoints(seed)
+        self.seed = seed
+        self.log = MetricsLog(folder, seed, log_episodes=settings.log_episodes)
+        self.progress = Progress()
+
+    def set_aside(self, damaged: dict[Path, str], start: Checkpoint | None) -> None:
+        for path, damage in damaged.items():
+            assert start is not None
+            kept = self._checkpoints.set_aside(path)
+            message = f"{damage} The run goes on from step {start.step:,}, and the damaged one is kept as {kept.name}."
+            self._link.finding("damaged_checkpoint", "learner", message)
+
+    def begin(self, loop: Loop, start: Checkpoint | None) -> None:
+        if start is None:
+            self.log.rewind(0, Tally())
+            loop.start()
+            return
+        manifest = start.manifest
+        self._link.note(f"Seed {self.seed} goes on from step {start.step:,}.")
+        before, now = manifest["platform"], self._platform
+        if moved := [
+            f"{key} {before[key]} is now {now[key]}" for key in before if now.get(key, before[key]) != before[key]
+        ]:
+            message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
+            self._link.finding("inexact_resume", "learner", message)
+        self.progress = Progress(**{name: manifest[name] for name in asdict(Progress())})
+        self.report_lost(loop.restore(start.read(STATE), start.pieces()), start.step)
+        if self.log.rewind(start.step, Tally(**manifest["tally"])):
+            loop.metrics(reset=True)
+            self.progress.evaluated_step = start.step
+
+    def report_lost(self, envs: list[int], step: int) -> None:
+        if envs:
+            message = (
+                f"At step {step:,} of seed {self.seed}, replaying the actions of envs {envs} did not reproduce their "
+                "episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
+            )
+            self._link.finding("inexact_resume", "env", message)
+
+    def save(self, blueprint: Blueprint, loop: Loop, marks: list[int]) -> None:
+        """`marks` are the round step numbers that this checkpoint also answers to."""
+        if not all(np.isfinite(array).all() for array in named_arrays(loop.state).values()):
+            raise diverged("weights")
+        policy = named_arrays(blueprint.algorithm.weights(loop.state))
+        rows = loop.stored_ticks * blueprint.layout.envs if self._settings.replay else 0
+
+        def files() -> Iterator[tuple[str, dict[str, Any]]]:
+            yield POLICY, policy
+            yield STATE, loop.snapshot()
+            for number, piece in enumerate(loop.pieces()):
+                yield f"{STORE}-{number:06d}", piece
+
+        manifest = {
+            **self._header(loop, policy),
+            **asdict(self.progress),
+            "marks": marks,
+            "tally": asdict(self.log.tally),
+            "replay": {"steps": rows, "bytes": rows * blueprint.layout.row_bytes},
+            "platform": self._platform,
+        }
+        self.log.sync()
+        self._checkpoints.write("step", manifest, files(), self._settings.checkpoint_keep)
+
+    def keep_if_best(self, loop: Loop, weights: Any, score: float) -> None:
+        sound = [best for best in self._checkpoints.newest_first("best") if best.damage() is None]
+        if not sound or score >= sound[0].manifest["eval_return"]:
+            policy = named_arrays(weights)
+            self._checkpoints.write("best", {**self._header(loop, policy), "eval_return": score}, [(POLICY, policy)], 1)
+
+    def finish(self, step: int, score: float | None) -> None:
+        self.log.sync()
+        result = {"format": FORMAT, "step": step, "eval": eval_terms(self._settings), "eval_return": score}
+        write_json(self._folder.result(self.seed), result)
+
+    def _header(self, loop: Loop, policy: dict[str, Any]) -> dict[str, Any]:
+        ticks, steps, _ = loop.position
+        return {"seed": self.seed, "step": steps, "tick": ticks, "weights_sha256": weights_sha256(policy)}

@@ -1,0 +1,95 @@
+"""Plans a run and, if it fits, trains its seeds in turn with the same compiled programs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from snugrl.config.references import UserCode
+from snugrl.config.settings import Settings
+from snugrl.errors import RefusedError
+from snugrl.machine.usage import release_freed_memory
+from snugrl.planner.estimate import extra_eval_envs
+from snugrl.planner.planner import Planner
+from snugrl.planner.probe import Probe, probe_env
+from snugrl.planner.resources import Resources
+from snugrl.pools.env_calls import open_envs
+from snugrl.pools.inline import InlinePool
+from snugrl.runners.programs import Programs
+from snugrl.runs.checkpoints import Checkpoint
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.provenance import versions
+from snugrl.runs.stored_weights import require_same_spec, write_spec
+from snugrl.runs.summary import seed_result
+from snugrl.trainer.job import Link
+from snugrl.trainer.seed_run import SeedRun
+from snugrl.trainer.seed_state import SeedState
+
+
+def plan(settings: Settings, code: UserCode, resources: Resources, link: Link) -> dict[str, Any]:
+    _confirm_device(resources)
+    return Planner(probe_env(settings, code, settings.envs, link.beat), resources).plan(settings)[0].as_dict()
+
+
+def train(settings: Settings, code: UserCode, resources: Resources, path: Path, link: Link) -> dict[str, Any]:
+    folder, platform = RunFolder(path), _platform(resources)
+    probe = probe_env(settings, code, settings.envs, link.beat)
+    stored_bytes = folder.checkpoint_bytes()
+    if stored_bytes:
+        require_same_spec(folder, probe.spec)
+    made, programs = Planner(probe, resources, stored_bytes=stored_bytes, started=stored_bytes > 0).plan(settings)
+    if programs is None:
+        raise RefusedError(str(made), details=made.as_dict())
+    # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
+    starts = {seed: folder.checkpoints(seed).latest() for seed in settings.seed_list}
+    link.emit("plan", made.as_dict())
+    write_spec(folder, probe.spec)
+    for seed, (start, damaged) in starts.items():
+        state = SeedState(folder, settings, seed, platform, link)
+        state.set_aside(damaged, start)
+        if seed_result(folder, settings, seed) is None:
+            if link.stopping() or not _train_seed(programs, probe, code, state, start, link):
+                return {"finished": False}
+            release_freed_memory()
+    return {"finished": True}
+
+
+def _train_seed(
+    programs: Programs, probe: Probe, code: UserCode, state: SeedState, start: Checkpoint | None, link: Link
+) -> bool:
+    settings, evaluator = programs.blueprint.settings, programs.evaluator
+    if probe.jax_env:
+        return SeedRun(programs, programs.loop(state.seed), state, link, evaluator and evaluator.pool).run(start)
+    # Fresh envs for each seed, so that what one seed leaves in them cannot reach the next.
+    copies = settings.envs + extra_eval_envs(settings, probe)
+    with open_envs(settings, code, range(copies), link.beat) as envs:
+        pool = InlinePool(envs[: settings.envs], probe.spec, link.beat)
+        eval_pool = evaluator and InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
+        lent = pool if copies == settings.envs else None
+        return SeedRun(programs, programs.loop(state.seed, pool), state, link, eval_pool, lent).run(start)
+
+
+def _confirm_device(resources: Resources) -> str:
+    """The kind of device that JAX really has, if it is the one that was granted."""
+    wanted = "gpu" if resources.gpu else "cpu"
+    try:
+        device = jax.devices()[0]
+    except (RuntimeError, AssertionError) as error:
+        raise RefusedError(
+            f"JAX could not start on the {wanted.upper()}: {error or 'it has no backend for it'}.\n"
+            'Check the driver and `pip install ".[cuda]"` in the snugrl checkout, or use device=cpu.'
+        ) from error
+    if device.platform != wanted:
+        raise RefusedError(
+            f"This run is planned for the {wanted.upper()}, and JAX has already started on the "
+            f"{device.platform.upper()} in this process. Use supervise=true, or device={device.platform}."
+        )
+    return str(device.device_kind)
+
+
+def _platform(resources: Resources) -> dict[str, Any]:
+    """All that must stay the same for a resumed run to give the same bits."""
+    hardware = {"device": _confirm_device(resources), "processor": resources.machine.processor}
+    return {**hardware, "threads": resources.threads, **versions()}
