@@ -26,6 +26,23 @@ def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple
     return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 
 
+def in_place(tree: Any) -> Any:
+    """Arguments that show what the NumPy arrays of `tree` hold at each later call.
+
+    Converting an argument costs more than a small network does. On the CPU, JAX can wrap an aligned array once and
+    read it in place from then on; any other array is left as it is, and converted at each call. Either way, wait for
+    a call's result before changing the arrays.
+    """
+
+    def wrap(array: Any) -> Any:
+        if jax.default_backend() != "cpu":
+            return array
+        wrapped = jax.device_put(array, may_alias=True)
+        return wrapped if wrapped.unsafe_buffer_pointer() == array.ctypes.data else array
+
+    return jax.tree.map(wrap, tree)
+
+
 def shapes_of(tree: Any, *lead: int) -> Any:
     """The tree's shapes and dtypes, with `lead` axes put in front."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*lead, *leaf.shape), leaf.dtype), tree)

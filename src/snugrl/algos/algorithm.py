@@ -53,7 +53,7 @@ class Algorithm(Protocol):
         """The learner's whole state."""
 
     def weights(self, state: Any) -> Any:
-        """All that acting needs, normalisers included."""
+        """The part of the state that acting needs, normalisers included. It picks leaves, and computes nothing."""
 
     def initial_carry(self, batch: int) -> Any:
         """What acting remembers between steps, per env: a pytree, empty for feed-forward networks."""

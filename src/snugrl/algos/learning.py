@@ -39,7 +39,8 @@ class Optimizer:
             scale = optax.scale_by_adam(eps=1e-5)
         else:
             scale = optax.scale_by_rms(decay=0.99, eps=1e-5, eps_in_sqrt=False)
-        self._transform = optax.chain(clip, scale)
+        # One long vector is a few kernels and buffers, where a tree is a few for every leaf.
+        self._transform = optax.flatten(optax.chain(clip, scale))
 
     def init(self, parameters: Any) -> Any:
         return self._transform.init(parameters)

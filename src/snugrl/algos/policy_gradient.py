@@ -148,7 +148,8 @@ class PolicyGradient:
         """The windows of every minibatch of every pass. Numbers past the last window pad a short minibatch."""
         order = jnp.broadcast_to(jnp.arange(self._windows), (self._settings.epochs, self._windows))
         if self._minibatches > 1:
-            order = jax.random.permutation(key, order, axis=1, independent=True)
+            # Sorting is slow on the CPU, and `random.permutation` sorts twice to break ties that do not matter here.
+            order = jnp.argsort(jax.random.bits(key, order.shape), axis=1)
         padding = self._minibatches * self._batch - self._windows
         return jnp.pad(order, ((0, 0), (0, padding)), constant_values=self._windows).reshape(-1, self._batch)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from snugrl.envs.observations import ObservationWriter
+from snugrl.envs.observations import mismatch, pick
 from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, Spec
 from snugrl.envs.step import Arrays, Step
@@ -65,17 +65,16 @@ class JaxEnv:
         )
 
     def _step(self, raw: Any, reward: Any, *, first: bool, terminal: Any, truncated: Any) -> Step:
-        writer = ObservationWriter(self.spec)
         obs = {}
         for name, (path, leaf) in self.spec.paths.items():
-            value = writer.pick(raw, path)
+            value = pick(self.spec, raw, path)
             if not hasattr(value, "shape") or (value.shape != leaf.shape and (value.size, leaf.size) != (1, 1)):
                 example = jax.tree.map(lambda x: np.zeros(jnp.shape(x), jnp.result_type(x)), raw)
-                raise writer.mismatch(f"{name} is declared as {leaf}, and something else came.", example)
+                raise mismatch(self.spec, f"{name} is declared as {leaf}, and something else came.", example)
             obs[name] = jnp.reshape(value, leaf.shape).astype(leaf.stored_dtype)
         terminal, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in (terminal, truncated))
         last, legal = terminal | truncated, None
         if self.spec.mask:
-            legal = jnp.ravel(writer.pick(raw, (MASK_KEY,))).astype(bool) | last
+            legal = jnp.ravel(pick(self.spec, raw, (MASK_KEY,))).astype(bool) | last
             self.spec.actions.read_mask(np.ones(legal.shape, bool))  # Its size is all that is known while tracing.
         return Step(obs, jnp.asarray(reward, jnp.float32).reshape(()), jnp.asarray(first), last, terminal, legal)

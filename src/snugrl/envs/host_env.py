@@ -10,6 +10,8 @@ from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
 from snugrl.errors import InputError
 
+_SEQUENCES = (tuple, list)
+
 
 class HostEnv:
     """One live env, with the differences between APIs smoothed over."""
@@ -51,7 +53,7 @@ class HostEnv:
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         result = self._env.step(action)
-        count = len(result) if isinstance(result, tuple | list) else 1
+        count = len(result) if isinstance(result, _SEQUENCES) else 1
         if count == 5:
             return result  # type: ignore[no-any-return]
         if count != 4:

@@ -14,40 +14,42 @@ from snugrl.envs.step import Arrays
 from snugrl.errors import InputError
 
 
-class ObservationWriter:
-    """Writes one env's raw observation into its row of a batch."""
+def pick(spec: Spec, raw: Any, path: Path) -> Any:
+    """The part of a raw observation that `path` leads to."""
+    value = raw
+    for depth, key in enumerate(path):
+        try:
+            value = value[key]
+        except (KeyError, IndexError, TypeError):
+            name = ".".join(["obs", *map(str, path[: depth + 1])])
+            raise mismatch(spec, f"{name} is declared, and is missing from the observation.", raw) from None
+    return value
 
-    def __init__(self, spec: Spec) -> None:
+
+def mismatch(spec: Spec, what: str, raw: Any) -> InputError:
+    return InputError(
+        f"{what}\n  declared: {describe(spec.observation_space)}\n  came:     {space_matching(raw)}\n"
+        "Declare the space that matches what came, or return what is declared."
+    )
+
+
+class ObservationWriter:
+    """Writes one env's raw observation into its row of `batch`."""
+
+    def __init__(self, spec: Spec, batch: Arrays) -> None:
         self._spec = spec
         self._leaves = [
             # An array of exactly the declared shape and dtype needs no further look, unless it is a category.
-            (name, path, leaf, leaf.shape, leaf.dtype if leaf.kind == "Box" else object)
+            (name, path, leaf.shape, leaf.dtype if leaf.kind == "Box" else None, batch[name])
             for name, (path, leaf) in spec.paths.items()
         ]
 
-    def write(self, raw: Any, batch: Arrays, row: int) -> None:
-        for name, path, leaf, shape, dtype in self._leaves:
-            value = self.pick(raw, path) if path else raw
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                value = self._cast(name, leaf, value, raw)
-            batch[name][row] = value
-
-    def pick(self, raw: Any, path: Path) -> Any:
-        value = raw
-        for depth, key in enumerate(path):
-            try:
-                value = value[key]
-            except (KeyError, IndexError, TypeError):
-                name = ".".join(["obs", *map(str, path[: depth + 1])])
-                raise self.mismatch(f"{name} is declared, and is missing from the observation.", raw) from None
-        return value
-
-    def mismatch(self, what: str, raw: Any) -> InputError:
-        return InputError(
-            f"{what}\n  declared: {describe(self._spec.observation_space)}\n"
-            f"  came:     {space_matching(raw)}\n"
-            "Declare the space that matches what came, or return what is declared."
-        )
+    def write(self, raw: Any, row: int) -> None:
+        for name, path, shape, dtype, batch in self._leaves:
+            value = pick(self._spec, raw, path) if path else raw
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                value = self._cast(name, self._spec.obs[name], value, raw)
+            batch[row] = value
 
     def _cast(self, name: str, leaf: Leaf, value: Any, raw: Any) -> NDArray[Any]:
         """`value` as an array, if storing it loses nothing beyond float rounding."""
@@ -57,15 +59,15 @@ class ObservationWriter:
         except (ValueError, TypeError, RuntimeError):
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
-            raise self.mismatch(f"{declared}, and a {type(value).__name__} came.", raw)
+            raise mismatch(self._spec, f"{declared}, and a {type(value).__name__} came.", raw)
         if array.shape != leaf.shape:
             if array.size != 1 or leaf.size != 1:
-                raise self.mismatch(f"{declared}, and shape {array.shape} came.", raw)
+                raise mismatch(self._spec, f"{declared}, and shape {array.shape} came.", raw)
             array = array.reshape(leaf.shape)
         if leaf.dtype.kind != "f" and array.dtype != leaf.dtype:
             with np.errstate(invalid="ignore"):
                 if not (array.astype(leaf.dtype) == array).all():
-                    raise self.mismatch(f"{declared}, and {array.dtype} values came that it cannot hold.", raw)
+                    raise mismatch(self._spec, f"{declared}, and {array.dtype} values came that it cannot hold.", raw)
         if leaf.kind != "Box" and not ((array >= leaf.low) & (array <= leaf.high)).all():
-            raise self.mismatch(f"{declared}, and {array.tolist()!r:.80} came, which is outside it.", raw)
+            raise mismatch(self._spec, f"{declared}, and {array.tolist()!r:.80} came, which is outside it.", raw)
         return array

@@ -12,7 +12,7 @@ import numpy as np
 from snugrl.envs import spaces
 from snugrl.envs.actions import ActionLayout
 from snugrl.envs.spaces import Leaf, Path, Space
-from snugrl.envs.step import Step
+from snugrl.envs.step import Step, aligned_zeros
 from snugrl.errors import InputError
 
 MASK_KEY = "action_mask"
@@ -62,12 +62,12 @@ class Spec:
 
     def zero_step(self, *lead: int) -> Step:
         return Step(
-            obs={name: np.zeros((*lead, *leaf.shape), leaf.stored_dtype) for name, leaf in self.obs.items()},
-            reward=np.zeros(lead, np.float32),
-            first=np.zeros(lead, bool),
-            last=np.zeros(lead, bool),
-            terminal=np.zeros(lead, bool),
-            legal=np.ones((*lead, self.actions.mask_size), bool) if self.mask else None,
+            obs={name: aligned_zeros((*lead, *leaf.shape), leaf.stored_dtype) for name, leaf in self.obs.items()},
+            reward=aligned_zeros(lead, np.float32),
+            first=aligned_zeros(lead, bool),
+            last=aligned_zeros(lead, bool),
+            terminal=aligned_zeros(lead, bool),
+            legal=aligned_zeros((*lead, self.actions.mask_size), bool) if self.mask else None,
         )
 
     def describe(self, *, cnn: bool = True) -> dict[str, str]:

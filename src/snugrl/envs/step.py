@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 Arrays: TypeAlias = dict[str, Any]
 """NumPy or JAX arrays by name."""
+
+_ALIGNMENT = 64
 
 
 class Step(NamedTuple):
@@ -41,6 +47,14 @@ class Episode(NamedTuple):
     env: int
     total_reward: float
     length: int
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros at an address that lets JAX on the CPU read them in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def step_columns(step: Step) -> Arrays:

@@ -23,17 +23,22 @@ ILLEGAL = -1e30
 class Distribution(NamedTuple):
     """Independent categorical choices, padded to the widest, beside a diagonal Gaussian."""
 
-    log_probs: Float[Array, "*batch choices options"] | None
+    logits: Float[Array, "*batch choices options"] | None
     mean: Float[Array, "*batch dimensions"] | None
     log_std: Float[Array, "*batch dimensions"] | None
 
+    @property
+    def log_probs(self) -> Float[Array, "*batch choices options"] | None:
+        """Worked out when asked for, since choosing does not need them."""
+        return None if self.logits is None else jax.nn.log_softmax(self.logits)
+
     def choose(self, key: PRNGKeyArray, *, greedy: bool) -> Arrays:
         action = {}
-        mixed = self.log_probs is not None and self.mean is not None
+        mixed = self.logits is not None and self.mean is not None
         discrete_key, continuous_key = jax.random.split(key) if mixed else (key, key)
-        if self.log_probs is not None:
-            noise = 0.0 if greedy else jax.random.gumbel(discrete_key, self.log_probs.shape)
-            action["discrete"] = jnp.argmax(self.log_probs + noise, -1)
+        if self.logits is not None:
+            noise = 0.0 if greedy else jax.random.gumbel(discrete_key, self.logits.shape)
+            action["discrete"] = jnp.argmax(self.logits + noise, -1)
         if self.mean is not None and self.log_std is not None:
             noise = 0.0 if greedy else jax.random.normal(continuous_key, self.mean.shape)
             action["continuous"] = self.mean + jnp.exp(self.log_std) * noise
@@ -41,9 +46,9 @@ class Distribution(NamedTuple):
 
     def log_prob(self, action: Arrays) -> Float[Array, "*batch"]:
         total = jnp.zeros(())
-        if self.log_probs is not None:
-            chosen = jax.nn.one_hot(action["discrete"], self.log_probs.shape[-1], dtype=bool)
-            total += jnp.where(chosen, self.log_probs, 0.0).sum((-2, -1))
+        if (log_probs := self.log_probs) is not None:
+            chosen = jax.nn.one_hot(action["discrete"], log_probs.shape[-1], dtype=bool)
+            total += jnp.where(chosen, log_probs, 0.0).sum((-2, -1))
         if self.mean is not None and self.log_std is not None:
             z = (action["continuous"] - self.mean) * jnp.exp(-self.log_std)
             total -= (0.5 * z**2 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
@@ -51,8 +56,8 @@ class Distribution(NamedTuple):
 
     def entropy(self) -> Float[Array, "*batch"]:
         total = jnp.zeros(())
-        if self.log_probs is not None:
-            total -= (jnp.exp(self.log_probs) * jnp.maximum(self.log_probs, -1e3)).sum((-2, -1))
+        if (log_probs := self.log_probs) is not None:
+            total -= (jnp.exp(log_probs) * jnp.maximum(log_probs, -1e3)).sum((-2, -1))
         if self.log_std is not None:
             total += (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
         return total
@@ -73,14 +78,14 @@ class PolicyHead(eqx.Module):
         self.choices = layout.choices
 
     def __call__(self, x: Float[Array, "*batch width"], legal: Bool[Array, "*batch mask"] | None) -> Distribution:
-        log_probs = mean = log_std = None
+        logits = mean = log_std = None
         if self.logits is not None:
             logits = self.logits(x) if legal is None else jnp.where(legal, self.logits(x), ILLEGAL)
-            log_probs = jax.nn.log_softmax(self._padded(logits))
+            logits = self._padded(logits)
         if self.mean is not None and self.log_std is not None:
             mean = self.mean(x)
             log_std = jnp.broadcast_to(self.log_std, mean.shape)
-        return Distribution(log_probs, mean, log_std)
+        return Distribution(logits, mean, log_std)
 
     def side_by_side(self, padded: Float[Array, "*batch choices options"]) -> Float[Array, "*batch mask"]:
         """Drops the padding again, which gives the layout of a mask."""

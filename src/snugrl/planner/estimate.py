@@ -97,7 +97,7 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
     excess = parent + measured.compile_peak - Estimate(items, 0).total("host")
     add("compiling", "host", excess, "how far compiling peaks above training")
 
-    policy = tree_bytes(blueprint.algorithm.weights(blueprint.state))
+    policy = tree_bytes(blueprint.weights)
     checkpoint = learner + policy + env_state + (layout.total_bytes if settings.replay or not blueprint.fused else 0)
     # A new checkpoint is written before the oldest is deleted.
     disk = settings.seeds * (settings.checkpoint_keep * checkpoint + policy + _LOG_BYTES) + checkpoint

@@ -45,8 +45,6 @@ def cpu_environment() -> dict[str, str]:
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_X64": "false",
         "JAX_DEFAULT_PRNG_IMPL": "threefry2x32",
-        # The loop waits for every action, so handing each call to another thread would only add its cost.
-        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
         "JAX_COMPILATION_CACHE_DIR": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(cache)),
         "JAX_COMPILATION_CACHE_MAX_SIZE": os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES)),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

@@ -10,7 +10,7 @@ import numpy as np
 from snugrl import heartbeat
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.observations import ObservationWriter
-from snugrl.envs.spec import Spec
+from snugrl.envs.spec import MaskSource, Spec
 from snugrl.envs.step import Arrays, Episode, step_columns, under, within
 from snugrl.errors import FaultError, InputError
 from snugrl.heartbeat import Heartbeat
@@ -24,10 +24,14 @@ class InlinePool:
 
     def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat) -> None:
         self._envs, self._spec, self._beat = envs, spec, beat
-        self._writer = ObservationWriter(spec)
+        self._mask = spec.mask
         self._log = ActionLog(spec, len(envs))
         self.current = spec.zero_step(len(envs))
-        self._floats = [(name, array) for name, array in self.current.obs.items() if array.dtype.kind == "f"]
+        self._writer = ObservationWriter(spec, self.current.obs)
+        # One item is set several times faster through a memoryview than through NumPy.
+        self._reward, self._first = self.current.reward.data, self.current.first.data
+        floats = {name: array.reshape(-1) for name, array in self.current.obs.items() if array.dtype.kind == "f"}
+        self._floats = [(name, flat, np.zeros_like(flat)) for name, flat in floats.items()]
         self.steps = 0
         self.finished: list[Episode] = []
         self._seed = 0
@@ -118,36 +122,38 @@ class InlinePool:
         step = self.current
         step.first[index], step.last[index], step.terminal[index], step.reward[index] = True, False, False, 0
         self._lengths[index], self._returns[index] = 0, 0.0
-        self._observe(index, obs, info)
+        self._writer.write(obs, index)
+        if self._mask:
+            self._write_mask(index, self._mask, obs, info)
 
     def _step(self, index: int, action: Any) -> bool:
         obs, reward, terminated, truncated, info = self._envs[index].step(action)
-        step = self.current
         if type(reward) is not float:
             reward = _number(reward)
         self._lengths[index] += 1
-        if not abs(reward) < _LARGEST_FLOAT:
+        if not -_LARGEST_FLOAT < reward < _LARGEST_FLOAT:
             raise self._nonfinite(index, f"{reward} as its reward")
         self._returns[index] += reward
-        step.first[index], step.reward[index] = False, reward
-        ended = bool(terminated or truncated)
-        if ended:
-            step.last[index], step.terminal[index] = True, bool(terminated)
-        self._observe(index, obs, info)
-        return ended
+        self._reward[index] = reward
+        self._first[index] = False
+        self._writer.write(obs, index)
+        if terminated or truncated:
+            self.current.last[index], self.current.terminal[index] = True, bool(terminated)
+            if self._mask:
+                self.current.legal[index] = True
+            return True
+        if self._mask:
+            self._write_mask(index, self._mask, obs, info)
+        return False
 
-    def _observe(self, index: int, obs: Any, info: Any) -> None:
-        step, source = self.current, self._spec.mask
-        self._writer.write(obs, step.obs, index)
-        if source:
-            step.legal[index] = step.last[index] or self._spec.actions.read_mask(
-                self._envs[index].mask(source, obs, info)
-            )
+    def _write_mask(self, index: int, source: MaskSource, obs: Any, info: Any) -> None:
+        self.current.legal[index] = self._spec.actions.read_mask(self._envs[index].mask(source, obs, info))
 
     def _check_finite(self) -> None:
-        for name, array in self._floats:
-            if not np.isfinite(array).all():
-                index = int(np.argwhere(~np.isfinite(array))[0, 0])
+        for name, flat, zeros in self._floats:
+            # Only NaN and infinity survive a product with 0, and one call is far quicker than `isfinite` and `all`.
+            if np.vdot(flat, zeros):
+                index = int(np.argwhere(~np.isfinite(self.current.obs[name]))[0, 0])
                 raise self._nonfinite(index, f"NaN or infinity in {name}")
 
     def _nonfinite(self, index: int, what: str) -> FaultError:

@@ -107,6 +107,7 @@ class JaxPool:
         self._start = compile_program(lambda words: start_envs(env, count, words), key_words(0, "env"))
         self._tick = compile_program(lambda batch, action: tick_envs(env, batch, action), self._shapes, action)
         self.working_bytes = tree_bytes(self._shapes) + max(self._start.working_bytes, self._tick.working_bytes)
+        self.current = env.spec.zero_step(count)
         self.steps = 0
         self.finished: list[Episode] = []
 
@@ -133,4 +134,4 @@ class JaxPool:
 
     def _show(self, batch: EnvBatch) -> None:
         self._batch = batch
-        self.current: Step = jax.tree.map(np.asarray, batch.step)
+        jax.tree.map(np.copyto, self.current, batch.step)

@@ -11,7 +11,7 @@ from snugrl.seeding import Role
 
 class Pool(Protocol):
     current: Step
-    """NumPy arrays that the next `advance` may overwrite."""
+    """NumPy arrays that stay the same objects, and that each `advance` overwrites."""
     steps: int
     """Real transitions so far."""
     finished: list[Episode]

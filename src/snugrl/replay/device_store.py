@@ -25,7 +25,7 @@ class DeviceStore(NamedTuple):
 
     @classmethod
     def empty(cls, layout: Layout) -> DeviceStore:
-        return cls(layout.allocate(jnp), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+        return cls(layout.allocate(jnp.zeros), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
     def add(self, layout: Layout, row: Row) -> DeviceStore:
         columns = _write(self.columns, jax.tree.map(lambda x: x[None], row_columns(row)), self.cursor)
@@ -49,7 +49,7 @@ class StoreTransfer:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        columns, start = jax.eval_shape(lambda: layout.allocate(jnp)), np.int32(0)
+        columns, start = jax.eval_shape(lambda: layout.allocate(jnp.zeros)), np.int32(0)
         piece = jax.eval_shape(lambda columns: _read(columns, 0, layout.piece_ticks), columns)
         self._empty = compile_program(lambda: DeviceStore.empty(layout))
         self._read = compile_program(lambda columns, start: _read(columns, start, layout.piece_ticks), columns, start)

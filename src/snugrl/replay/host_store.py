@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from snugrl.envs.step import Arrays, Row
+from snugrl.envs.step import Arrays, Row, aligned_zeros
 from snugrl.replay.layout import Layout, row_columns
 
 
 class HostStore:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._columns = layout.allocate(np)
+        self._columns = layout.allocate(aligned_zeros)
         self._flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in self._columns.items()}
         self.added = 0
         """Ticks written so far. Setting it to 0 empties the store."""
@@ -30,12 +30,13 @@ class HostStore:
             columns[name][cursor] = value
         self.added += 1
 
-    def sample(self, draws: Any, window: int) -> Row:
-        """Windows of [window, batch, ...], picked by random uint32 `draws` of [2, batch]."""
+    def sample(self, draws: Any, out: Arrays) -> None:
+        """Fills columns of [window, batch, ...] with the windows that random uint32 `draws` of [2, batch] pick."""
         layout = self.layout
-        ticks, envs = layout.windows(np, draws, self.added % layout.ticks, self.filled, window)
+        ticks, envs = layout.windows(np, draws, self.added % layout.ticks, self.filled, len(out["last"]))
         rows = ticks * layout.envs + envs
-        return layout.as_row({name: column.take(rows, 0) for name, column in self._flat.items()})
+        for name, column in self._flat.items():
+            column.take(rows, 0, out[name], "clip")  # The default mode would gather into a buffer first.
 
     def everything(self) -> Row:
         """The columns themselves, not a copy."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,9 +43,10 @@ class Layout:
     def piece_ticks(self) -> int:
         return max(1, min(self.ticks, PIECE_BYTES // (self.envs * self.row_bytes)))
 
-    def allocate(self, xp: Any) -> Arrays:
-        columns = row_columns(self.row).items()
-        return {name: xp.zeros((self.ticks, self.envs, *column.shape), column.dtype) for name, column in columns}
+    def allocate(self, zeros: Callable[..., Any], lead: tuple[int, int] | None = None) -> Arrays:
+        """The store's columns, or columns that `lead` with other sizes."""
+        lead = lead or (self.ticks, self.envs)
+        return {name: zeros((*lead, *column.shape), column.dtype) for name, column in row_columns(self.row).items()}
 
     def as_row(self, columns: Arrays) -> Row:
         """The inverse of `row_columns`."""
@@ -61,8 +62,8 @@ class Layout:
         `draws` are random uint32 of [2, batch]. Both stores turn the same draws into the same windows. No window
         crosses `cursor`, where the newest row meets the oldest.
         """
-        offset = (draws[0] % xp.uint32(filled - window + 1)).astype(xp.int32)
-        ticks = (cursor - filled + offset[None] + xp.arange(window)[:, None]) % self.ticks
+        offset = (draws[:1] % xp.uint32(filled - window + 1)).astype(xp.int32)
+        ticks = (offset + (xp.arange(window)[:, None] + (cursor - filled))) % self.ticks
         return ticks, (draws[1] % xp.uint32(self.envs)).astype(xp.int32)
 
     def pieces(self, filled: int) -> Iterator[slice]:

@@ -66,12 +66,13 @@ class Blueprint:
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
         self.state = self.init.eval_shape(key_words(0, "init"))
+        self.weights = algorithm.weights(self.state)
         self.carry = jax.eval_shape(lambda: algorithm.initial_carry(settings.envs))
         self.step: Step = shapes_of(spec.zero_step(), settings.envs)
         self.metric_names: list[str] = []
         """Known once `update` has been traced."""
 
-        _, action, extras = jax.eval_shape(self.act, self.state, self.carry, self.step, count.SHAPE)
+        _, action, extras = jax.eval_shape(self.act, self.weights, self.carry, self.step, count.SHAPE)
         row = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), Row(self.step, action, extras))
         ticks = math.ceil(settings.replay.capacity / settings.envs) if settings.replay else self.cadence.ticks + 1
         self.layout = Layout(row, ticks, settings.envs)
@@ -85,9 +86,8 @@ class Blueprint:
             return Batch(shapes_of(self.layout.row, data.window, data.batch))
         return Batch(shapes_of(self.layout.row, data.length + 1, self.settings.envs), self.carry)
 
-    def act(self, state: Any, carry: Any, step: Step, counters: Counters) -> tuple[Any, Arrays, Arrays]:
-        weights, key = self.algorithm.weights(state), count.key_of(counters, count.ACT)
-        return self.algorithm.act(weights, carry, step, count.clock_of(counters), key, False)
+    def act(self, weights: Any, carry: Any, step: Step, counters: Counters) -> tuple[Any, Arrays, Arrays]:
+        return count.act_at(self.algorithm, weights, carry, step, counters, greedy=False)
 
     def update(self, state: Any, sums: Float[Array, " sums"], batch: Batch, counters: Counters) -> tuple[Any, Array]:
         key = count.key_of(counters, count.UPDATE)

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 from numpy.typing import NDArray
 
-from snugrl.algos.algorithm import Clock
+from snugrl.algos.algorithm import Algorithm, Clock
+from snugrl.envs.step import Arrays, Step, aligned_zeros
 from snugrl.seeding import derive
 
 TICKS, STEPS, UPDATES, ACT, UPDATE, SAMPLE = range(6)
@@ -22,12 +23,18 @@ Counters = UInt32[Array, "6 2"]
 
 
 def training_counts(seed: int) -> NDArray[np.uint64]:
-    return np.array([0, 0, 0, derive(seed, "act"), derive(seed, "update"), derive(seed, "sample")], "<u8")
+    return _counts(0, 0, 0, derive(seed, "act"), derive(seed, "update"), derive(seed, "sample"))
 
 
 def playing_counts(seed: int) -> NDArray[np.uint64]:
     """For a trained policy: a stream of its own, and a clock past the end of every schedule."""
-    return np.array([0, 2**63, 0, derive(seed, "eval act"), 0, 0], "<u8")
+    return _counts(0, 2**63, 0, derive(seed, "eval act"), 0, 0)
+
+
+def _counts(*values: int) -> NDArray[np.uint64]:
+    counts = aligned_zeros((len(values),), "<u8")
+    counts[:] = values
+    return counts
 
 
 def as_words(counts: NDArray[np.uint64]) -> NDArray[np.uint32]:
@@ -52,3 +59,10 @@ def clock_of(counters: Counters) -> Clock:
 def key_of(counters: Counters, stream: int) -> PRNGKeyArray:
     """This tick's or this update's key. Distinct Threefry keys are independent, so no hashing is spent on it."""
     return jax.random.wrap_key_data(counters[stream] ^ counters[TICKS if stream == ACT else UPDATES])
+
+
+def act_at(
+    algorithm: Algorithm, weights: Any, carry: Any, step: Step, counters: Counters, *, greedy: bool
+) -> tuple[Any, Arrays, Arrays]:
+    """The algorithm's `act`, at the clock and with the key that `counters` give."""
+    return algorithm.act(weights, carry, step, clock_of(counters), key_of(counters, ACT), greedy)

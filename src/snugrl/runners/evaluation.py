@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from snugrl.algos.algorithm import Algorithm
-from snugrl.compiling import compile_program, shapes_of
+from snugrl.compiling import compile_program, in_place, shapes_of
 from snugrl.config.settings import Settings
 from snugrl.envs.gymnax_env import JaxEnv
 from snugrl.envs.spec import Spec
@@ -51,8 +51,8 @@ class Evaluator:
         leaves, structure = jax.tree.flatten(weights)
 
         def act(leaves: list[Any], carry: Any, step: Step, counters: Any) -> Any:
-            clock, key = count.clock_of(counters), count.key_of(counters, count.ACT)
-            return algorithm.act(structure.unflatten(leaves), carry, step, clock, key, settings.eval.greedy)[:2]
+            weights = structure.unflatten(leaves)
+            return count.act_at(algorithm, weights, carry, step, counters, greedy=settings.eval.greedy)[:2]
 
         # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
         carry = jax.eval_shape(lambda: algorithm.initial_carry(self.envs))
@@ -63,6 +63,7 @@ class Evaluator:
     def score(self, weights: Any, pool: Pool, seed: int, stopping: Callable[[], bool]) -> Scores | None:
         """Plays the same episodes every time for one seed. None if asked to stop first."""
         leaves, counts = jax.tree.leaves(weights), count.playing_counts(seed)
+        step, words = in_place((pool.current, count.as_words(counts)))
         returns: list[float] = []
         lengths: list[int] = []
         cut = 0
@@ -73,7 +74,7 @@ class Evaluator:
             for length in range(1, self.limit + 1):
                 if stopping():
                     return None
-                carry, action = self._act.run(leaves, carry, pool.current, count.as_words(counts))
+                carry, action = self._act.run(leaves, carry, step, words)
                 pool.advance(host_action(action), playing)
                 pool.finished.clear()
                 counts[count.TICKS] += 1

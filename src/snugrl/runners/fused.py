@@ -94,7 +94,8 @@ class FusedPrograms:
         return jax.lax.fori_loop(0, learning * blueprint.cadence.updates, update, world), store, tallies
 
     def _tick(self, world: World) -> tuple[World, Row]:
-        carry, action, extras = self._blueprint.act(world.state, world.carry, world.envs.step, world.counters)
+        weights = self._blueprint.algorithm.weights(world.state)
+        carry, action, extras = self._blueprint.act(weights, world.carry, world.envs.step, world.counters)
         envs = tick_envs(self._env, world.envs, action)
         counters = count.added(count.added(world.counters, count.TICKS, 1), count.STEPS, envs.tally.moved.sum())
         return world._replace(carry=carry, envs=envs, counters=counters), Row(world.envs.step, action, extras)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from snugrl.algos.algorithm import Batch, Replay
-from snugrl.compiling import compile_program, from_named, named_arrays
-from snugrl.envs.step import Arrays, Episode, Row, Step, under, within
+from snugrl.compiling import compile_program, from_named, in_place, named_arrays
+from snugrl.envs.step import Arrays, Episode, Row, Step, aligned_zeros, under, within
 from snugrl.errors import FaultError
 from snugrl.pools.pool import Pool
 from snugrl.replay.host_store import HostStore
@@ -41,12 +41,13 @@ class HostPrograms:
     def __init__(self, blueprint: Blueprint) -> None:
         leaves, self.structure = jax.tree.flatten(blueprint.state)
         whole = self.structure.unflatten
+        self._picked, weights_structure = jax.tree.flatten(blueprint.algorithm.weights(whole(range(len(leaves)))))
 
         def init(words: Any) -> tuple[list[Any], Any]:
             return jax.tree.leaves(blueprint.init(words)), blueprint.algorithm.initial_carry(blueprint.settings.envs)
 
-        def act(leaves: list[Any], carry: Any, step: Step, counters: Counters) -> Any:
-            return blueprint.act(whole(leaves), carry, step, counters)
+        def act(weights: list[Any], carry: Any, step: Step, counters: Counters) -> Any:
+            return blueprint.act(weights_structure.unflatten(weights), carry, step, counters)
 
         def update(leaves: list[Any], sums: Any, batch: Batch, counters: Counters) -> Any:
             state, sums = blueprint.update(whole(leaves), sums, batch, counters)
@@ -57,11 +58,14 @@ class HostPrograms:
             return jax.vmap(lambda n: blueprint.draws(count.added(counters, count.UPDATES, n)))(ahead)
 
         self.init = compile_program(init, key_words(0, "init"))
-        self.act = compile_program(act, leaves, blueprint.carry, blueprint.step, count.SHAPE)
+        self.act = compile_program(act, self.weights(leaves), blueprint.carry, blueprint.step, count.SHAPE)
         self.update = compile_program(update, leaves, SUMS, blueprint.batch, count.SHAPE, donate=(0, 1))
         self.draws = compile_program(draws, count.SHAPE) if isinstance(blueprint.algorithm.data, Replay) else None
         self.working_bytes = max(self.act.working_bytes, self.update.working_bytes)
         self.working_bytes += self.draws.working_bytes if self.draws else 0
+
+    def weights(self, leaves: list[Any]) -> list[Any]:
+        return [leaves[index] for index in self._picked]
 
 
 class HostLoop:
@@ -69,7 +73,12 @@ class HostLoop:
         self._blueprint, self._programs, self._pool, self._seed = blueprint, programs, pool, seed
         self._store = HostStore(blueprint.layout)
         self._counts = count.training_counts(seed)
-        self._words = count.as_words(self._counts)
+        data = blueprint.algorithm.data
+        self._sampled = (
+            blueprint.layout.allocate(aligned_zeros, (data.window, data.batch)) if isinstance(data, Replay) else None
+        )
+        rows = blueprint.layout.as_row(self._sampled) if self._sampled else self._store.everything()
+        self._words, self._step, self._rows = in_place((count.as_words(self._counts), pool.current, rows))
         self._sums = jax.device_put(SUMS, may_alias=False)
         self._draws: list[Any] = []
         self._leaves: list[Any] = []
@@ -101,8 +110,9 @@ class HostLoop:
         end = (ticks // cadence.ticks + rounds) * cadence.ticks
         now = perf_counter()
         deadline = now + seconds
+        weights = self._programs.weights(self._leaves)
         while ticks < end:
-            self._carry, action, extras = act(self._leaves, self._carry, pool.current, words)
+            self._carry, action, extras = act(weights, self._carry, self._step, words)
             action = host_action(action)
             acted = perf_counter()
             add(Row(pool.current, action, extras))
@@ -117,6 +127,7 @@ class HostLoop:
             if ticks % cadence.ticks == 0 and ticks // cadence.ticks > cadence.idle_rounds:
                 for _ in range(cadence.updates):
                     self._update()
+                weights = self._programs.weights(self._leaves)
                 now = perf_counter()
             if now > deadline:
                 break
@@ -155,21 +166,22 @@ class HostLoop:
         batch = self._next_batch()
         sampled = perf_counter()
         self._leaves, self._sums = self._programs.update.run(self._leaves, self._sums, batch, self._words)
-        # JAX may read NumPy arguments in place, so it must be done before the rollout and the counts change.
+        # The batch and the counts are read in place, so the update must be done before they change.
         self._sums.block_until_ready()
         self._counts[count.UPDATES] += 1
         self.seconds["replay"] += sampled - began
         self.seconds["learner"] += perf_counter() - sampled
 
     def _next_batch(self) -> Batch:
-        store, data = self._store, self._blueprint.algorithm.data
-        if isinstance(data, Replay):
+        store = self._store
+        if self._sampled:
             if not self._draws:
                 assert self._programs.draws is not None
                 self._draws = list(np.asarray(self._programs.draws.run(self._words))[::-1])
-            return Batch(store.sample(self._draws.pop(), data.window))
+            store.sample(self._draws.pop(), self._sampled)
+            return Batch(self._rows)
         # The row that the rollout ends on is also the next one's first, where it gets its action.
         store.add(store.layout.row._replace(step=self._pool.current))
         store.added = 0
         carry, self._first_carry = self._first_carry, self._carry
-        return Batch(store.everything(), carry)
+        return Batch(self._rows, carry)

@@ -19,7 +19,7 @@ class Programs:
         self._pool = JaxPool(env, settings.envs) if env and not blueprint.fused else None
         self.evaluator = None
         if settings.eval.episodes:
-            self.evaluator = Evaluator(settings, blueprint.spec, env, algorithm, algorithm.weights(blueprint.state))
+            self.evaluator = Evaluator(settings, blueprint.spec, env, algorithm, blueprint.weights)
         self.working_bytes = self.training.working_bytes + (self._pool.working_bytes if self._pool else 0)
 
     def loop(self, seed: int, pool: Pool | None = None) -> Loop:

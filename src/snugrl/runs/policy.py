@@ -36,12 +36,10 @@ class Policy:
         with jax.enable_x64(False):
             weights = read_weights(checkpoint, weight_shapes(algorithm, self._spec))
         self._weights, structure = jax.tree.flatten(weights)
-        self._writer = ObservationWriter(self._spec)
         self._counts = count.playing_counts(self.seed)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Any, greedy: bool) -> Any:
-            clock, key = count.clock_of(counters), count.key_of(counters, count.ACT)
-            return algorithm.act(structure.unflatten(weights), carry, step, clock, key, greedy)[:2]
+            return count.act_at(algorithm, structure.unflatten(weights), carry, step, counters, greedy=greedy)[:2]
 
         self._act = jax.jit(act, static_argnums=4)
         self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(structure.unflatten(w), *rest))
@@ -79,7 +77,7 @@ class Policy:
         spec = self._spec
         step = spec.zero_step(1)
         step.first[0] = self._first
-        self._writer.write(obs, step.obs, 0)
+        ObservationWriter(spec, step.obs).write(obs, 0)
         for name, array in step.obs.items():
             if not np.isfinite(array).all():
                 raise InputError(f"{name} holds NaN or infinity, so no action can be chosen. Check the observation.")

@@ -72,6 +72,8 @@ class EvalJob(PlanJob):
     step: int | str | None
 
     def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.trainer.device import start_jax
         from snugrl.trainer.scoring import score_run
 
+        start_jax(self.resources)
         return score_run(self.settings, self.code, self.folder, self.seed, self.step, link)

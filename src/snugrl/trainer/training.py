@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.errors import RefusedError
@@ -23,13 +21,14 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import seed_result
+from snugrl.trainer.device import start_jax
 from snugrl.trainer.job import Link
 from snugrl.trainer.seed_run import SeedRun
 from snugrl.trainer.seed_state import SeedState
 
 
 def plan(settings: Settings, code: UserCode, resources: Resources, link: Link) -> dict[str, Any]:
-    _confirm_device(resources)
+    start_jax(resources)
     return Planner(probe_env(settings, code, settings.envs, link.beat), resources).plan(settings)[0].as_dict()
 
 
@@ -71,25 +70,7 @@ def _train_seed(
         return SeedRun(programs, programs.loop(state.seed, pool), state, link, eval_pool, lent).run(start)
 
 
-def _confirm_device(resources: Resources) -> str:
-    """The kind of device that JAX really has, if it is the one that was granted."""
-    wanted = "gpu" if resources.gpu else "cpu"
-    try:
-        device = jax.devices()[0]
-    except (RuntimeError, AssertionError) as error:
-        raise RefusedError(
-            f"JAX could not start on the {wanted.upper()}: {error or 'it has no backend for it'}.\n"
-            'Check the driver and `pip install ".[cuda]"` in the snugrl checkout, or use device=cpu.'
-        ) from error
-    if device.platform != wanted:
-        raise RefusedError(
-            f"This run is planned for the {wanted.upper()}, and JAX has already started on the "
-            f"{device.platform.upper()} in this process. Use supervise=true, or device={device.platform}."
-        )
-    return str(device.device_kind)
-
-
 def _platform(resources: Resources) -> dict[str, Any]:
     """All that must stay the same for a resumed run to give the same bits."""
-    hardware = {"device": _confirm_device(resources), "processor": resources.machine.processor}
+    hardware = {"device": start_jax(resources), "processor": resources.machine.processor}
     return {**hardware, "threads": resources.threads, **versions()}
