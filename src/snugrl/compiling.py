@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ class Program(NamedTuple):
 def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()) -> Program:
     """`arguments` may be arrays or only their shapes. Nothing is allocated."""
     compiled = jax.jit(function, donate_argnums=donate).lower(*arguments).compile()
-    memory = compiled.memory_analysis()
+    memory: Any = compiled.memory_analysis()
     return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 
 
@@ -41,6 +42,15 @@ def in_place(tree: Any) -> Any:
         return wrapped if wrapped.unsafe_buffer_pointer() == array.ctypes.data else array
 
     return jax.tree.map(wrap, tree)
+
+
+def flat(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """A tree's leaves, and the function that puts leaves back.
+
+    Weights cross into per-step programs as a list, since taking modules apart on every call costs more than acting.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    return leaves, partial(jax.tree.unflatten, structure)
 
 
 def shapes_of(tree: Any, *lead: int) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
@@ -41,6 +41,7 @@ class Clock(NamedTuple):
     """Calls of `update` so far. It wraps around."""
 
 
+@runtime_checkable
 class Algorithm(Protocol):
     @property
     def data(self) -> Rollout | Replay:

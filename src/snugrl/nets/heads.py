@@ -134,4 +134,5 @@ class ActionValueHead(eqx.Module):
 
     def _options(self) -> Int[np.ndarray, "actions choices"]:
         """Where each combination's choices stand in a mask."""
-        return np.array(list(itertools.product(*map(range, self.layout.choices)))) + self.layout.starts[None]
+        spans = (range(start, start + n) for start, n in zip(self.layout.starts, self.layout.choices, strict=True))
+        return np.array(list(itertools.product(*spans)))

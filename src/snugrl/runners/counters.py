@@ -18,7 +18,7 @@ from snugrl.envs.step import Arrays, Step, aligned_zeros
 from snugrl.seeding import derive
 
 TICKS, STEPS, UPDATES, ACT, UPDATE, SAMPLE = range(6)
-SHAPE = jax.ShapeDtypeStruct((6, 2), np.uint32)  # type: ignore[no-untyped-call]
+SHAPE = jax.ShapeDtypeStruct((6, 2), np.uint32)
 Counters = UInt32[Array, "6 2"]
 
 
@@ -58,7 +58,8 @@ def clock_of(counters: Counters) -> Clock:
 
 def key_of(counters: Counters, stream: int) -> PRNGKeyArray:
     """This tick's or this update's key. Distinct Threefry keys are independent, so no hashing is spent on it."""
-    return jax.random.wrap_key_data(counters[stream] ^ counters[TICKS if stream == ACT else UPDATES])
+    key: PRNGKeyArray = jax.random.wrap_key_data(counters[stream] ^ counters[TICKS if stream == ACT else UPDATES])
+    return key
 
 
 def act_at(

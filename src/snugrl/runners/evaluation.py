@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from snugrl.algos.algorithm import Algorithm
-from snugrl.compiling import compile_program, in_place, shapes_of
+from snugrl.compiling import compile_program, flat, in_place, shapes_of
 from snugrl.config.settings import Settings
 from snugrl.envs.gymnax_env import JaxEnv
 from snugrl.envs.spec import Spec
@@ -46,13 +46,12 @@ class Evaluator:
         self._episodes = settings.eval.episodes
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
         self.envs = evaluation_envs(settings, jax_env=jax_env is not None)
-        self.pool = jax_env and JaxPool(jax_env, self.envs)
+        self.pool = JaxPool(jax_env, self.envs) if jax_env else None
         """The evaluator's own, for a JAX env. Host envs are lent to it."""
-        leaves, structure = jax.tree.flatten(weights)
+        leaves, whole = flat(weights)
 
         def act(leaves: list[Any], carry: Any, step: Step, counters: Any) -> Any:
-            weights = structure.unflatten(leaves)
-            return count.act_at(algorithm, weights, carry, step, counters, greedy=settings.eval.greedy)[:2]
+            return count.act_at(algorithm, whole(leaves), carry, step, counters, greedy=settings.eval.greedy)[:2]
 
         # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
         carry = jax.eval_shape(lambda: algorithm.initial_carry(self.envs))

@@ -126,7 +126,7 @@ class FusedLoop:
         seed, programs = self._seed, self._programs
         counters = count.as_words(count.training_counts(seed))
         self._world = programs.start.run(key_words(seed, "init"), key_words(seed, "env", 0), counters)
-        self._store = programs.transfer and programs.transfer.empty()
+        self._store = programs.transfer.empty() if programs.transfer else None
         read_tally(self._world.envs.tally, 0)
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
@@ -160,7 +160,7 @@ class FusedLoop:
         self._world = from_named(self._programs.world, saved)
         self._read_position()
         transfer = self._programs.transfer
-        self._store = transfer and transfer.refill(pieces, self.position.ticks)
+        self._store = transfer.refill(pieces, self.position.ticks) if transfer else None
         return []
 
     def _read_position(self) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from snugrl.algos.algorithm import Batch, Replay
-from snugrl.compiling import compile_program, from_named, in_place, named_arrays
+from snugrl.compiling import compile_program, flat, from_named, in_place, named_arrays
 from snugrl.envs.step import Arrays, Episode, Row, Step, aligned_zeros, under, within
 from snugrl.errors import FaultError
 from snugrl.pools.pool import Pool
@@ -36,21 +36,18 @@ def host_action(action: Arrays) -> Arrays:
 
 
 class HostPrograms:
-    """The state crosses into these as a flat list: taking modules apart on every call would cost more than acting."""
-
     def __init__(self, blueprint: Blueprint) -> None:
-        leaves, self.structure = jax.tree.flatten(blueprint.state)
-        whole = self.structure.unflatten
-        self._picked, weights_structure = jax.tree.flatten(blueprint.algorithm.weights(whole(range(len(leaves)))))
+        leaves, self.whole = flat(blueprint.state)
+        self._picked, whole_weights = flat(blueprint.algorithm.weights(self.whole(range(len(leaves)))))
 
         def init(words: Any) -> tuple[list[Any], Any]:
             return jax.tree.leaves(blueprint.init(words)), blueprint.algorithm.initial_carry(blueprint.settings.envs)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Counters) -> Any:
-            return blueprint.act(weights_structure.unflatten(weights), carry, step, counters)
+            return blueprint.act(whole_weights(weights), carry, step, counters)
 
         def update(leaves: list[Any], sums: Any, batch: Batch, counters: Counters) -> Any:
-            state, sums = blueprint.update(whole(leaves), sums, batch, counters)
+            state, sums = blueprint.update(self.whole(leaves), sums, batch, counters)
             return jax.tree.leaves(state), sums
 
         def draws(counters: Counters) -> Any:
@@ -92,7 +89,7 @@ class HostLoop:
 
     @property
     def state(self) -> Any:
-        return self._programs.structure.unflatten(self._leaves)
+        return self._programs.whole(self._leaves)
 
     @property
     def stored_ticks(self) -> int:

@@ -91,7 +91,7 @@ class Checkpoints:
 
     def latest(self, *, only: str = "") -> tuple[Checkpoint | None, dict[Path, str]]:
         """The newest sound checkpoint, and what is wrong with each newer one. Raises if all are damaged."""
-        damaged = {}
+        damaged: dict[Path, str] = {}
         for checkpoint in self.newest_first():
             damage = checkpoint.damage(only=only)
             if damage is None:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugrl.algos import build_algorithm
+from snugrl.compiling import flat
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spaces import describe
 from snugrl.envs.spec import MASK_KEY
@@ -35,14 +36,14 @@ class Policy:
         algorithm = self._algorithm = build_algorithm(settings)
         with jax.enable_x64(False):
             weights = read_weights(checkpoint, weight_shapes(algorithm, self._spec))
-        self._weights, structure = jax.tree.flatten(weights)
+        self._weights, whole = flat(weights)
         self._counts = count.playing_counts(self.seed)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Any, greedy: bool) -> Any:
-            return count.act_at(algorithm, structure.unflatten(weights), carry, step, counters, greedy=greedy)[:2]
+            return count.act_at(algorithm, whole(weights), carry, step, counters, greedy=greedy)[:2]
 
         self._act = jax.jit(act, static_argnums=4)
-        self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(structure.unflatten(w), *rest))
+        self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(whole(w), *rest))
         self.reset()
 
     def reset(self) -> None:
@@ -71,7 +72,8 @@ class Policy:
         with jax.enable_x64(False):
             chances = np.asarray(self._probabilities(self._weights, self._carry, self._step(obs, mask)), np.float64)[0]
         # Renormalised in 64 bits, since NumPy's `choice` refuses float32's rounding.
-        return chances / np.repeat(np.add.reduceat(chances, layout.starts), layout.choices)
+        chances /= np.repeat(np.add.reduceat(chances, layout.starts), layout.choices)
+        return np.asarray(chances)
 
     def _step(self, obs: Any, mask: Any) -> Step:
         spec = self._spec

@@ -31,7 +31,7 @@ def score_run(
     require_same_spec(folder, probe.spec)
     shapes = weight_shapes(algorithm, probe.spec)
     evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes)
-    results = []
+    results: list[dict[str, Any]] = []
     for each, checkpoint in policies.items():
         with open_envs(settings, code, range(0 if probe.jax_env else evaluator.envs), link.beat) as envs:
             pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat)

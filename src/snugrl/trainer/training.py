@@ -60,12 +60,16 @@ def _train_seed(
 ) -> bool:
     settings, evaluator = programs.blueprint.settings, programs.evaluator
     if probe.jax_env:
-        return SeedRun(programs, programs.loop(state.seed), state, link, evaluator and evaluator.pool).run(start)
+        return SeedRun(programs, programs.loop(state.seed), state, link, evaluator.pool if evaluator else None).run(
+            start
+        )
     # Fresh envs for each seed, so that what one seed leaves in them cannot reach the next.
     copies = settings.envs + extra_eval_envs(settings, probe)
     with open_envs(settings, code, range(copies), link.beat) as envs:
         pool = InlinePool(envs[: settings.envs], probe.spec, link.beat)
-        eval_pool = evaluator and InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
+        eval_pool = None
+        if evaluator:
+            eval_pool = InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
         lent = pool if copies == settings.envs else None
         return SeedRun(programs, programs.loop(state.seed, pool), state, link, eval_pool, lent).run(start)
 

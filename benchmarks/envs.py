@@ -1,0 +1,39 @@
+"""Envs that the benchmarks need and no library ships."""
+
+import gymnasium
+import numpy as np
+
+
+def hidden_velocity_cartpole() -> gymnasium.Env:
+    """CartPole-v1 showing only the cart's position and the pole's angle, so that a policy needs memory."""
+    env = gymnasium.make("CartPole-v1")
+    space = env.observation_space
+    shown = gymnasium.spaces.Box(space.low[::2], space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], shown)
+
+
+class Pixels(gymnasium.Env):
+    """Random frames of Atari's size, for memory measurements."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gymnasium.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._frame(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self._frame(), float(action == 0), False, self.time == 200, {}
+
+    def _frame(self):
+        return np.frombuffer(self.np_random.bytes(4 * 84 * 84), np.uint8).reshape(4, 84, 84)
+
+
+class Heavy(gymnasium.Wrapper):
+    """CartPole with 60 MiB of its own, as a simulator has."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.scene = np.ones(60 * 2**20, np.uint8)

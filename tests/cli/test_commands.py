@@ -1,0 +1,92 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from snugrl.machine import inspect_machine, jax_has_cuda
+from tests.helpers import cli, odd, small, words
+
+PPO = words(small("ppo"))
+HAS_GPU = bool(inspect_machine(Path()).gpus) and jax_has_cuda()
+
+
+def test_train_then_resume_then_eval():
+    done = cli("train", "PPO", odd("Noisy"), *PPO, "steps=100", "--out", "my run é", "--json")
+    summary, run = done.json, Path("my run é")
+    assert (done.code, summary["status"], summary["eval_return"], summary["restarts"]) == (0, "finished", 9, 0)
+    assert summary == json.loads((run / "summary.json").read_text())
+    assert 0 < summary["memory"]["measured_bytes"] <= summary["memory"]["planned_bytes"]
+    assert "hello [bold]from[/bold] the env" in done.err
+    assert {"config.yaml", "plan.json", "provenance.json", "metrics.jsonl"} <= {path.name for path in run.iterdir()}
+    row = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    assert row.keys() >= {"seed", "step", "time", "episodes", "episode_return", "episode_length"}
+
+    resumed = cli("resume", run, "steps=200")
+    assert (resumed.code, resumed.out[:11]) == (0, "Finished 20")
+    assert cli("eval", run, "--episodes", "3", "--json").json["seeds"][0]["returns"] == [9, 9, 9]
+
+
+def test_json_stays_clean_when_the_env_prints_in_the_same_process():
+    done = cli("check", odd("Noisy"), "supervise=false", "--json")
+    assert done.json["ok"]
+    assert "hello from C" in done.err
+
+
+def test_a_replay_that_cannot_fit_is_refused_and_the_suggestion_fits():
+    command = ["dqn", "CartPole-v1", *words(small("dqn")), "replay.capacity=1e12", "--json"]
+    refused = cli("train", *command)
+    assert (refused.code, refused.json["status"], refused.json["fits"]) == (3, "refused", False)
+    assert "replay" in refused.json["error"].splitlines()[1]
+    assert not list(Path().iterdir())
+    # A budget of its own, since other tests move what is free.
+    refused = cli("plan", *command, "memory=1GiB")
+    accepted = cli("plan", *command, "memory=1GiB", *refused.json["suggestions"][0])
+    assert (refused.code, accepted.code, accepted.json["fits"]) == (3, 0, True)
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    done = cli("train", "ppo", "CartPole-v1", "device=gpu", "--json", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.code, done.json["status"]) == (3, "refused")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and JAX's CUDA plugin")
+@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/Breakout-MinAtar"])
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_gpu_that_is_there_is_used_and_resumed_on(algo, env):
+    assert cli("train", algo, env, *words(small(algo)), "steps=300", "device=gpu", "--out", "run").code == 0
+    assert cli("resume", "run", "steps=600", "--json").json["device"] == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["train"], "No algorithm is named"),
+        (["train", "ppo"], "No env is named"),
+        (["train", "ppo", "CartPole-v1", "--steps", "5"], "No such option"),
+        (["train", "ppo", "CartPole-v1", "--config", "none.yaml"], "none.yaml"),
+        (["train", "ppo", "Nope-v0"], "Gymnasium has no env"),
+        (["check", "CartPole-v1", "steps=5"], "does not apply to check"),
+        (["resume", "nowhere"], "is not a run"),
+        (["fly"], "No such command"),
+    ],
+)
+def test_bad_input_exits_2_with_one_json_object_and_no_traceback(arguments, expected):
+    done = cli(*arguments, "--json")
+    assert (done.code, done.json["status"]) == (2, "failed")
+    assert expected in done.json["error"]
+    assert "Traceback" not in done.err
+    assert not list(Path().iterdir())
+
+
+def test_the_parent_imports_no_jax_and_help_imports_next_to_nothing():
+    script = (
+        "import sys, snugrl.cli.main\nassert not {'numpy', 'pydantic'} & set(sys.modules)\n"
+        "snugrl.check('CartPole-v1')\nassert 'jax' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+    assert "resume" in cli("--help").out

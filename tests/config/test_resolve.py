@@ -1,0 +1,136 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import snugrl
+from snugrl import InputError
+from snugrl.config.keys import flatten
+from snugrl.config.resolve import keys_of, parse_assignments, resolve, validate
+from snugrl.config.resuming import resumed_settings
+from snugrl.config.settings import ALGORITHMS
+from snugrl.config.yaml_file import dump_yaml, read_yaml
+
+
+def read(*arguments, algo="ppo", env="CartPole-v1", config=None):
+    return resolve({"algo.name": algo, "env": env} | parse_assignments(arguments), config)
+
+
+def file_of(text):
+    path = Path("my cönfig.yaml")
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def test_arguments_beat_the_file_which_beats_the_preset_which_beats_the_defaults():
+    config = file_of("algo: {epochs: 7, gamma: 0.5}")
+    algo = read("algo.gamma=0.25", config=config).algo
+    assert (algo.gamma, algo.epochs, algo.rollout_steps, algo.clip) == (0.25, 7, 32, 0.2)
+
+
+def test_no_preset_leaves_each_algorithms_own_defaults():
+    assert read("preset=none").algo.rollout_steps == 128
+    a2c = read("preset=none", algo="a2c").algo
+    assert (a2c.rollout_steps, a2c.epochs, a2c.clip) == (5, 1, None)
+
+
+def test_a_recurrent_net_gets_a_recurrent_preset():
+    assert read("net.recurrent=GRU").algo.sequence_length == 16
+    assert read().algo.sequence_length is None
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_shipped_preset_is_valid(algo):
+    data = read_yaml(Path(snugrl.__file__).parent / f"config/presets/{algo}.yaml")
+    for entry in data["presets"]:
+        for pattern in entry["envs"]:
+            recurrent = ["net.recurrent=gru"] if entry.get("recurrent") else []
+            made = flatten(read(*recurrent, algo=algo, env=pattern.replace("*", "1")).as_dict())
+            assert made["algo.lr"] == flatten(entry["settings"]).get("algo.lr", made["algo.lr"])
+            assert made.keys() >= flatten(entry["settings"]).keys()
+
+
+def test_a_file_from_a_windows_editor_reads_like_a_clean_one():
+    text = "algo:\n  name: PPO\n  lr: 3e-4\nenv: CartPole-v1\nsteps: 1e6\ndevice: CPU\n"
+    made = resolve({}, file_of(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()))
+    assert made == read("algo.lr=0.0003", "steps=1_000_000", "device=cpu")
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_resolved_settings_read_back_unchanged(algo):
+    made = read("memory=1.5g", "env_args.name='1e3'", "algo.max_grad_norm=none", algo=algo)
+    assert resolve({}, file_of(dump_yaml(made.as_dict()))) == made
+    assert (made.memory, made.env_args, made.algo.max_grad_norm) == (1536 * 2**20, {"name": "1e3"}, None)
+
+
+def test_a_file_named_in_a_config_is_found_beside_it():
+    Path("lab").mkdir()
+    Path("lab/env.py").touch()
+    Path("lab/run.yaml").write_text("algo: ppo\nenv: env.py:make")
+    assert resolve({}, Path("lab/run.yaml")).env == f"{Path('lab/env.py').resolve()}:make"
+
+
+@pytest.mark.parametrize(
+    ("algo", "argument", "expected"),
+    [
+        ("ppo", "num_workers=2", "In snugrl it is workers"),
+        ("ppo", "num_gpus=1", "In snugrl it is device"),
+        ("ppo", "n_steps=5", "In snugrl it is algo.rollout_steps"),
+        ("dqn", "BUFFER_SIZE=5", "In snugrl it is replay.capacity"),
+        ("dqn", "replay_size=5", "In snugrl it is replay.capacity"),
+        ("ppo", "lr=0.1", "Did you mean algo.lr"),
+        ("ppo", "algo.gama=0.1", "Did you mean algo.gamma"),
+        ("ppo", "replay.capacity=5", "replay.capacity does not apply to ppo"),
+        ("dqn", "replay.capacity=1.5", "replay.capacity=1.5"),
+        ("dqn", "replay.capacity=1", "at least replay.capacity="),
+        ("dqn", "net.recurrent=gru", "Use ppo"),
+        ("ppo", "algo.gamma=1.5", "algo.gamma=1.5"),
+        ("ppo", "algo.lr=true", "expected a number"),
+        ("ppo", "algo.lr=.nan", "algo.lr="),
+        ("ppo", "steps=0", "steps=0"),
+        ("ppo", "net.hidden=[]", "net.hidden="),
+        ("ppo", "net=3", "net is a group"),
+        ("ppo", "device=tpu", "expected auto, cpu, gpu"),
+        ("ppo", "steps", "Expected KEY=VALUE"),
+        ("sarsa", "steps=1", "Choose one of ppo"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_fix(algo, argument, expected):
+    with pytest.raises(InputError, match=expected):
+        read(argument, algo=algo)
+
+
+def test_a_key_given_both_nested_and_dotted_is_a_duplicate():
+    with pytest.raises(InputError, match=r"algo\.lr is given twice"):
+        read(config=file_of("algo: {lr: 0.1}\nalgo.lr: 0.2"))
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(sorted(keys_of("dqn") | keys_of("ppo") | {"algo", "replay", "env_args"})), VALUES, st.booleans())
+def test_any_value_is_read_or_refused_clearly(key, value, dqn):
+    try:
+        made = resolve({"algo.name": "dqn" if dqn else "ppo", "env": "CartPole-v1"} | flatten({key: value}))
+    except InputError as error:
+        assert str(error)
+    else:
+        assert validate(flatten(made.as_dict())) == made
+
+
+def test_extending_a_run_moves_no_schedule():
+    longer = resumed_settings(read("steps=1000"), {"steps": "5k", "memory": "1g"}, branching=False)
+    assert (longer.steps, longer.algo.schedule_steps, longer.log_every, longer.memory) == (5000, 1000, 10, 2**30)
+
+
+def test_resuming_refuses_by_name_what_would_change_the_experiment():
+    stored = read()
+    with pytest.raises(InputError, match=r"(?s)net\.hidden is .*algo\.lr is .*Branch"):
+        resumed_settings(stored, {"net.hidden": [3], "algo.lr": 0.5, "envs": stored.envs}, branching=False)
+    assert resumed_settings(stored, {"algo.lr": 0.5}, branching=True).algo.lr == 0.5

@@ -1,0 +1,148 @@
+"""Ways to run snugrl from a test: a bare loop, a whole run in this process, and the real command."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+import snugrl
+from snugrl.config.keys import flatten
+from snugrl.config.references import UserCode
+from snugrl.config.resolve import resolve
+from snugrl.envs.factory import build_env
+from snugrl.heartbeat import Heartbeat
+from snugrl.pools.inline import InlinePool
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.programs import Programs
+
+HERE = Path(__file__).parent
+LOOPS = ("host", "fused")
+# Small, and the same wherever it can be, so that tests share compiled programs.
+SMALL = {
+    "ppo": {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16, "algo.epochs": 1, "algo.minibatches": 1},
+    "dqn": {"envs": 2, "net.hidden": [8], "algo.batch_size": 8, "algo.learning_starts": 20, "replay.capacity": 150},
+}
+COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
+
+
+def probe(loop):
+    return f"{HERE / 'probes.py'}:{loop}"
+
+
+def odd(name):
+    return f"{HERE / 'odd_envs.py'}:{name}"
+
+
+def small(algo, /, **settings):
+    return COMMON | SMALL[algo] | flatten(settings)
+
+
+def settings_of(algo, env, /, **settings):
+    return resolve({"algo.name": algo, "env": env, "preset": "none", **flatten(settings)})
+
+
+def pool_of(settings):
+    envs = [build_env(settings, UserCode(), index) for index in range(settings.envs)]
+    return InlinePool(envs, envs[0].spec(envs[0].reset(0)[1]), Heartbeat())
+
+
+def blueprint_of(settings, algorithm=None):
+    env = build_env(settings, UserCode(), 0)
+    if hasattr(env, "tick"):
+        return Blueprint(settings, env.spec, env, algorithm)
+    return Blueprint(settings, env.spec(env.reset(0)[1]), None, algorithm)
+
+
+def new_loop(programs, seed=0):
+    blueprint = programs.blueprint
+    return programs.loop(seed, None if blueprint.jax_env else pool_of(blueprint.settings))
+
+
+def run_to(loop, programs, rounds):
+    """Advances to the end of round number `rounds`, and gives the episodes that ended."""
+    ticks, episodes = programs.blueprint.cadence.ticks, []
+    while loop.position.ticks < rounds * ticks:
+        episodes += loop.advance(rounds - loop.position.ticks // ticks, 10.0)
+    return episodes
+
+
+def trained(algo, env, /, **settings):
+    """The blueprint, the weights and the episodes of a bare loop that has run for about `steps` rows."""
+    programs = Programs(blueprint_of(settings_of(algo, env, **settings, eval={"episodes": 0})))
+    blueprint, loop = programs.blueprint, new_loop(programs)
+    loop.start()
+    episodes = run_to(loop, programs, blueprint.settings.steps // (blueprint.cadence.ticks * blueprint.settings.envs))
+    return blueprint, blueprint.algorithm.weights(loop.state), episodes
+
+
+def train_here(algo, env, /, **settings):
+    return snugrl.train(algo, env, **small(algo, supervise=False, **settings))
+
+
+def hashes(summary):
+    return [seed["weights_sha256"] for seed in summary["seeds"]]
+
+
+def without_time(rows):
+    return [{key: value for key, value in row.items() if key != "time"} for row in rows]
+
+
+def contents(folder):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def words(settings):
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "snugrl", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    return Finished(process.returncode, out, err)
+
+
+def cli(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def trainer_of(process):
+    return next(child for child in psutil.Process(process.pid).children() if "snugrl.trainer.main" in child.cmdline())

@@ -1,0 +1,134 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from snugrl import RefusedError
+from snugrl.config.references import UserCode
+from snugrl.config.resolve import changed, parse_assignments
+from snugrl.heartbeat import Heartbeat
+from snugrl.machine import Gpu, Limit, inspect_machine
+from snugrl.planner import planner
+from snugrl.planner.planner import Planner
+from snugrl.planner.probe import probe_env
+from snugrl.planner.resources import grant
+from tests.helpers import odd, probe, settings_of, small
+
+MIB, GIB = 2**20, 2**30
+CARD = Gpu(1, "GPU-b", "a fake card", 8 * GIB, 2 * GIB)
+
+
+@pytest.fixture(autouse=True)
+def _a_trainer_of_known_size(monkeypatch):
+    """The test process holds whatever earlier tests left in it."""
+    monkeypatch.setattr(planner, "tree_rss", lambda pid: 300 * MIB)
+    monkeypatch.setattr(planner, "peak_rss", lambda: 320 * MIB)
+
+
+def machine(memory=2 * GIB, disk=1000 * GIB, cores=4, gpus=()):
+    limits = {"memory": Limit(memory, "this container's cgroup"), "cores": Limit(cores, "CPU affinity")}
+    return replace(inspect_machine(Path()), **limits, disk_bytes=disk, gpus=gpus, gpu_note="", visible_devices=None)
+
+
+def plan_of(settings, on, **options):
+    found = probe_env(settings, UserCode(), settings.envs, Heartbeat())
+    return Planner(found, grant(settings, Path(), on, cuda=True), **options).plan(settings)[0]
+
+
+def dqn(env="CartPole-v1", **settings):
+    return settings_of("dqn", env, **small("dqn", **settings))
+
+
+def items(plan):
+    return {item.name: item for item in plan.memory.items}
+
+
+def test_the_peak_is_the_sum_of_its_items_with_the_replay_full():
+    plan = plan_of(dqn(steps=10, replay={"capacity": "10M"}), machine())
+    assert plan.fits
+    # 16 bytes of observation, 4 of reward, 4 of action and 3 flags.
+    assert items(plan)["replay"].bytes == 27 * 10**7
+    assert items(plan)["temporaries"].bytes > 0
+    assert plan.memory.peak_bytes == sum(item.bytes for item in plan.memory.items)
+    assert "this container's cgroup" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("settings", "on", "key"),
+    [
+        (dqn(replay={"capacity": "1e12"}), machine(), "replay.capacity"),
+        (dqn(probe("fused"), replay={"capacity": "1e12"}), machine(), "replay.capacity"),
+        (dqn(replay={"capacity": "30M"}), machine(disk=GIB), "replay.capacity"),
+        (dqn(algo={"batch_size": "2e7"}), machine(), "algo.batch_size"),
+        (dqn(net={"hidden": [40_000, 40_000]}), machine(), "net.hidden"),
+        (settings_of("ppo", "CartPole-v1", **small("ppo", algo={"rollout_steps": "1e9"})), machine(), "algo.rollout"),
+        (dqn(probe("fused"), device="gpu", replay={"capacity": "1e9"}), machine(gpus=(CARD,)), "replay.capacity"),
+    ],
+    ids=["replay", "device replay", "disk", "batch", "net", "rollout", "gpu"],
+)
+def test_every_suggestion_of_a_refusal_fits(settings, on, key):
+    plan = plan_of(settings, on)
+    assert not plan.fits
+    assert plan.suggestions[-1][0].startswith(key)
+    for suggestion in plan.suggestions:
+        assert " ".join(suggestion) in plan.error
+        assert plan_of(changed(settings, parse_assignments(suggestion)), on).fits
+
+
+def test_the_capacity_that_is_suggested_is_close_to_the_largest():
+    settings, on = dqn(replay={"capacity": "1e9"}), machine()
+    capacity = parse_assignments(plan_of(settings, on).suggestions[0])["replay.capacity"]
+    assert not plan_of(changed(settings, {"replay.capacity": int(capacity * 1.15)}), on).fits
+
+
+def test_a_budget_below_the_machines_suggests_raising_it_and_a_started_run_only_that():
+    settings, on = dqn(memory="1GiB", replay={"capacity": "30M"}), machine()
+    raised, smaller = plan_of(settings, on).suggestions
+    assert smaller[0].startswith("replay.capacity=")
+    assert plan_of(changed(settings, parse_assignments(raised)), on).fits
+    assert [len(each) for each in plan_of(settings, on, started=True).suggestions] == [1]
+
+
+def test_a_machine_too_small_for_anything_says_so_and_names_what_holds_its_memory(monkeypatch):
+    monkeypatch.setattr(planner, "biggest_programs", lambda *_: [("browser", 7, 9 * GIB), ("shell", 8, MIB)])
+    plan = plan_of(dqn(), machine(memory=50 * MIB))
+    assert (plan.fits, plan.suggestions) == (False, [])
+    assert "browser (pid 7) 9.0 GiB." in plan.error
+    assert "No setting makes it fit" in plan.error
+
+
+def test_a_gpu_holds_the_learner_and_a_host_envs_replay_stays_on_the_host():
+    on = machine(gpus=(replace(CARD, index=0, uuid="GPU-a", free_bytes=GIB), CARD))
+    plan = plan_of(dqn(), on)
+    assert (plan.device, plan.processes[0].gpu, plan.gpus[0].free_bytes) == ("gpu", 1, 2 * GIB)
+    assert (items(plan)["learner"].where, items(plan)["replay"].where) == ("gpu", "host")
+    environment = grant(dqn(), Path(), on, cuda=True).environment()
+    assert (environment["JAX_PLATFORMS"], environment["CUDA_VISIBLE_DEVICES"]) == ("cuda", "GPU-b")
+
+
+def test_a_gpu_that_jax_cannot_use_is_refused_or_announced():
+    with pytest.raises(RefusedError, match="pip install"):
+        grant(dqn(device="gpu"), Path(), machine(gpus=(CARD,)), cuda=False)
+    assert "pip install" in grant(dqn(), Path(), machine(gpus=(CARD,)), cuda=False).notes[0]
+
+
+def test_settings_never_grant_more_than_the_machine_has():
+    resources = grant(dqn(cores=64, memory="1TB"), Path(), machine())
+    assert (resources.threads, len(resources.notes)) == (4, 2)
+    assert resources.budget.amount < 2 * GIB
+    assert grant(dqn(cores=3), Path(), machine()).environment()["PJRT_NPROC"] == "3"
+
+
+def test_copies_for_evaluation_are_listed_and_with_one_env_there_are_none():
+    assert plan_of(dqn(odd("Plain"), eval={"every": 10}), machine()).processes[0].envs == 4
+    assert plan_of(dqn(odd("Plain"), eval={"every": 10}, envs=1), machine()).processes[0].envs == 1
+
+
+def test_the_probe_measures_what_a_copy_of_the_env_holds():
+    Path("heavy.py").write_text(
+        "import gymnasium, numpy\n"
+        "def make():\n    env = gymnasium.make('CartPole-v1')\n"
+        "    env.scene = numpy.ones(40 * 2**20, 'u1')\n    return env"
+    )
+    found = probe_env(dqn("heavy.py:make"), UserCode(), 4, Heartbeat())
+    assert found.copy_bytes == pytest.approx(40 * MIB, rel=0.2)

@@ -1,0 +1,23 @@
+from snugrl.report.display import Display
+
+PROGRESS = {"phase": "training", "seed": 0, "step": 500, "steps": 1000, "time": 2.0, "eval_return": None}
+
+
+def test_a_log_gets_plain_lines_and_not_one_for_every_event(capsys):
+    with Display() as display:
+        for _ in range(50):
+            display.progress(PROGRESS | {"episode_return": None})
+        display.progress(PROGRESS | {"phase": "finished", "episode_return": 21.5, "eval_return": 30.0})
+    assert capsys.readouterr().err == "seed 0  500/1,000  250 steps/s  return 21.5  eval 30.0\n"
+
+
+def test_a_terminal_gets_a_bar_and_names_stay_text(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with Display() as display:
+        display.progress(PROGRESS | {"episode_return": None})
+        display.say("[bold]name[/bold] \x1b]0;title\x07")
+    shown = capsys.readouterr().err
+    assert "━" in shown
+    assert "no episode has finished yet" in shown
+    assert r"[bold]name[/bold] \x1b]0;title\x07" in shown

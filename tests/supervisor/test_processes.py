@@ -1,0 +1,124 @@
+"""Real signals, kills and faults, through the real command."""
+
+import os
+import random
+import signal
+import socket
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from snugrl.runs.files import read_rows
+from tests.helpers import alive, cli, finish, hashes, odd, small, start, trainer_of, wait_for, without_time, words
+
+PPO = words(small("ppo"))
+
+
+def rows(folder):
+    return without_time(read_rows(Path(folder, "metrics.jsonl")))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
+    command = ["train", "ppo", odd("Slow"), *PPO, "steps=4000", "--json"]
+    unbroken = cli(*command, "--out", "unbroken").json
+    process, steps = start(*command, "--out", "run"), 0
+    for number, logged in ((signal.SIGINT, 5), (signal.SIGTERM, 50)):
+        wait_for(lambda: len(rows("run")) > logged)  # noqa: B023
+        process.send_signal(number)
+        done = finish(process)
+        assert (done.code, done.json["status"]) == (128 + number, "interrupted")
+        assert done.json["steps"] >= rows("run")[-1]["step"] > steps
+        process, steps = start("resume", "run", "--json"), done.json["steps"]
+    assert hashes(finish(process).json) == hashes(unbroken)
+    assert rows("run") == rows("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "steps", "kills"),
+    [
+        ("dqn", "CartPole-v1", 4000, 2),
+        pytest.param("dqn", "CartPole-v1", 15_000, 10, marks=pytest.mark.slow),
+        pytest.param("ppo", "CartPole-v1", 30_000, 10, marks=pytest.mark.slow),
+        pytest.param("dqn", "gymnax/CartPole-v1", 30_000, 6, marks=pytest.mark.slow),
+        pytest.param("ppo", "gymnax/CartPole-v1", 30_000, 6, marks=pytest.mark.slow),
+    ],
+)
+def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, kills):
+    # Checkpoints so close together that many kills land inside one, and layers wide enough for threads to matter.
+    settings = words(small(algo, steps=steps, seeds=2, checkpoint_every=100, net={"hidden": [256, 256]}))
+    unbroken = cli("train", algo, env, *settings, "--out", "unbroken", "--json").json
+    rng, process = random.Random(0), start("train", algo, env, *settings, "--out", "run")
+    wait_for(Path("run/config.yaml").exists)
+    for kill in range(kills):
+        if kill % 5 != 4:  # Every fifth lands in the start-up.
+            goal = len(rows("unbroken")) * (kill + 0.5) / (kills + 1)
+            wait_for(lambda: len(rows("run")) > goal)  # noqa: B023
+        time.sleep(rng.uniform(0, 0.05) if kill % 5 != 4 else rng.uniform(0.5, 4))
+        tree = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        assert finish(process).code == -signal.SIGKILL
+        wait_for(lambda: not any(alive(child.pid) for child in tree))  # noqa: B023
+        process = start("resume", "run", "--json")
+    resumed = finish(process).json
+    assert (hashes(resumed), resumed["findings"]) == (hashes(unbroken), [])
+    assert rows("run") == rows("unbroken")
+
+
+def test_a_killed_trainer_is_restarted_from_its_checkpoint():
+    command = ["train", "ppo", odd("Slow"), *PPO, "steps=2000", "checkpoint_every=300", "--json"]
+    unbroken, process = cli(*command, "--out", "unbroken").json, start(*command, "--out", "run")
+    wait_for(lambda: len(rows("run")) > 15)
+    trainer_of(process).kill()
+    summary = finish(process).json
+    assert (summary["restarts"], hashes(summary)) == (1, hashes(unbroken))
+    assert "SIGKILL" in summary["findings"][0]["message"]
+    assert rows("run") == rows("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "expected"),
+    [
+        ("raise", "crash", "ValueError: the simulator broke"),
+        ("segfault", "crash", "SIGSEGV while env 0 was in step"),
+        ("hang", "hang", "Env 0, in step, did not return within 4 s"),
+    ],
+)
+def test_an_env_that_keeps_failing_is_restarted_and_then_exits_4(fault, kind, expected):
+    done = cli("train", "ppo", odd("Faulty"), *PPO, f"env_args.fault={fault}", "timeout=4", "max_restarts=1", "--json")
+    assert (done.code, done.json["status"], done.json["restarts"]) == (4, "failed", 1)
+    assert [(finding["kind"], finding["source"]) for finding in done.json["findings"]] == [(kind, "env")] * 2
+    assert expected in done.json["error"]
+    assert "odd_envs.py" in done.json["error"]
+    assert "inline.py" not in done.err
+
+
+def simulator(*more):
+    arguments = [f"env_args.port={free_port()}", f"env_args.pids={Path('pids').resolve()}"]
+    return start("train", "ppo", odd("Simulator"), *PPO, "envs=1", *arguments, *more, "--out", "run", "--json")
+
+
+def survivors():
+    return [pid for pid in map(int, Path("pids").read_text().split()) if alive(pid)]
+
+
+def test_a_simulator_that_can_exist_once_trains_evaluates_and_leaves_no_process():
+    done = finish(simulator("steps=100", "seeds=2", "eval.every=40"))
+    assert (done.code, done.json["eval_return"], done.json["findings"]) == (0, 9, [])
+    wait_for(lambda: not survivors(), 10)
+
+
+def test_killing_the_parent_leaves_no_orphan_and_until_then_the_folder_is_taken():
+    process = simulator("steps=1e9", "log_every=10")
+    wait_for(lambda: rows("run"))
+    second = cli("resume", "run")
+    assert (second.code, "Another trainer" in second.err, bool(survivors())) == (2, True, True)
+    os.kill(process.pid, signal.SIGKILL)
+    finish(process)
+    wait_for(lambda: not survivors(), 10)

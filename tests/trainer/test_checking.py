@@ -1,0 +1,28 @@
+import pytest
+
+import snugrl
+from tests.helpers import odd, probe
+
+
+@pytest.mark.parametrize(
+    ("env", "problems"),
+    [
+        ("CartPole-v1", []),
+        (probe("fused"), []),
+        (odd("Nested"), []),
+        (odd("Unseeded"), ["seeding"]),
+        (odd("Narrow"), ["bounds"]),
+        (odd("Leaky"), ["leak"]),
+    ],
+    ids=lambda value: str(value).rpartition(":")[2],
+)
+def test_check_finds_what_is_wrong_and_nothing_else(env, problems):
+    result = snugrl.check(env)
+    assert ([finding["kind"] for finding in result["findings"]], result["ok"]) == (problems, not problems)
+    if problems == ["leak"]:
+        assert result["memory"]["leak_bytes_per_step"] == pytest.approx(4096, rel=0.25)
+
+
+def test_a_dict_for_a_box_prints_the_space_that_would_match():
+    with pytest.raises(snugrl.InputError, match=r"Dict\(\{'camera': Box\(0, 255, \(8, 8, 3\), uint8\), 'speed'"):
+        snugrl.check(odd("DictForBox"))
