@@ -9,6 +9,8 @@ from jaxtyping import install_import_hook
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+# Compiling is most of a quick test's time. The slow tests run with the compiler as users have it.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
 _OWN_CACHE = None
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _OWN_CACHE = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="snugrl-tests-")
@@ -30,5 +32,7 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
+def _in_a_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if request.node.get_closest_marker("slow") or request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")

@@ -1,6 +1,7 @@
 """Envs that are awkward or broken in the ways that real ones are."""
 
 import ctypes
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -42,19 +43,19 @@ def by_index(index):
 
 
 class Faulty(Plain):
-    """Goes wrong on its step number `at`: always, or only until the file `once` exists."""
+    """Goes wrong on its step number `at`."""
 
-    def __init__(self, fault, at=100, once=None):
+    def __init__(self, fault, at=100):
         super().__init__()
-        self.fault, self.at, self.once = fault, at, once and Path(once)
+        self.fault, self.at = fault, at
 
     def step(self, action):
         obs, reward, *rest = super().step(action)
-        if self.calls == self.at and not (self.once and self.once.exists()):
-            if self.once:
-                self.once.touch()
+        if self.calls == self.at:
             if self.fault == "raise":
                 raise ValueError("the simulator broke")
+            if self.fault == "exit":
+                sys.exit(0)
             if self.fault == "segfault":
                 ctypes.string_at(0)
             if self.fault == "hang":
@@ -109,15 +110,26 @@ class DictForBox(Plain):
 class Simulator(Plain):
     """Can exist only once, and starts a process that it never ends."""
 
-    def __init__(self, port, pids):
+    def __init__(self, port, pids, detached=False):
         super().__init__()
         self.server = socket.create_server(("127.0.0.1", port))
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=detached)
         with Path(pids).open("a") as file:
             print(child.pid, os.getpid(), file=file)
 
     def close(self):
         self.server.close()
+
+
+class Forking(Plain):
+    def __init__(self):
+        super().__init__()
+        self.helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        self.helper.start()
+
+    def close(self):
+        self.helper.terminate()
+        self.helper.join()
 
 
 class OldGym:
@@ -133,6 +145,13 @@ class OldGym:
     def step(self, action):
         self.time += 1
         return self.rng.normal(size=4), 1, self.time == 3 or action == 1, {"TimeLimit.truncated": action == 0}
+
+
+class OldGymSwallowingKeywords(OldGym):
+    rng = np.random.default_rng()
+
+    def reset(self, **ignored):
+        return super().reset()
 
 
 OBSERVATIONS = spaces.Dict(

@@ -20,6 +20,7 @@ class Rules:
     length: int = 5
     terminates: bool = False
     masked: bool = False
+    declared: str = "float32"
     actions = 2
     size = 1
 
@@ -96,7 +97,7 @@ def _transition(xp, rules, state, action):
 
 
 def _spaces(spaces, rules):
-    obs = spaces.Box(-9, 9, (rules.size,), np.float32)
+    obs = spaces.Box(-9, 9, (rules.size,), np.dtype(rules.declared))
     mask = spaces.Box(0, 1, (rules.actions,), np.int8)
     return spaces.Dict({"x": obs, "action_mask": mask}) if rules.masked else obs, spaces.Discrete(rules.actions)
 

@@ -38,6 +38,11 @@ def test_no_preset_leaves_each_algorithms_own_defaults():
 def test_a_recurrent_net_gets_a_recurrent_preset():
     assert read("net.recurrent=GRU").algo.sequence_length == 16
     assert read().algo.sequence_length is None
+    assert read("net.recurrent=gru", "algo.rollout_steps=100").algo.sequence_length is None
+
+
+def test_an_env_in_another_letter_case_keeps_its_preset():
+    assert read(env="cartpole-V1").algo == read().algo != read(env="Other-v1").algo
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

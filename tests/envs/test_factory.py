@@ -50,8 +50,9 @@ def test_gymnax_arguments_reach_its_parameters():
     assert build("gymnax/CartPole-v1", **{"env_args.max_steps_in_episode": 7}).spec.max_steps == 7
 
 
-def test_the_old_gym_api_is_adapted_with_its_time_limits():
-    env = build(odd("OldGym"))
+@pytest.mark.parametrize("name", ["OldGym", "OldGymSwallowingKeywords"])
+def test_the_old_gym_api_is_adapted_with_its_seeding_and_time_limits(name):
+    env = build(odd(name))
     first = env.reset(1)[0]
     assert [env.step(0)[2:4] for _ in range(3)] == [(False, False), (False, False), (False, True)]
     assert (env.reset(1)[0] == first).all()

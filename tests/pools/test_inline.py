@@ -77,6 +77,7 @@ def test_an_episode_longer_than_the_log_is_not_replayed(monkeypatch):
     [
         ("nan", "Env 0 returned NaN or infinity in obs, at step 3 of its episode 1"),
         ("inf", "Env 0 returned inf as its reward, at step 3 of its episode 1"),
+        ("exit", "Env 0, in step, raised SystemExit"),
         ("raise", r"(?s)Env 0, in step, raised ValueError.*odd_envs\.py.*the simulator broke"),
     ],
 )

@@ -42,7 +42,8 @@ def small_settings(algo, env, /, **settings):
 
 
 @pytest.mark.parametrize(
-    ("algo", "rounds", "extra"), [("ppo", KEPT, {"net.recurrent": "gru"}), ("dqn", 60, {"algo.n_step": 2})]
+    ("algo", "rounds", "extra"),
+    [("ppo", KEPT, {"net.recurrent": "gru"}), ("dqn", 60, {"algo.n_step": 2, "algo.epsilon_end": 0.9})],
 )
 def test_one_deterministic_env_gives_both_loops_the_same_batches(algo, rounds, extra):
     def record(loop, **more):

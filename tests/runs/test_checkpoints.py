@@ -27,7 +27,7 @@ def checkpoints():
 def test_the_newest_are_kept_and_found_by_step_or_by_mark(checkpoints):
     assert [checkpoint.step for checkpoint in checkpoints.newest_first()] == [33, 22]
     assert checkpoints.at(20).read("state")["x"].tolist() == checkpoints.at(22).read("state")["x"].tolist() == [22] * 3
-    with pytest.raises(InputError, match="It has: 22, 33"):
+    with pytest.raises(InputError, match="It has: 20, 30"):
         checkpoints.at(11)
 
 

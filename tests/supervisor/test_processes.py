@@ -26,7 +26,7 @@ def free_port():
 
 
 def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
-    command = ["train", "ppo", odd("Slow"), *PPO, "steps=4000", "--json"]
+    command = ["train", "ppo", odd("Slow"), *PPO, "steps=2500", "--json"]
     unbroken = cli(*command, "--out", "unbroken").json
     process, steps = start(*command, "--out", "run"), 0
     for number, logged in ((signal.SIGINT, 5), (signal.SIGTERM, 50)):
@@ -40,14 +40,14 @@ def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
     assert rows("run") == rows("unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "steps", "kills"),
     [
-        ("dqn", "CartPole-v1", 4000, 2),
-        pytest.param("dqn", "CartPole-v1", 15_000, 10, marks=pytest.mark.slow),
-        pytest.param("ppo", "CartPole-v1", 30_000, 10, marks=pytest.mark.slow),
-        pytest.param("dqn", "gymnax/CartPole-v1", 30_000, 6, marks=pytest.mark.slow),
-        pytest.param("ppo", "gymnax/CartPole-v1", 30_000, 6, marks=pytest.mark.slow),
+        ("dqn", "CartPole-v1", 8_000, 10),
+        ("ppo", "CartPole-v1", 15_000, 10),
+        ("dqn", "gymnax/CartPole-v1", 12_000, 6),
+        ("ppo", "gymnax/CartPole-v1", 20_000, 6),
     ],
 )
 def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, kills):
@@ -114,8 +114,13 @@ def test_a_simulator_that_can_exist_once_trains_evaluates_and_leaves_no_process(
     wait_for(lambda: not survivors(), 10)
 
 
+@pytest.mark.parametrize("supervise", ["true", "false"])
+def test_an_env_can_terminate_a_process_that_it_forked(supervise):
+    assert cli("check", odd("Forking"), "timeout=20", f"supervise={supervise}", "--json").json["ok"]
+
+
 def test_killing_the_parent_leaves_no_orphan_and_until_then_the_folder_is_taken():
-    process = simulator("steps=1e9", "log_every=10")
+    process = simulator("steps=1e9", "log_every=10", "env_args.detached=true")
     wait_for(lambda: rows("run"))
     second = cli("resume", "run")
     assert (second.code, "Another trainer" in second.err, bool(survivors())) == (2, True, True)

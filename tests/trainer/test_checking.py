@@ -26,3 +26,9 @@ def test_check_finds_what_is_wrong_and_nothing_else(env, problems):
 def test_a_dict_for_a_box_prints_the_space_that_would_match():
     with pytest.raises(snugrl.InputError, match=r"Dict\(\{'camera': Box\(0, 255, \(8, 8, 3\), uint8\), 'speed'"):
         snugrl.check(odd("DictForBox"))
+
+
+@pytest.mark.parametrize("loop", ["host", "fused"])
+def test_fractions_in_an_integer_space_are_an_error_in_both_loops(loop):
+    with pytest.raises(snugrl.InputError, match=r"cannot hold|a fraction came"):
+        snugrl.check(probe(loop), env_args={"rules": "recall", "declared": "int32"})

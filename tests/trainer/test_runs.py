@@ -53,6 +53,28 @@ def test_with_one_env_evaluation_borrows_it_and_training_goes_on_unchanged():
     assert (hashes(evaluated.summary), kinds(evaluated)) == (hashes(quiet.summary), [])
 
 
+def test_borrowing_the_only_env_cuts_no_episode_even_if_it_does_not_repeat():
+    run = train_here("dqn", odd("Unseeded"), steps=90, envs=1, eval={"every": 20}, log_every=1000)
+    assert [row["step"] for row in run.metrics][:4] == [27, 45, 63, 81]
+    assert (run.metrics[-1]["episodes"], kinds(run)) == (10, [])
+
+
+def test_a_fused_branch_with_another_cadence_finishes():
+    train_here("dqn", ENVS["fused"], steps=100, out="source")
+    assert (
+        200
+        <= snugrl.resume("source", out="branch", steps=200, algo={"updates_per_step": 0.5 / 7}).summary["steps"]
+        < 220
+    )
+
+
+def test_the_best_policy_is_only_compared_under_the_same_evaluation():
+    train_here("ppo", odd("Plain"), steps=50, out="run")
+    assert (
+        snugrl.resume("run", steps=100, eval={"max_steps": 3}).summary["steps"] == snugrl.load("run", step="best").step
+    )
+
+
 def test_checkpoints_by_the_clock_inside_a_rollout_resume_exactly(monkeypatch):
     unbroken = train_here("ppo", "CartPole-v1", steps=100, log_every=30)
     monkeypatch.setattr(seed_run, "_SLICE_SECONDS", 0.0)
@@ -98,6 +120,7 @@ def test_config_yaml_repeats_a_run_and_eval_repeats_its_score():
 def test_a_damaged_checkpoint_is_passed_over_kept_and_reported():
     run = train_here("dqn", "CartPole-v1", steps=300, checkpoint_every=100, out="run")
     max(Path("run").glob("checkpoints/seed-0/step-*/store-*")).write_bytes(b"rot")
+    assert kinds(snugrl.resume("run", out="branch")) == ["damaged_checkpoint"]
     again = snugrl.resume("run")
     assert (hashes(again.summary), kinds(again)) == (hashes(run.summary), ["damaged_checkpoint"])
     assert without_time(again.metrics) == without_time(run.metrics)
@@ -120,7 +143,8 @@ def test_the_copy_stands_in_for_a_file_that_is_gone_and_changed_spaces_are_refus
     with pytest.raises(snugrl.InputError, match=r"(?s)then: .*Discrete\(2\).*now: .*Discrete\(3\)"):
         snugrl.resume("run", steps=100)
     Path("mine.py").unlink()
-    assert snugrl.resume("run", steps=100).summary["steps"] >= 100
+    resumed = snugrl.resume("run", steps=100, env="mine.py:Plain")
+    assert hashes(snugrl.train(config="run/config.yaml").summary) == hashes(resumed.summary)
 
 
 def test_scores_are_raw_and_every_env_plays_its_share():

@@ -17,11 +17,13 @@ from snugrl.runs.folder import RunFolder
 def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, Any], UserCode]:
     """The settings with names in place of objects, and the objects by those names."""
     settings, objects = {key: _plain(value) for key, value in given.items()}, {}
+    copies: dict[str, Path] = {}
     if config and "env" not in given:
-        # A run's config.yaml repeats it, with the objects that it was given.
+        # A run's config.yaml repeats it, with the code that it was given.
         beside = RunFolder(config.parent)
         if config == beside.config and beside.provenance.exists():
-            objects = dict(stored_code(beside.code)[0].objects)
+            stored = stored_code(beside.code)[0]
+            objects, copies = dict(stored.objects), stored.copies
 
     def named(value: Any, name: str) -> Any:
         if isinstance(value, str):
@@ -42,7 +44,7 @@ def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, 
     if "wrappers" in settings:
         wrappers = settings["wrappers"] if isinstance(settings["wrappers"], list | tuple) else [settings["wrappers"]]
         settings["wrappers"] = [named(wrapper, f"wrapper-{index}") for index, wrapper in enumerate(wrappers)]
-    return settings, UserCode(objects)
+    return settings, UserCode(objects, copies)
 
 
 def _plain(value: Any) -> Any:

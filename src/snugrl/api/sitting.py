@@ -14,7 +14,7 @@ from snugrl.heartbeat import Heartbeat
 from snugrl.planner.plan import Plan
 from snugrl.planner.resources import PARENT_SHARE
 from snugrl.report.display import Display
-from snugrl.supervisor.signals import StopRequests
+from snugrl.stopping import StopRequests
 from snugrl.supervisor.supervisor import Listener, Supervisor
 from snugrl.trainer.job import CheckJob, Link, PlanJob
 from snugrl.trainer.main import unexpected

@@ -57,13 +57,16 @@ def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 def branch(path: Path, changes: Mapping[str, Any], step: int | None, out: Path) -> dict[str, Any]:
     source, folder = RunFolder(path), RunFolder(out)
     settings = resumed_settings(source.read_settings(), changes, branching=True)
-    points, resources = branch_points(source, settings.seed_list, step), grant(settings, out)
+    points, passed_over = branch_points(source, settings.seed_list, step)
+    resources = grant(settings, out)
     if any(settings.steps < point.step and not point.answers_to(settings.steps) for point in points.values()):
         raise InputError(f"steps={settings.steps} is the branch's total, and it starts later than that. Raise it.")
     with Sitting.opened() as here, folder.created() as lock:
         training = _Training(here, folder, settings, resources, lock, new=True)
         with training.guarded():
             copy_past(source, folder, points)
+            for message in passed_over:
+                training.record("damaged_checkpoint", "learner", message)
             origin = {"run": str(path.resolve()), "steps": {seed: point.step for seed, point in points.items()}}
             write_json(folder.provenance, new_provenance(resources.machine) | {"branched_from": origin})
             folder.write_settings(training.settings)
@@ -96,8 +99,8 @@ class _Training:
 
     def run(self, code: UserCode, edited: Sequence[str] = ()) -> dict[str, Any]:
         self._edited = list(edited)
-        for original in code.copies:
-            self._here.display.say(f"Note: {original} is gone, so the copy in the run folder is used.")
+        for original, copy in code.copies.items():
+            self._here.display.say(f"Note: {original} is gone, so its copy is used: {copy}")
         job = TrainJob(self.settings, code, self._resources, self._folder.path.resolve())
         restarts = 0
         while True:
@@ -122,6 +125,9 @@ class _Training:
             raise self._here.stopped(f"Stopped {saved}. To go on: snugrl resume {shlex.quote(str(self._folder.path))}")
         return self._summary("finished")
 
+    def record(self, kind: str, source: str, message: str) -> None:
+        self._listen("finding", {"kind": kind, "source": source, "message": message})
+
     def _listen(self, event: str, data: dict[str, Any]) -> None:
         if event == "finding":
             append_rows(self._folder.findings, [data])
@@ -140,8 +146,7 @@ class _Training:
             folder.summary.unlink(missing_ok=True)
             folder.write_settings(self.settings)
         for file in self._edited:
-            message = f"{file} has changed since the run began. The changed file is used."
-            self._listen("finding", {"kind": "inexact_resume", "source": "env", "message": message})
+            self.record("inexact_resume", "env", f"{file} has changed since the run began. The changed file is used.")
         self._here.display.say(f"Run folder: {folder.path}")
 
     def _summary(self, status: str, error: str | None = None) -> dict[str, Any]:

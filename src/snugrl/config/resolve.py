@@ -44,14 +44,17 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
 
 def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
     """The settings of a new run, from dotted keys over the file `config`."""
-    flat = _anchored(flatten(read_yaml(config)), config.parent) if config else {}
-    flat |= _anchored(given, Path.cwd())
+    flat = anchored(flatten(read_yaml(config)), config.parent) if config else {}
+    flat |= anchored(given, Path.cwd())
     name = _algorithm(flat)
     if "env" not in flat:
         raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")
     tuned = str(flat.get("preset", "auto")).lower() == "auto"
     recurrent = str(flat.get("net.recurrent")).lower() != "none"
-    settings = validate(preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent) | flat)
+    defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent)
+    if "algo.rollout_steps" in flat:
+        defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
+    settings = validate(defaults | flat)
     # Fixed now, so that extending the run moves neither.
     schedule = settings.algo.schedule_steps or settings.steps
     log_every = settings.log_every or max(1, settings.steps // 100)
@@ -63,7 +66,7 @@ def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
     _check_keys(given, set(EnvSettings.model_fields), "check")
     if "env" not in given:
         raise InputError("No env is named. Give one, as in `snugrl check CartPole-v1`.")
-    return _build(EnvSettings, nest(_anchored(given, Path.cwd())))
+    return _build(EnvSettings, nest(anchored(given, Path.cwd())))
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
@@ -134,7 +137,7 @@ def _explain(key: str, value: object, message: str) -> str:
     return f"{key}={value!r:.80}: {message.rstrip('.')}."
 
 
-def _anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Makes the files that `flat` names absolute, so that the run does not depend on where it is resumed from."""
 
     def anchor(value: Any) -> Any:

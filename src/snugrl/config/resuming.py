@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from snugrl.config.keys import flatten
-from snugrl.config.resolve import changed
+from snugrl.config.resolve import anchored, changed
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 
@@ -25,7 +26,7 @@ _FIXED_ALGO = frozenset(
 
 def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching: bool) -> Settings:
     """`stored` with `changes` applied, or an error that names each one that cannot be."""
-    settings = changed(stored, changes)
+    settings = changed(stored, anchored(changes, Path.cwd()))
     before, after = flatten(stored.as_dict()), flatten(settings.as_dict())
     problems = []
     for key in changes:

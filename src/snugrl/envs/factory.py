@@ -29,7 +29,7 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
             env = load_object(wrapper, code)(env)
     except SnugError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Building copy {index} of {settings.env} failed.\n{user_traceback(error)}") from error
     if hasattr(env, "default_params"):
         from snugrl.envs.gymnax_env import JaxEnv

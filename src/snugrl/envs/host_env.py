@@ -26,30 +26,28 @@ class HostEnv:
         if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
             raise InputError("The env is a vector env. Give a single one, and set the number of copies with envs=N.")
         self._env = env
-        self.old_api = False
         parameters = inspect.signature(env.reset).parameters.values()
         self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self.old_api = not self._takes_seed
         self._mask_method = _find(env, "action_masks")
 
     def reset(self, seed: int) -> tuple[Any, Any]:
-        if self._takes_seed:
-            try:
-                result = self._env.reset(seed=seed)
-            except TypeError as error:
-                # Old Gym's wrappers take any keyword, and pass it to an env that takes none.
-                if "unexpected keyword argument 'seed'" not in str(error):
-                    raise
-                self._takes_seed = False
-                return self.reset(seed)
-        else:
-            self.old_api = True
-            if hasattr(self._env, "seed"):
-                self._env.seed(seed)
-            result = self._env.reset()
-        if self._takes_seed and self._has_info(result):
+        seeded = self.old_api and hasattr(self._env, "seed")
+        if seeded:
+            self._env.seed(seed)
+        try:
+            result = self._env.reset(seed=seed) if self._takes_seed else self._env.reset()
+        except TypeError as error:
+            # Old Gym's wrappers take any keyword, and pass it to an env that takes none.
+            if not self._takes_seed or "unexpected keyword argument 'seed'" not in str(error):
+                raise
+            self._takes_seed, self.old_api = False, True
+            return self.reset(seed)
+        if self._has_info(result):
             return result[0], result[1]
         self.old_api = True
-        return (result[0], result[1]) if self._has_info(result) else (result, {})
+        # It may have swallowed the keyword, so its first reset is done again the old way.
+        return self.reset(seed) if not seeded and hasattr(self._env, "seed") else (result, {})
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         result = self._env.step(action)

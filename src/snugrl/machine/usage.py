@@ -30,12 +30,12 @@ def pss(pid: int) -> int:
 
 def tree_pss(pid: int) -> int:
     """The PSS of a process and its descendants. The kernel walks every page for it, so ask sparingly."""
-    return sum(map(pss, _tree(pid)))
+    return sum(map(pss, process_tree(pid)))
 
 
 def tree_rss(pid: int) -> int:
     """A cheap upper bound on `tree_pss`: a shared page counts once for each process that maps it."""
-    return sum(map(_rss, _tree(pid)))
+    return sum(map(_rss, process_tree(pid)))
 
 
 def peak_rss() -> int:
@@ -70,7 +70,8 @@ def _rss(pid: int) -> int:
         return 0
 
 
-def _tree(pid: int) -> set[int]:
+def process_tree(pid: int) -> set[int]:
+    """The ids of a process and its descendants."""
     # psutil reads every process on the machine to find children, so prefer the kernel's own lists.
     if not (_PROC / f"self/task/{os.getpid()}/children").exists():
         try:

@@ -17,7 +17,7 @@ from snugrl.runners.evaluation import evaluation_envs
 
 # Running touches code pages, thread stacks and allocator slack that compiling did not.
 _RUNTIME_BYTES = 40 * 2**20
-_RUNTIME_SHARE = 0.02
+RUNTIME_SHARE = 0.02
 _CUDA_CONTEXT = 768 * 2**20
 _LOG_BYTES = 2**20
 
@@ -92,7 +92,7 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
     add("checkpoint", "host", learner + 2 * env_state + 3 * piece, "buffers for saving and resuming")
 
     on_host = Estimate(items, 0).total("host")
-    add("runtime", "host", _RUNTIME_BYTES + int(_RUNTIME_SHARE * on_host), "threads and allocator slack")
+    add("runtime", "host", _RUNTIME_BYTES + int(RUNTIME_SHARE * on_host), "threads and allocator slack")
     parent = PARENT_SHARE if settings.supervise else 0
     excess = parent + measured.compile_peak - Estimate(items, 0).total("host")
     add("compiling", "host", excess, "how far compiling peaks above training")

@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 from snugrl.config.resolve import changed
-from snugrl.config.settings import Settings
+from snugrl.config.settings import DqnSettings, Settings
 from snugrl.config.units import format_size
 from snugrl.machine.usage import biggest_programs, peak_rss, release_freed_memory, tree_rss
-from snugrl.planner.estimate import Estimate, Measured, estimate, extra_eval_envs
+from snugrl.planner.estimate import RUNTIME_SHARE, Estimate, Measured, estimate, extra_eval_envs
 from snugrl.planner.plan import Disk, GpuUse, Memory, Plan, Process, counted, item_lines
 from snugrl.planner.probe import Probe
 from snugrl.planner.resources import Resources
@@ -21,6 +21,7 @@ from snugrl.runners.programs import Programs
 # A suggestion is tried by another process at another moment, which measures a little differently.
 _SLACK_BYTES = 24 * 2**20
 _SLACK_SHARE = 0.01
+_MANY_ROWS = 10_000
 _WORTH_NAMING = 200 * 2**20
 
 
@@ -81,7 +82,9 @@ class Planner:
             size = needs.disk_bytes if where == "disk" else needs.total(where)
             size = _with_slack(size, where) if slack and size else size
             if size > limit:
-                return Shortfall(where, size - limit, needs)
+                return Shortfall(
+                    where, size - limit, (1 + _SLACK_SHARE) * (1 + RUNTIME_SHARE * (where == "host")), needs
+                )
         return None
 
     def _try(self, settings: Settings) -> Shortfall | None:
@@ -179,9 +182,15 @@ def _notes(blueprint: Blueprint, probe: Probe) -> list[str]:
         notes.append("The env has the old Gym API, and is adapted. TimeLimit.truncated in its info marks a time limit.")
     if not settings.supervise:
         notes.append("supervise=false: there are no deadlines and no restarts.")
-    if algo.schedule_steps and algo.schedule_steps < settings.steps and algo.lr_decay_to < 1:
-        rate = algo.lr * algo.lr_decay_to
-        notes.append(f"From step {algo.schedule_steps:,} (algo.schedule_steps) the learning rate stays at {rate:.3g}.")
+    if algo.schedule_steps != settings.steps and (algo.lr_decay_to < 1 or isinstance(algo, DqnSettings)):
+        notes.append(
+            f"Schedules run over algo.schedule_steps={algo.schedule_steps}, not over steps. From there the learning "
+            f"rate stays at {algo.lr * algo.lr_decay_to:.3g}."
+        )
+    if settings.log_every and settings.steps // settings.log_every > _MANY_ROWS:
+        notes.append(
+            f"log_every={settings.log_every} writes up to {settings.steps // settings.log_every:,} rows a seed."
+        )
     if blueprint.cadence.idle_rounds * blueprint.cadence.ticks * settings.envs >= settings.steps:
         notes.append("algo.learning_starts is not below steps, so the run may end before its first update.")
     return notes

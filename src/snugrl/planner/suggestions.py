@@ -18,6 +18,8 @@ class Shortfall(NamedTuple):
     where: str
     """`host`, `gpu` or `disk`."""
     bytes: int
+    overhead: float
+    """What one byte of an item costs there, with the allowances that grow with it."""
     estimate: Estimate
 
 
@@ -48,9 +50,12 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
         sizes["temporaries"] += estimate.bytes_of("batch")
         if owner:
             sizes[owner] += sizes.pop("temporaries")
-    share_of_item = sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0
+    excess = missing.bytes / missing.overhead * (sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0)
+    # A checkpoint's buffers shrink with the rest. If even all of that is too little, no trial is worth its compile.
+    if excess > sum(sizes.values()) + estimate.bytes_of("checkpoint"):
+        return {}
     for name, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
-        factor = 1 - share_of_item * missing.bytes / size
+        factor = 1 - excess / size
         if change := _shrink(settings, name, factor if factor > 0 else _blind_factor(size, sizes)):
             return change
     return {}

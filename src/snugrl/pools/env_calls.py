@@ -15,7 +15,7 @@ from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.heartbeat import Heartbeat
 
 
-def env_failure(error: Exception, call: int, index: int) -> SnugError:
+def env_failure(error: BaseException, call: int, index: int) -> SnugError:
     """What to raise for an exception from a call to env `index`."""
     where = f"Env {index}, in {heartbeat.CALLS[call]}"
     if isinstance(error, InputError):
@@ -32,7 +32,7 @@ def env_call(beat: Heartbeat, call: int, index: int) -> Iterator[None]:
     beat.enter(call, index)
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if call == heartbeat.BUILD:
             raise
         raise env_failure(error, call, index) from error

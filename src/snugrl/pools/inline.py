@@ -63,7 +63,7 @@ class InlinePool:
                     self.steps += 1
                     if self._step(index, actions[index]):
                         self.finished.append(Episode(self.steps, index, self._returns[index], self._lengths[index]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise env_failure(error, heartbeat.RESET if ended[index] else heartbeat.STEP, index) from error
         finally:
             self._beat.leave()

@@ -15,7 +15,7 @@ from snugrl.envs.step import Arrays, Episode, Step, under, within
 from snugrl.errors import FaultError, InputError
 from snugrl.seeding import Role, key_words
 
-_FINE, _BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK = range(5)
+_FINE, _BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _MISFIT = range(6)
 
 
 class Tally(NamedTuple):
@@ -37,19 +37,19 @@ class EnvBatch(NamedTuple):
 
 def start_envs(env: JaxEnv, count: int, words: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(words), count + 1)
-    state, step = env.reset(keys[1:])
+    state, step, fits = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
-    tally = Tally(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, {}))
+    tally = Tally(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, fits, {}))
     return EnvBatch(state, step, tally, jax.random.key_data(keys[0]))
 
 
 def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> EnvBatch:
     moved = ~batch.step.last
     keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    state, step = env.tick(batch.state, batch.step.last, action, keys[1:])
+    state, step, fits = env.tick(batch.state, batch.step.last, action, keys[1:])
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward, 0.0)
     length = jnp.where(moved, batch.tally.length + 1, 0)
-    tally = Tally(moved, step.last, total_reward, length, _faults(env, step, action))
+    tally = Tally(moved, step.last, total_reward, length, _faults(env, step, fits, action))
     return EnvBatch(state, step, tally, jax.random.key_data(keys[0]))
 
 
@@ -62,6 +62,11 @@ def read_tallies(tallies: Tally, steps: int) -> tuple[int, list[Episode]]:
         where = f"at step {tallies.length[tick, env]} of an episode (step {reached[tick, env]:,} in all)"
         if fault == _EMPTY_MASK:
             raise InputError(f"Env {env}'s action mask allows no action {where}. Allow one, or end the episode there.")
+        if fault == _MISFIT:
+            raise InputError(
+                f"Env {env}'s observation does not fit its space {where}: a fraction came where integers are "
+                "declared, or a category outside its range. Declare a float Box, or widen the range."
+            )
         if fault == _BAD_ACTION:
             message = f"The policy gave env {env} a NaN or infinite action {where}. Lower algo.lr."
             raise FaultError(message, kind="nonfinite", source="learner")
@@ -78,7 +83,7 @@ def read_tally(tally: Tally, steps: int) -> tuple[int, list[Episode]]:
     return read_tallies(Tally(*(np.asarray(column)[None] for column in tally)), steps)
 
 
-def _faults(env: JaxEnv, step: Step, action: Arrays) -> Any:
+def _faults(env: JaxEnv, step: Step, fits: Any, action: Arrays) -> Any:
     def nonfinite(arrays: Any) -> Any:
         found = jnp.zeros_like(step.last)
         for array in jax.tree.leaves(arrays):
@@ -90,8 +95,8 @@ def _faults(env: JaxEnv, step: Step, action: Arrays) -> Any:
     if step.legal is not None:
         for options in jnp.split(step.legal, env.spec.actions.starts[1:], axis=1):
             empty |= ~options.any(1)
-    faults = [nonfinite(action), nonfinite(step.obs), nonfinite(step.reward), empty]
-    return jnp.select(faults, [_BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK], _FINE).astype(jnp.int8)
+    faults = [nonfinite(action), nonfinite(step.obs), nonfinite(step.reward), empty, ~fits]
+    return jnp.select(faults, [_BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _MISFIT], _FINE).astype(jnp.int8)
 
 
 def batch_shapes(env: JaxEnv, count: int) -> EnvBatch:

@@ -106,6 +106,8 @@ class FusedPrograms:
 
 
 class FusedLoop:
+    between_rounds = True
+
     def __init__(self, blueprint: Blueprint, programs: FusedPrograms, seed: int) -> None:
         self._blueprint, self._programs, self._seed = blueprint, programs, seed
         self._world = programs.world

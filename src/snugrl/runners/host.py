@@ -88,6 +88,10 @@ class HostLoop:
         return Position(int(self._counts[count.TICKS]), self._pool.steps, int(self._counts[count.UPDATES]))
 
     @property
+    def between_rounds(self) -> bool:
+        return self.position.ticks % self._blueprint.cadence.ticks == 0
+
+    @property
     def state(self) -> Any:
         return self._programs.whole(self._leaves)
 

@@ -24,6 +24,9 @@ class Loop(Protocol):
     def position(self) -> Position: ...
 
     @property
+    def between_rounds(self) -> bool: ...
+
+    @property
     def state(self) -> Any:
         """The algorithm's state, good until the next `advance`."""
 

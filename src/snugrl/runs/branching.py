@@ -11,16 +11,20 @@ from snugrl.runs.files import as_lines, read_rows, write_atomically
 from snugrl.runs.folder import RunFolder
 
 
-def branch_points(source: RunFolder, seeds: Iterable[int], step: int | None) -> dict[int, Checkpoint]:
-    """Each seed's checkpoint at `step`, or its latest. A seed that has not started has none."""
-    points = {}
+def branch_points(source: RunFolder, seeds: Iterable[int], step: int | None) -> tuple[dict[int, Checkpoint], list[str]]:
+    """Each started seed's checkpoint at `step`, or its latest sound one, and what is wrong with any passed over."""
+    points: dict[int, Checkpoint] = {}
+    passed: list[str] = []
     for seed in seeds:
         checkpoints = source.checkpoints(seed)
-        if checkpoints.newest_first() and (point := checkpoints.latest()[0] if step is None else checkpoints.at(step)):
+        if checkpoints.newest_first():
+            point, damaged = checkpoints.latest() if step is None else (checkpoints.at(step), {})
+            assert point is not None
             points[seed] = point
+            passed += [f"{damage} The branch starts from step {point.step:,}." for damage in damaged.values()]
     if not points:
         raise InputError(f"{source.path} has no checkpoint to branch from. Resume it, or start a new run.")
-    return points
+    return points, passed
 
 
 def copy_past(source: RunFolder, target: RunFolder, points: dict[int, Checkpoint]) -> None:

@@ -70,12 +70,16 @@ class Checkpoint:
         names = (Path(name).stem for name in self.manifest["files"] if name.startswith(STORE))
         return map(self.read, names)
 
-    def answers_to(self, step: int) -> bool:
-        """By its own step, or by the round number that it was written for."""
+    @property
+    def marks(self) -> list[int]:
+        """The round step numbers that it was written for, which are the same for every seed."""
         try:
-            return step == self.step or step in self.manifest["marks"]
+            return list(self.manifest["marks"])
         except InputError:
-            return False
+            return []
+
+    def answers_to(self, step: int) -> bool:
+        return step == self.step or step in self.marks
 
 
 class Checkpoints:
@@ -111,10 +115,10 @@ class Checkpoints:
         if found is None and step == "best":
             raise InputError(f"{self.folder} has no best policy, since none was evaluated. Leave out the step.")
         if found is None:
-            steps = ", ".join(str(checkpoint.step) for checkpoint in reversed(kept)) or "none"
+            steps = ", ".join(str(max(each.marks, default=each.step)) for each in reversed(kept)) or "none"
             raise InputError(
                 f"{self.folder} has no checkpoint at step {step}. It has: {steps}.\n"
-                "To keep more, train with checkpoint_every=STEPS and checkpoint_keep=N."
+                "To keep more, at the same steps for every seed, train with checkpoint_every=STEPS checkpoint_keep=N."
             )
         if damage := found.damage(only=only):
             raise InputError(f"The checkpoint at step {found.step} is damaged. {damage} Pick another step.")
@@ -123,7 +127,7 @@ class Checkpoints:
     def write(
         self, kind: str, manifest: dict[str, Any], files: Iterable[tuple[str, dict[str, Any]]], keep: int
     ) -> None:
-        """Adds a checkpoint unless it is there already, and only then deletes those beyond the newest `keep`."""
+        """Adds a checkpoint unless it is there already, and only then deletes others down to `keep` in all."""
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
@@ -145,7 +149,7 @@ class Checkpoints:
                 sync(side)
                 side.rename(target)
                 sync(self.folder)
-            for old in self.newest_first(kind)[keep:]:
+            for old in [kept for kept in self.newest_first(kind) if kept.path != target][keep - 1 :]:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
                 shutil.rmtree(side, ignore_errors=True)
                 old.path.rename(side)

@@ -15,14 +15,15 @@ _INDEX = "index.json"
 def store_code(folder: Path, settings: EnvSettings, code: UserCode) -> None:
     references = filter(None, map(Reference.parse, (settings.env, *settings.wrappers)))
     # A file that is missing is left for the trainer to report, with what it was wanted for.
-    files = [file for file in dict.fromkeys(reference.file for reference in references) if file.is_file()]
+    sources = {reference.file: code.copies.get(str(reference.file), reference.file) for reference in references}
+    files = [file for file, source in sources.items() if source.is_file()]
     if not files and not code.objects:
         return
     folder.mkdir()
     index = {}
     for number, file in enumerate(files):
         copy = folder / f"{number}-{file.name}"
-        write_atomically(copy, [file.read_bytes()])
+        write_atomically(copy, [sources[file].read_bytes()])
         index[str(file)] = {"copy": copy.name, "sha256": sha256_of(copy)}
     for name, pickled in code.objects.items():
         write_atomically(folder / f"{name}.pkl", [pickled])

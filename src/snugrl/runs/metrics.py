@@ -61,14 +61,14 @@ class MetricsLog:
         append_rows(self._folder.metrics, [row | metrics])
         self._mark_logged(step)
 
-    def rewind(self, step: int, tally: Tally) -> bool:
-        """Drops this seed's rows past `step`, which will be written again. True if the row at `step` is there."""
+    def rewind(self, step: int, tally: Tally) -> dict[str, Any] | None:
+        """Drops this seed's rows past `step`, which will be written again. Gives the row at `step`, if any."""
         self.tally = tally
         for path in (self._folder.metrics, self._folder.episodes):
             if path.exists():
                 rows = (row for row in read_rows(path) if row.get("seed") != self._seed or row.get("step", 0) <= step)
                 self._rewrite(path, rows)
-        logged = any(self._is_at(row, step) for row in read_rows(self._folder.metrics))
+        logged = next((row for row in read_rows(self._folder.metrics) if self._is_at(row, step)), None)
         if logged:
             self._mark_logged(step)
         return logged

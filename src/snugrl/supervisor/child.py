@@ -21,10 +21,12 @@ import psutil
 
 from snugrl import heartbeat
 from snugrl.heartbeat import Heartbeat
+from snugrl.machine.usage import process_tree
 
 # It leads the group, and kills it once the parent's end of the pipe closes. Unlike a death signal, that also reaches
-# the processes that an env started; unlike a thread, it works while an env holds the GIL.
-_REAPER = "trap '' INT TERM HUP; read _; kill -KILL 0"
+# the processes that an env started; unlike a thread, it works while an env holds the GIL. Each line that it reads
+# lists the processes that have left the group.
+_REAPER = "trap '' INT TERM HUP; while read line; do strays=$line; done; kill -KILL $strays 0"
 _PACKAGE = Path(__file__).parents[1]
 _EXIT_SECONDS = 5.0
 _LONGEST_LINE = 2**16
@@ -48,7 +50,7 @@ class Child:
                 reaper = subprocess.Popen(
                     ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
                 )
-                self._group = stack.enter_context(reaper).pid
+                self._group, self._to_reaper = stack.enter_context(reaper).pid, reaper.stdin
                 files = (job_file.fileno(), events_end, beat_file.fileno(), self._stack_file.fileno())
                 path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
                 if str(_PACKAGE.parent) not in path and _PACKAGE.parent.name not in ("site-packages", "dist-packages"):
@@ -66,7 +68,7 @@ class Child:
             finally:
                 os.close(events_end)
             self.pid = stack.enter_context(self._process).pid
-            self._descendants: set[psutil.Process] = set()
+            self._strays: set[psutil.Process] = set()
             stack.callback(self._kill)
             assert self._process.stdout is not None
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -102,14 +104,21 @@ class Child:
     def send(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def note_descendants(self) -> None:
-        """Remembers processes that may leave the group, so that they can still be ended."""
-        with suppress(psutil.Error):
-            found = psutil.Process(self.pid).children(recursive=True)
-            self._descendants = {process for process in self._descendants if process.is_running()} | set(found)
+    def note_strays(self) -> None:
+        """Remembers the processes that have left the group, so that they can still be ended."""
+        strays = {process for process in self._strays if process.is_running()}
+        for pid in process_tree(self.pid) if self.status() is None else ():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(pid) != self._group:
+                    strays.add(psutil.Process(pid))
+        if strays != self._strays and self._to_reaper:
+            with suppress(OSError):
+                os.write(self._to_reaper.fileno(), f"{' '.join(str(stray.pid) for stray in strays)}\n".encode())
+        self._strays = strays
 
     def let_exit(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Gives a trainer that has reported a moment to run its envs' exit handlers."""
+        self.note_strays()
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.status() is None and time.monotonic() < deadline:
             yield from self.messages(0.01)
@@ -126,10 +135,10 @@ class Child:
         return "\n".join(line for line in frames[:12] if "<frozen" not in line)
 
     def _kill(self) -> None:
-        self.note_descendants()
+        self.note_strays()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._group, signal.SIGKILL)
-        for process in self._descendants:
+        for process in self._strays:
             with suppress(psutil.Error):
                 process.kill()
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from snugrl import heartbeat
 from snugrl.errors import FaultError, InputError, RefusedError, RunError, SnugError
+from snugrl.stopping import StopRequests
 from snugrl.supervisor.child import Child
 from snugrl.supervisor.memory import MemoryWatch
-from snugrl.supervisor.signals import StopRequests
 
 Listener = Callable[[str, dict[str, Any]], None]
 
 _POLL_SECONDS = 0.1
-_CENSUS_SECONDS = 2.0
+_CENSUS_SECONDS = 0.25
 
 
 class Supervisor:
@@ -68,7 +68,7 @@ class Supervisor:
             self.memory.poll(child.pid, os.getpid(), self._parent_share)
             if now - counted > _CENSUS_SECONDS:
                 counted = now
-                child.note_descendants()
+                child.note_strays()
 
 
 def _hung(child: Child, timeout: float) -> FaultError:

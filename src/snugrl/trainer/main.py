@@ -6,26 +6,27 @@ import faulthandler
 import json
 import os
 import pickle
-import signal
 import sys
 import traceback
+import warnings
 from typing import Any
 
 from snugrl.errors import FaultError, SnugError
 from snugrl.heartbeat import STACK_SIGNAL, Heartbeat
+from snugrl.stopping import StopRequests
 
 
 def main() -> None:
     job_file, events_file, beat_file, stack_file = map(int, sys.argv[1:])
-    asked: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: asked.append(number))
+    stop = StopRequests()
+    # JAX warns of every fork, but only a child that uses JAX can hang, and the deadline reports that.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     # These write from C, so they work while an env holds the GIL.
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack_file, all_threads=False)
     os.set_inheritable(events_file, False)
 
-    with os.fdopen(events_file, "w", buffering=1) as events, os.fdopen(job_file, "rb") as source:
+    with stop.listening(), os.fdopen(events_file, "w", buffering=1) as events, os.fdopen(job_file, "rb") as source:
 
         def emit(event: str, data: dict[str, Any]) -> None:
             events.write(json.dumps([event, data]) + "\n")
@@ -34,11 +35,11 @@ def main() -> None:
             from snugrl.trainer.job import Link
 
             job, sys.path[:] = pickle.load(source)
-            result = job.run(Link(emit, Heartbeat(beat_file), lambda: bool(asked)))
+            result = job.run(Link(emit, Heartbeat(beat_file), lambda: bool(stop.signals)))
         except Exception as error:
             emit("error", _described(error))
         else:
-            emit("result", {"result": result, "signal": asked[0] if asked else None})
+            emit("result", {"result": result, "signal": next(iter(stop.signals), None)})
 
 
 def _described(error: Exception) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Drives one seed's loop: when to log, evaluate, checkpoint and stop.
 
 All that is counted in steps happens at the end of the first round at or past its step, so it does not depend on
-timing. Only checkpoints by the clock, or for a signal, can fall inside a round.
+timing. Checkpoints by the clock or for a signal can fall inside a round. So can an evaluation that borrows the only
+env: it waits for the episode's end, where borrowing costs training nothing.
 """
 
 from __future__ import annotations
@@ -64,8 +65,11 @@ class SeedRun:
             self._save([])
         # A round adds at most one step a row, so this many never run past what is due next.
         ahead = min(settings.steps, *self._due()) - loop.position.steps
-        rounds = max(1, int(ahead) // (self._blueprint.cadence.ticks * settings.envs))
-        state.log.count(loop.advance(rounds, _SLICE_SECONDS))
+        rows = self._blueprint.cadence.ticks * settings.envs
+        rounds = max(1, int(ahead) // rows)
+        # With no time the host loop makes one tick, so an episode's end that an evaluation waits for is not missed.
+        watching = self._lent is not None and self._due()[1] - loop.position.steps < rows
+        state.log.count(loop.advance(rounds, 0.0 if watching else _SLICE_SECONDS))
         for name, value in loop.metrics().items():
             if not math.isfinite(value):
                 raise diverged(name)
@@ -83,13 +87,13 @@ class SeedRun:
         )
 
     def _finished(self) -> bool:
-        """Does what is due at the end of a round."""
+        """Does what is due."""
         settings, state = self._settings, self._state
-        ticks, steps, updates = self._loop.position
-        if ticks % self._blueprint.cadence.ticks:
-            return False
-        last = steps >= settings.steps
-        save, evaluate, log = (steps >= due for due in self._due())
+        _, steps, updates = self._loop.position
+        whole = self._loop.between_rounds
+        free = self._lent.current.last.all() if self._lent else whole
+        last = whole and steps >= settings.steps
+        save, evaluate, log = (now and steps >= due for now, due in zip((whole, free, whole), self._due(), strict=True))
         # The checkpoint comes first, so that a fault while evaluating loses no training.
         if save or last:
             marks = [steps - steps % settings.checkpoint_every] if save and settings.checkpoint_every else []
@@ -123,8 +127,6 @@ class SeedRun:
             state.keep_if_best(self._loop, weights, scores.mean)
             if last and scores.cut:
                 self._link.note(self._evaluator.cut_note(scores))
-            if self._lent and not last:
-                state.report_lost(self._lent.restore(state.seed, self._lent.snapshot()), steps)
         self._clock = perf_counter()
         return scores is not None
 

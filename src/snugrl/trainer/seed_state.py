@@ -70,18 +70,16 @@ class SeedState:
             message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
             self._link.finding("inexact_resume", "learner", message)
         self.progress = Progress(**{name: manifest[name] for name in asdict(Progress())})
-        self.report_lost(loop.restore(start.read(STATE), start.pieces()), start.step)
-        if self.log.rewind(start.step, Tally(**manifest["tally"])):
-            loop.metrics(reset=True)
-            self.progress.evaluated_step = start.step
-
-    def report_lost(self, envs: list[int], step: int) -> None:
-        if envs:
+        if lost := loop.restore(start.read(STATE), start.pieces()):
             message = (
-                f"At step {step:,} of seed {self.seed}, replaying the actions of envs {envs} did not reproduce their "
-                "episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
+                f"At step {start.step:,} of seed {self.seed}, replaying the actions of envs {lost} did not reproduce "
+                "their episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
             )
             self._link.finding("inexact_resume", "env", message)
+        if row := self.log.rewind(start.step, Tally(**manifest["tally"])):
+            loop.metrics(reset=True)
+            if "eval_return" in row:
+                self.progress.evaluated_step = start.step
 
     def save(self, blueprint: Blueprint, loop: Loop, marks: list[int]) -> None:
         """`marks` are the round step numbers that this checkpoint also answers to."""
@@ -108,10 +106,13 @@ class SeedState:
         self._checkpoints.write("step", manifest, files(), self._settings.checkpoint_keep)
 
     def keep_if_best(self, loop: Loop, weights: Any, score: float) -> None:
-        sound = [best for best in self._checkpoints.newest_first("best") if best.damage() is None]
-        if not sound or score >= sound[0].manifest["eval_return"]:
+        terms = eval_terms(self._settings)
+        # A score under other evaluation settings is no rival.
+        rivals = [best.manifest for best in self._checkpoints.newest_first("best") if best.damage() is None]
+        if all(score >= rival["eval_return"] for rival in rivals if rival["eval"] == terms):
             policy = named_arrays(weights)
-            self._checkpoints.write("best", {**self._header(loop, policy), "eval_return": score}, [(POLICY, policy)], 1)
+            manifest = {**self._header(loop, policy), "eval": terms, "eval_return": score}
+            self._checkpoints.write("best", manifest, [(POLICY, policy)], 1)
 
     def finish(self, step: int, score: float | None) -> None:
         self.log.sync()

@@ -16,6 +16,8 @@ def preset(algo: str, env: str, *, tuned: bool, recurrent: bool) -> dict[str, An
     settings = flatten(data.get("defaults", {}))
     for entry in data["presets"] if tuned else ():
         # `batch_size` counts sequences in a recurrent net, so a preset for one kind never serves the other.
-        if entry.get("recurrent", False) == recurrent and any(fnmatchcase(env, glob) for glob in entry["envs"]):
+        if entry.get("recurrent", False) == recurrent and any(
+            fnmatchcase(env.lower(), glob.lower()) for glob in entry["envs"]
+        ):
             return settings | flatten(entry["settings"])
     return settings

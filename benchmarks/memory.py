@@ -1,0 +1,102 @@
+"""Holds the plan to the peak that is measured from outside, with the replay full and the compile cache cold.
+
+    python benchmarks/memory.py [ROW ...]
+
+The peak is the largest summed PSS of the command's process tree, read about 50 times a second. Each row trains, then
+resumes for a few more steps with the cache that the first run left. Both must hold: measured <= planned <= 1.2 x
+measured + 100 MiB.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MIB = 2**20
+ENVS = Path(__file__).with_name("envs.py")
+# algorithm, env, steps, other settings
+ROWS = {
+    "ppo": ("ppo", "CartPole-v1", 30_000, "preset=none envs=8 algo.rollout_steps=128 algo.batch_size=256"),
+    "ppo-lstm": ("ppo", "CartPole-v1", 10_000, "net.recurrent=lstm net.hidden=[256]"),
+    "ppo-pixels": ("ppo", f"{ENVS}:Pixels", 2_000, "net.hidden=[512] algo.epochs=1 eval.episodes=2"),
+    "ppo-heavy-envs": ("ppo", f"{ENVS}:Heavy", 10_000, "eval.every=5000 eval.episodes=4"),
+    "ppo-fused": ("ppo", "gymnax/Breakout-MinAtar", 50_000, "seeds=2"),
+    "dqn": ("dqn", "CartPole-v1", 10_000, "replay.capacity=10k"),
+    "dqn-pixels": (
+        "dqn",
+        f"{ENVS}:Pixels",
+        40_400,
+        "envs=8 net.hidden=[512] algo.batch_size=32 replay.capacity=40k algo.learning_starts=40k eval.episodes=2",
+    ),
+    "dqn-fused": (
+        "dqn",
+        "gymnax/Breakout-MinAtar",
+        610_000,
+        "envs=64 seeds=2 replay.capacity=600k algo.learning_starts=600k algo.updates_per_step=0.015625",
+    ),
+}
+PPO_TREE_MARK = 550 * MIB
+
+
+def tree_pss(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(OSError, StopIteration):
+                lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+                total += 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total
+
+
+def measure(arguments: list[str], scratch: Path) -> tuple[int, int]:
+    """The measured and the planned peak of one command."""
+    command = [sys.executable, "-m", "snugrl", *arguments, "--json"]
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(scratch / "cache")}
+    with (scratch / "answer").open("w+") as answer:
+        process = subprocess.Popen(command, stdout=answer, stderr=subprocess.DEVNULL, env=environment)
+        root, peak = psutil.Process(process.pid), 0
+        while process.poll() is None:
+            peak = max(peak, tree_pss(root))
+            time.sleep(0.02)
+        answer.seek(0)
+        summary = json.load(answer)
+    if process.returncode:
+        sys.exit(summary["error"])
+    return peak, summary["memory"]["planned_bytes"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    names = parser.parse_args().rows or list(ROWS)
+    if unknown := set(names) - set(ROWS):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+
+    print("| row | train: measured | planned | resume: measured | planned | holds |\n|" + " --- |" * 6, flush=True)
+    missed = False
+    for name in names:
+        algo, env, steps, settings = ROWS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            run = f"{scratch}/run"
+            commands = (
+                ["train", algo, env, f"steps={steps}", *settings.split(), "--out", run],
+                ["resume", run, f"steps={steps + max(steps // 50, 1500)}"],
+            )
+            peaks = [measure(command, Path(scratch)) for command in commands]
+        holds = all(measured <= planned <= 1.2 * measured + 100 * MIB for measured, planned in peaks)
+        holds &= name != "ppo" or peaks[0][0] <= PPO_TREE_MARK
+        missed |= not holds
+        cells = " | ".join(f"{size / MIB:,.0f} MiB" for pair in peaks for size in pair)
+        print(f"| {name} | {cells} | {'yes' if holds else '**no**'} |", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
