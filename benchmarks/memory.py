@@ -27,7 +27,7 @@ ROWS = {
     "ppo-lstm": ("ppo", "CartPole-v1", 10_000, "net.recurrent=lstm net.hidden=[256]"),
     "ppo-pixels": ("ppo", f"{ENVS}:Pixels", 2_000, "net.hidden=[512] algo.epochs=1 eval.episodes=2"),
     "ppo-heavy-envs": ("ppo", f"{ENVS}:Heavy", 10_000, "eval.every=5000 eval.episodes=4"),
-    "ppo-fused": ("ppo", "gymnax/Breakout-MinAtar", 50_000, "seeds=2"),
+    "ppo-fused": ("ppo", "gymnax/Breakout-MinAtar", 30_000, "seeds=2 net.cnn=true"),
     "dqn": ("dqn", "CartPole-v1", 10_000, "replay.capacity=10k"),
     "dqn-pixels": (
         "dqn",

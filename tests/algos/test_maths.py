@@ -77,28 +77,32 @@ def test_schedules_run_over_their_share_and_stay():
     assert optimizer.step(x, optimizer.init(x), jnp.ones(1), clock(50))[0][0] == pytest.approx(-0.3, rel=1e-4)
 
 
-def one_transition(blueprint, reward):
+def one_transition(blueprint, reward, legal=None):
     """A batch with action 0 and `reward`, beside a row that ends an episode and so must count for nothing."""
     step = blueprint.spec.zero_step(2, 2)
     step.reward[1], step.last[0, 1] = [reward, 1e6], True
+    step = step._replace(legal=legal and np.tile(legal, (2, 2, 1)))
     return jax.tree.map(jnp.asarray, Batch(Row(step, blueprint.spec.actions.zeros(2, 2), {})))
 
 
 @pytest.mark.parametrize(
-    ("algo", "loss"),
+    ("algo", "legal", "loss"),
     [
         # Online values are [1, 2] and the target's [8, 4]. The errors are 3 + 4/2 - 1, 3 + 8/2 - 1 and 1 + 4/2 - 1.
-        ({"double": True}, 3.5),
-        ({"double": False}, 5.5),
-        ({"clip_reward": 1}, 1.5),
+        ({"double": True}, None, 3.5),
+        ({"double": False}, None, 5.5),
+        ({"clip_reward": 1}, None, 1.5),
+        # A mask takes away the action that each would have picked.
+        ({"double": True}, [True, False], 5.5),
+        ({"double": False}, [False, True], 3.5),
     ],
 )
-def test_dqn_targets(algo, loss):
+def test_dqn_targets(algo, legal, loss):
     blueprint = blueprint_of(settings_of("dqn", probe("host"), algo={"gamma": 0.5, "target_every": 2, **algo}))
     state = jax.jit(blueprint.algorithm.init, static_argnums=1)(KEY, blueprint.spec)
     biases = (jnp.array([1.0, 2]), jnp.array([8.0, 4]))
     state = eqx.tree_at(lambda s: (s.weights.net.head.output.bias, s.target.head.output.bias), state, biases)
-    update, batch = jax.jit(blueprint.algorithm.update), one_transition(blueprint, 3)
+    update, batch = jax.jit(blueprint.algorithm.update), one_transition(blueprint, 3, legal)
     state, _, metrics = update(state, batch, clock(), KEY)
     assert (metrics["loss"], metrics["value"]) == (loss, 1)
     assert state.target.head.output.bias.tolist() == [8, 4]

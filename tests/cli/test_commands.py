@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from snugrl.machine import inspect_machine, jax_has_cuda
-from tests.helpers import cli, odd, small, words
+from tests.helpers import cli, finish, odd, small, words
 
 PPO = words(small("ppo"))
 HAS_GPU = bool(inspect_machine(Path()).gpus) and jax_has_cuda()
@@ -45,6 +45,18 @@ def test_a_replay_that_cannot_fit_is_refused_and_the_suggestion_fits():
     refused = cli("plan", *command, "memory=1GiB")
     accepted = cli("plan", *command, "memory=1GiB", *refused.json["suggestions"][0])
     assert (refused.code, accepted.code, accepted.json["fits"]) == (3, 0, True)
+
+
+@pytest.mark.slow
+def test_under_an_address_space_limit_the_suggested_replay_can_really_be_allocated():
+    def limited(*arguments):
+        shell = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh", sys.executable, "-m", "snugrl", *arguments]
+        return finish(subprocess.Popen(shell, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+
+    command = ["train", "dqn", "CartPole-v1", *words(small("dqn", steps=100, cores=1)), "replay.capacity=1e9", "--json"]
+    refused = limited(*command)
+    assert (refused.code, "ulimit -v" in refused.err) == (3, True)
+    assert limited(*command, *refused.json["suggestions"][0]).code == 0
 
 
 def test_a_gpu_that_is_not_there_is_refused():

@@ -119,6 +119,14 @@ def test_settings_never_grant_more_than_the_machine_has():
     assert grant(dqn(cores=3), Path(), machine()).environment()["PJRT_NPROC"] == "3"
 
 
+def test_a_compile_cache_that_cannot_be_written_is_turned_off_and_that_is_said(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "file/cache")
+    resources = grant(dqn(), Path(), machine(), cuda=False)
+    assert resources.environment()["JAX_ENABLE_COMPILATION_CACHE"] == "false"
+    assert "file/cache cannot be written" in resources.notes[0]
+
+
 def test_copies_for_evaluation_are_listed_and_with_one_env_there_are_none():
     assert plan_of(dqn(odd("Plain"), eval={"every": 10}), machine()).processes[0].envs == 4
     assert plan_of(dqn(odd("Plain"), eval={"every": 10}, envs=1), machine()).processes[0].envs == 1

@@ -46,6 +46,13 @@ def peak_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def address_space_room() -> int | None:
+    """The most that this process could hold under `ulimit -v`, which also counts what is only reserved."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    memory = psutil.Process().memory_info()
+    return None if limit == resource.RLIM_INFINITY else max(0, limit - (memory.vms - memory.rss))
+
+
 def release_freed_memory() -> None:
     """Collect garbage, and have glibc hand back the freed pages that it would otherwise keep."""
     gc.collect()

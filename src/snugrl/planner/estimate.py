@@ -80,11 +80,11 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
         copies = f"{settings.envs:,}" + (f" and {extra:,} for evaluation," if extra else "")
         add("envs", "host", size, f"{copies} x {format_size(probe.copy_bytes + logged)}")
 
-    # The fused loop builds its rollout among its temporaries. The host loop gathers a batch, and JAX may copy it.
+    # The fused loop builds its rollout among its temporaries. The host loop's batch is copied to a GPU.
     if blueprint.fused:
         temporaries = measured.training - (0 if settings.replay else layout.total_bytes)
     else:
-        temporaries = measured.training + tree_bytes(blueprint.batch)
+        temporaries = measured.training + (tree_bytes(blueprint.batch) if resources.gpu else 0)
         add("batch", "host", tree_bytes(blueprint.batch) if settings.replay else 0, "windows gathered from the replay")
     add("temporaries", device, temporaries, "of one update, from the compiler")
     add("evaluation", device, measured.evaluation, "")

@@ -9,7 +9,8 @@ from typing import Any
 from snugrl.config.resolve import changed
 from snugrl.config.settings import DqnSettings, Settings
 from snugrl.config.units import format_size
-from snugrl.machine.usage import biggest_programs, peak_rss, release_freed_memory, tree_rss
+from snugrl.machine import Limit
+from snugrl.machine.usage import address_space_room, biggest_programs, peak_rss, release_freed_memory, tree_rss
 from snugrl.planner.estimate import RUNTIME_SHARE, Estimate, Measured, estimate, extra_eval_envs
 from snugrl.planner.plan import Disk, GpuUse, Memory, Plan, Process, counted, item_lines
 from snugrl.planner.probe import Probe
@@ -70,6 +71,9 @@ class Planner:
             release_freed_memory()
             # A caller's own past peak says nothing about this run.
             self._process = Measured(tree_rss(os.getpid()), peak_rss() if programs.blueprint.settings.supervise else 0)
+            if (room := address_space_room()) is not None:
+                limit = Limit(int(room * 0.95), "ulimit -v, less 5% and the address space that JAX reserves")
+                self._resources = self._resources.at_most(limit)
         evaluation = programs.evaluator.working_bytes if programs.evaluator else 0
         measured = self._process._replace(training=programs.working_bytes, evaluation=evaluation)
         self._compiled[_program_key(programs.blueprint.settings)] = measured
@@ -88,13 +92,14 @@ class Planner:
         return None
 
     def _try(self, settings: Settings) -> Shortfall | None:
-        blueprint, budget = self._blueprint(settings), self._resources.budget.amount
+        blueprint = self._blueprint(settings)
         measured = self._compiled.get(_program_key(settings))
         if measured is None:
-            if missing := self._shortfall(self._estimate(blueprint, self._uncompiled()), budget, slack=True):
+            needs = self._estimate(blueprint, self._uncompiled())
+            if missing := self._shortfall(needs, self._resources.budget.amount, slack=True):
                 return missing
             measured = self._measure(Programs(blueprint))
-        return self._shortfall(self._estimate(blueprint, measured), budget, slack=True)
+        return self._shortfall(self._estimate(blueprint, measured), self._resources.budget.amount, slack=True)
 
     def _suggest(self, settings: Settings, needs: Estimate | None) -> list[list[str]]:
         suggestions = []

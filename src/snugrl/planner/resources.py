@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snugrl.config.settings import Settings
@@ -28,6 +29,11 @@ class Resources:
     gpu: Gpu | None
     notes: tuple[str, ...]
 
+    def at_most(self, limit: Limit) -> Resources:
+        """The same grant under one more limit on memory."""
+        budget, available = (min(own, limit, key=lambda each: each.amount) for own in (self.budget, self.available))
+        return replace(self, budget=budget, available=available)
+
     def environment(self) -> dict[str, str]:
         """The variables that hold a process to this grant. They count only if set before JAX starts."""
         threads = str(self.threads)
@@ -40,15 +46,27 @@ class Resources:
 
 
 def cpu_environment() -> dict[str, str]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snugrl"
+    cache = _cache_folder()
     return {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_X64": "false",
         "JAX_DEFAULT_PRNG_IMPL": "threefry2x32",
-        "JAX_COMPILATION_CACHE_DIR": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(cache)),
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        **({} if _writable(cache) else {"JAX_ENABLE_COMPILATION_CACHE": "false"}),
         "JAX_COMPILATION_CACHE_MAX_SIZE": os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES)),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def _cache_folder() -> str:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snugrl"
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(default)
+
+
+def _writable(folder: str) -> bool:
+    with suppress(OSError):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    return Path(folder).is_dir() and os.access(folder, os.W_OK)
 
 
 def _gpu_environment(gpu: Gpu) -> dict[str, str]:
@@ -61,6 +79,8 @@ def grant(settings: Settings, folder: Path, machine: Machine | None = None, cuda
     machine = machine or inspect_machine(folder)
     gpu, note = choose_gpu(settings.device, machine, jax_has_cuda=jax_has_cuda() if cuda is None else cuda)
     notes = [note] if note else []
+    if not _writable(cache := _cache_folder()):
+        notes.append(f"{cache} cannot be written, so every start compiles. JAX_COMPILATION_CACHE_DIR moves it.")
 
     # What this process holds is no longer free, and is counted in the plan.
     free = machine.memory.amount + min(pss(os.getpid()), PARENT_SHARE)

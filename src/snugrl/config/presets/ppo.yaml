@@ -31,9 +31,8 @@ presets:
     settings:
       steps: 10M
       envs: 64
-      net: {hidden: [128], activation: relu}
-      algo: {rollout_steps: 64, epochs: 2, minibatches: 8, lr: 2e-3, lr_decay_to: 0.05, entropy_coef: 0.01,
-             normalize_reward: true}
+      net: {cnn: false, activation: relu}
+      algo: {rollout_steps: 128, minibatches: 8, lr: 5e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
   - envs: ["*"]
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
