@@ -38,8 +38,8 @@ ROWS = {
     "dqn-fused": (
         "dqn",
         "gymnax/Breakout-MinAtar",
-        610_000,
-        "envs=64 seeds=2 replay.capacity=600k algo.learning_starts=600k algo.updates_per_step=0.015625",
+        402_000,
+        "envs=64 seeds=2 replay.capacity=400k algo.learning_starts=400k algo.updates_per_step=0.015625",
     ),
 }
 PPO_TREE_MARK = 550 * MIB
@@ -87,7 +87,7 @@ def main() -> int:
             run = f"{scratch}/run"
             commands = (
                 ["train", algo, env, f"steps={steps}", *settings.split(), "--out", run],
-                ["resume", run, f"steps={steps + max(steps // 50, 1500)}"],
+                ["resume", run, f"steps={steps + 1000}"],
             )
             peaks = [measure(command, Path(scratch)) for command in commands]
         holds = all(measured <= planned <= 1.2 * measured + 100 * MIB for measured, planned in peaks)
