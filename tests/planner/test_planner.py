@@ -86,7 +86,7 @@ def test_a_budget_below_the_machines_suggests_raising_it_and_a_started_run_only_
     raised, smaller = plan_of(settings, on).suggestions
     assert smaller[0].startswith("replay.capacity=")
     assert plan_of(changed(settings, parse_assignments(raised)), on).fits
-    assert [len(each) for each in plan_of(settings, on, started=True).suggestions] == [1]
+    assert [len(each) for each in plan_of(settings, on, stored_bytes=1).suggestions] == [1]
 
 
 def test_a_machine_too_small_for_anything_says_so_and_names_what_holds_its_memory(monkeypatch):

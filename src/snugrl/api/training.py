@@ -39,7 +39,7 @@ def train(settings: Settings, code: UserCode, out: Path | None) -> dict[str, Any
 
 def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     folder = RunFolder(path)
-    folder.read_settings()
+    folder.read_settings()  # So that a folder that is no run gets no lock file.
     with Sitting.opened() as here, folder.locked() as lock:
         stored = folder.read_settings()
         settings = resumed_settings(stored, changes, branching=False)

@@ -27,9 +27,9 @@ _WORTH_NAMING = 200 * 2**20
 
 
 class Planner:
-    def __init__(self, probe: Probe, resources: Resources, *, stored_bytes: int = 0, started: bool = False) -> None:
-        """`stored_bytes` of checkpoints are on disk already. A run that has `started` cannot be made smaller."""
-        self._probe, self._resources, self._started = probe, resources, started
+    def __init__(self, probe: Probe, resources: Resources, *, stored_bytes: int = 0) -> None:
+        """`stored_bytes` of checkpoints are on disk already. A run that has any cannot be made smaller."""
+        self._probe, self._resources, self._started = probe, resources, stored_bytes > 0
         self._disk = resources.machine.disk_bytes + stored_bytes
         self._process: Measured | None = None
         self._compiled: dict[str, Measured] = {}
@@ -72,8 +72,7 @@ class Planner:
             # A caller's own past peak says nothing about this run.
             self._process = Measured(tree_rss(os.getpid()), peak_rss() if programs.blueprint.settings.supervise else 0)
             if (room := address_space_room()) is not None:
-                limit = Limit(int(room * 0.95), "ulimit -v, less 5% and the address space that JAX reserves")
-                self._resources = self._resources.at_most(limit)
+                self._resources = self._resources.at_most(Limit(room, "what JAX leaves of ulimit -v"))
         evaluation = programs.evaluator.working_bytes if programs.evaluator else 0
         measured = self._process._replace(training=programs.working_bytes, evaluation=evaluation)
         self._compiled[_program_key(programs.blueprint.settings)] = measured

@@ -30,7 +30,8 @@ class Resources:
     notes: tuple[str, ...]
 
     def at_most(self, limit: Limit) -> Resources:
-        """The same grant under one more limit on memory."""
+        """The same grant under one more limit on memory, which gets the same margin."""
+        limit = _less_margin(limit)
         budget, available = (min(own, limit, key=lambda each: each.amount) for own in (self.budget, self.available))
         return replace(self, budget=budget, available=available)
 
@@ -43,6 +44,10 @@ class Resources:
             **dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), threads),
             **(_gpu_environment(self.gpu) if self.gpu else {}),
         }
+
+
+def _less_margin(limit: Limit) -> Limit:
+    return Limit(int(limit.amount * (1 - _MARGIN)), f"{limit.source}, less {_MARGIN:.0%}")
 
 
 def cpu_environment() -> dict[str, str]:
@@ -84,7 +89,7 @@ def grant(settings: Settings, folder: Path, machine: Machine | None = None, cuda
 
     # What this process holds is no longer free, and is counted in the plan.
     free = machine.memory.amount + min(pss(os.getpid()), PARENT_SHARE)
-    budget = available = Limit(int(free * (1 - _MARGIN)), f"{machine.memory.source}, less {_MARGIN:.0%}")
+    budget = available = _less_margin(Limit(free, machine.memory.source))
     if settings.memory is not None and settings.memory <= free:
         budget = Limit(settings.memory, "the memory setting")
     elif settings.memory is not None:

@@ -38,7 +38,7 @@ def train(settings: Settings, code: UserCode, resources: Resources, path: Path, 
     stored_bytes = folder.checkpoint_bytes()
     if stored_bytes:
         require_same_spec(folder, probe.spec)
-    made, programs = Planner(probe, resources, stored_bytes=stored_bytes, started=stored_bytes > 0).plan(settings)
+    made, programs = Planner(probe, resources, stored_bytes=stored_bytes).plan(settings)
     if programs is None:
         raise RefusedError(str(made), details=made.as_dict())
     # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
