@@ -6,7 +6,7 @@ from snugrl.envs.step import Row, Step
 from snugrl.replay import layout as layout_module
 from snugrl.replay.device_store import DeviceStore, StoreTransfer
 from snugrl.replay.host_store import HostStore
-from snugrl.replay.layout import Layout, row_columns
+from snugrl.replay.layout import Layout
 
 ENVS, TICKS, WINDOW = 3, 7, 3
 DRAWS = np.random.default_rng(0).integers(0, 2**32, (2, 3000), np.uint32)
@@ -61,5 +61,5 @@ def test_windows_are_consecutive_rows_drawn_evenly_from_what_is_kept(windows, re
 
 
 def test_the_planned_size_is_what_is_allocated():
-    assert LAYOUT.total_bytes == sum(column.nbytes for column in row_columns(HostStore(LAYOUT).everything()).values())
+    assert LAYOUT.total_bytes == sum(column.nbytes for column in HostStore(LAYOUT)._columns.values())
     assert LAYOUT.total_bytes == sum(column.nbytes for column in DeviceStore.empty(LAYOUT).columns.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import importlib.util
 import re
@@ -72,9 +73,12 @@ def _gymnasium(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
     entry = str(getattr(gymnasium.registry.get(known), "entry_point", ""))
     if library := re.match(r"gymnasium\.envs\.(box2d|mujoco)\.", entry):
         _require({"box2d": "Box2D", "mujoco": "mujoco"}[library[1]], library[1], name)
+    if spec := registered or gymnasium.registry.get(known):
+        # A pool never steps before it resets, so the wrapper that checks for it would only cost time.
+        spec = dataclasses.replace(spec, order_enforce=False)
     try:
         # snugrl checks every step itself, with errors that say more.
-        return gymnasium.make(registered or known, disable_env_checker=True, **arguments)
+        return gymnasium.make(spec or known, disable_env_checker=True, **arguments)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise InputError(f"Gymnasium has no env {name!r}. {error}\nFor your own env, write file.py:name.") from None
     except gymnasium.error.Error as error:

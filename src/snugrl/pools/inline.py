@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from snugrl import heartbeat
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spec import MaskSource, Spec
 from snugrl.envs.step import Arrays, Episode, step_columns, under, within
 from snugrl.errors import FaultError, InputError
-from snugrl.heartbeat import Heartbeat
+from snugrl.heartbeat import RESET, STEP, Heartbeat
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.env_calls import env_call, env_failure
 from snugrl.seeding import Role, reset_seed
@@ -24,12 +23,16 @@ class InlinePool:
 
     def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat) -> None:
         self._envs, self._spec, self._beat = envs, spec, beat
-        self._mask = spec.mask
+        self._mask, self._everyone = spec.mask, range(len(envs))
         self._log = ActionLog(spec, len(envs))
         self.current = spec.zero_step(len(envs))
         self._writer = ObservationWriter(spec, self.current.obs)
         # One item is set several times faster through a memoryview than through NumPy.
-        self._reward, self._first = self.current.reward.data, self.current.first.data
+        self._reward, self._first, self._last = (
+            self.current.reward.data,
+            self.current.first.data,
+            self.current.last.data,
+        )
         floats = {name: array.reshape(-1) for name, array in self.current.obs.items() if array.dtype.kind == "f"}
         self._floats = [(name, flat, np.zeros_like(flat)) for name, flat in floats.items()]
         self.steps = 0
@@ -44,29 +47,13 @@ class InlinePool:
         self._seed, self._role = seed, role
         self._episodes = [episode] * len(self._envs)
         for index in range(len(self._envs)):
-            with env_call(self._beat, heartbeat.RESET, index):
+            with env_call(self._beat, RESET, index):
                 self._reset(index)
         self._check_finite()
 
     def advance(self, action: Arrays, active: Sequence[int] | None = None) -> None:
         self._log.add(action)
-        actions, ended = self._spec.actions.for_envs(action), self.current.last.tolist()
-        enter, index = self._beat.enter, 0
-        try:
-            for index in range(len(ended)) if active is None else active:
-                if ended[index]:
-                    enter(heartbeat.RESET, index)
-                    self._episodes[index] += 1
-                    self._reset(index)
-                else:
-                    enter(heartbeat.STEP, index)
-                    self.steps += 1
-                    if self._step(index, actions[index]):
-                        self.finished.append(Episode(self.steps, index, self._returns[index], self._lengths[index]))
-        except (Exception, SystemExit) as error:
-            raise env_failure(error, heartbeat.RESET if ended[index] else heartbeat.STEP, index) from error
-        finally:
-            self._beat.leave()
+        self._play(self._spec.actions.for_envs(action), self._everyone if active is None else active)
         self._check_finite()
 
     def returns(self) -> Sequence[float]:
@@ -83,7 +70,7 @@ class InlinePool:
         }
 
     def restore(self, seed: int, saved: Arrays) -> list[int]:
-        self._seed, self._role, self.steps = seed, "env", int(saved["steps"])
+        self._seed, self._role = seed, "env"
         self._episodes = saved["episodes"].tolist()
         actions, step, columns = within("actions", saved), within("step", saved), step_columns(self.current)
         logged = self._log.refill(actions)
@@ -98,6 +85,7 @@ class InlinePool:
                 lost.append(index)
         for name, column in columns.items():
             column[...] = step[name]
+        self.steps, self.finished = int(saved["steps"]), []
         self._lengths, self._returns = saved["lengths"].tolist(), saved["returns"].tolist()
         # As a truncation, so that no transition leads from the lost episode into the fresh one.
         self.current.last[lost] = True
@@ -107,14 +95,14 @@ class InlinePool:
 
     def _replay(self, index: int, played: Arrays) -> bool:
         """Plays an episode again. False as soon as it is seen to go another way."""
-        with env_call(self._beat, heartbeat.RESET, index):
+        with env_call(self._beat, RESET, index):
             self._reset(index)
         for row, action in enumerate(self._spec.actions.for_envs(played)):
             if self._spec.mask and not self._spec.actions.allows(self.current.legal[index], played["discrete"][row]):
                 return False
-            with env_call(self._beat, heartbeat.STEP, index):
-                if self._step(index, action):
-                    return False
+            self._play({index: action}, [index])
+            if self._last[index]:
+                return False
         return True
 
     def _reset(self, index: int) -> None:
@@ -126,25 +114,43 @@ class InlinePool:
         if self._mask:
             self._write_mask(index, self._mask, obs, info)
 
-    def _step(self, index: int, action: Any) -> bool:
-        obs, reward, terminated, truncated, info = self._envs[index].step(action)
-        if type(reward) is not float:
-            reward = _number(reward)
-        self._lengths[index] += 1
-        if not -_LARGEST_FLOAT < reward < _LARGEST_FLOAT:
-            raise self._nonfinite(index, f"{reward} as its reward")
-        self._returns[index] += reward
-        self._reward[index] = reward
-        self._first[index] = False
-        self._writer.write(obs, index)
-        if terminated or truncated:
-            self.current.last[index], self.current.terminal[index] = True, bool(terminated)
-            if self._mask:
-                self.current.legal[index] = True
-            return True
+    def _play(self, actions: Any, active: Sequence[int]) -> None:
+        """Steps or resets each active env. One flat loop, since a Python call costs a tenth of a small env's step."""
+        envs, enter, write, mask = self._envs, self._beat.enter, self._writer.write, self._mask
+        lengths, returns, rewards, first, last = self._lengths, self._returns, self._reward, self._first, self._last
+        index, call = 0, STEP
+        try:
+            for index in active:
+                call = RESET if last[index] else STEP
+                enter(call, index)
+                if call == RESET:
+                    self._episodes[index] += 1
+                    self._reset(index)
+                    continue
+                obs, reward, terminated, truncated, info = envs[index].step(actions[index])
+                self.steps += 1
+                lengths[index] += 1
+                if type(reward) is not float:
+                    reward = _number(reward)
+                if not -_LARGEST_FLOAT < reward < _LARGEST_FLOAT:
+                    raise self._nonfinite(index, f"{reward} as its reward")
+                returns[index] += reward
+                rewards[index], first[index] = reward, False
+                write(obs, index)
+                if terminated or truncated:
+                    self._end(index, terminal=bool(terminated))
+                elif mask:
+                    self._write_mask(index, mask, obs, info)
+        except (Exception, SystemExit) as error:
+            raise env_failure(error, call, index) from error
+        finally:
+            self._beat.leave()
+
+    def _end(self, index: int, *, terminal: bool) -> None:
+        self._last[index], self.current.terminal[index] = True, terminal
         if self._mask:
-            self._write_mask(index, self._mask, obs, info)
-        return False
+            self.current.legal[index] = True
+        self.finished.append(Episode(self.steps, index, self._returns[index], self._lengths[index]))
 
     def _write_mask(self, index: int, source: MaskSource, obs: Any, info: Any) -> None:
         self.current.legal[index] = self._spec.actions.read_mask(self._envs[index].mask(source, obs, info))

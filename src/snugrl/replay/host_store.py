@@ -38,10 +38,6 @@ class HostStore:
         for name, column in self._flat.items():
             column.take(rows, 0, out[name], "clip")  # The default mode would gather into a buffer first.
 
-    def everything(self) -> Row:
-        """The columns themselves, not a copy."""
-        return self.layout.as_row(self._columns)
-
     def pieces(self) -> Iterator[Arrays]:
         for ticks in self.layout.pieces(self.filled):
             yield {name: column[ticks] for name, column in self._columns.items()}

@@ -20,6 +20,7 @@ from snugrl.runners import counters as count
 from snugrl.runners.blueprint import SUMS, Blueprint
 from snugrl.runners.counters import Counters
 from snugrl.runners.loop import Position
+from snugrl.runners.rollout import RolloutBuffer
 from snugrl.seeding import key_words
 
 _DRAWS_AHEAD = 64
@@ -68,13 +69,15 @@ class HostPrograms:
 class HostLoop:
     def __init__(self, blueprint: Blueprint, programs: HostPrograms, pool: Pool, seed: int) -> None:
         self._blueprint, self._programs, self._pool, self._seed = blueprint, programs, pool, seed
-        self._store = HostStore(blueprint.layout)
         self._counts = count.training_counts(seed)
         data = blueprint.algorithm.data
         self._sampled = (
             blueprint.layout.allocate(aligned_zeros, (data.window, data.batch)) if isinstance(data, Replay) else None
         )
-        rows = blueprint.layout.as_row(self._sampled) if self._sampled else self._store.everything()
+        self._store: Any = (
+            HostStore(blueprint.layout) if self._sampled else RolloutBuffer(blueprint.layout, pool.current)
+        )
+        rows = blueprint.layout.as_row(self._sampled or self._store.columns)
         self._words, self._step, self._rows = in_place((count.as_words(self._counts), pool.current, rows))
         self._sums = jax.device_put(SUMS, may_alias=False)
         self._draws: list[Any] = []
@@ -97,7 +100,7 @@ class HostLoop:
 
     @property
     def stored_ticks(self) -> int:
-        return self._store.filled
+        return self._store.filled if self._sampled else 0
 
     def start(self) -> None:
         self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
@@ -106,7 +109,8 @@ class HostLoop:
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
         pool, counts, words, spent = self._pool, self._counts, self._words, self.seconds
-        act, add, cadence = self._programs.act.run, self._store.add, self._blueprint.cadence
+        act, cadence = self._programs.act.run, self._blueprint.cadence
+        add = self._add if self._sampled else self._store.add
         ticks = int(counts[count.TICKS])
         end = (ticks // cadence.ticks + rounds) * cadence.ticks
         now = perf_counter()
@@ -116,7 +120,7 @@ class HostLoop:
             self._carry, action, extras = act(weights, self._carry, self._step, words)
             action = host_action(action)
             acted = perf_counter()
-            add(Row(pool.current, action, extras))
+            add(action, extras)
             stored = perf_counter()
             pool.advance(action)
             counts[count.TICKS] = ticks = ticks + 1
@@ -162,6 +166,9 @@ class HostLoop:
     def _learner(state: Any, carry: Any, first_carry: Any, sums: Any) -> dict[str, Any]:
         return {"state": state, "carry": carry, "first_carry": first_carry, "sums": sums}
 
+    def _add(self, action: Arrays, extras: Arrays) -> None:
+        self._store.add(Row(self._pool.current, action, extras))
+
     def _update(self) -> None:
         began = perf_counter()
         batch = self._next_batch()
@@ -181,8 +188,6 @@ class HostLoop:
                 self._draws = list(np.asarray(self._programs.draws.run(self._words))[::-1])
             store.sample(self._draws.pop(), self._sampled)
             return Batch(self._rows)
-        # The row that the rollout ends on is also the next one's first, where it gets its action.
-        store.add(store.layout.row._replace(step=self._pool.current))
-        store.added = 0
+        store.close()
         carry, self._first_carry = self._first_carry, self._carry
         return Batch(self._rows, carry)
