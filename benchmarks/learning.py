@@ -3,6 +3,7 @@
     python benchmarks/learning.py [ROW ...] [--out DIR] [--set KEY=VALUE ...]
 
 A score is the final greedy policy's mean return over 100 episodes, and a row's figure is the median over its seeds.
+A row that has stages stops at its mark: it is scored once its training episodes reach it.
 With --out, run folders are kept, and a row that was stopped goes on from its checkpoint.
 """
 
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     mark: float
     seeds: int = 3
     recurrent: str = "none"
+    stage: int | None = None
 
 
 ROWS = {
@@ -39,16 +41,34 @@ ROWS = {
     "pg-cartpole": Row("pg", "CartPole-v1", 500_000, 400),
     "dqn-cartpole": Row("dqn", "CartPole-v1", 100_000, 450),
     "dqn-acrobot": Row("dqn", "Acrobot-v1", 100_000, -95),
+    "rainbow-cartpole": Row("rainbow", "CartPole-v1", 100_000, 450),
+    "rainbow-acrobot": Row("rainbow", "Acrobot-v1", 100_000, -95),
+    "dqn-pong": Row("dqn", "ALE/Pong-v5", 1_000_000, 0.01, seeds=1, stage=50_000),
+    "r2d2-cartpole": Row("r2d2", HIDDEN_VELOCITY, 300_000, 400, recurrent="lstm"),
+    "sac-pendulum": Row("sac", "Pendulum-v1", 20_000, -180),
+    "td3-pendulum": Row("td3", "Pendulum-v1", 20_000, -180),
+    "ddpg-pendulum": Row("ddpg", "Pendulum-v1", 20_000, -180),
+    "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, 1400, seeds=1, stage=200_000),
 }
 
 
-def scores_of(row: Row, folder: Path, changes: dict) -> list[float]:
-    if (folder / "config.yaml").exists():
-        run = snugrl.resume(folder, **changes)
-    else:
-        settings = {"steps": row.steps, "seeds": row.seeds, "net.recurrent": row.recurrent, "eval.episodes": 100}
-        run = snugrl.train(row.algo, row.env, out=folder, **settings | changes)
-    return [seed["eval_return"] for seed in run.summary["seeds"]]
+def scores_of(row: Row, folder: Path, changes: dict) -> tuple[int, list[float]]:
+    """The steps that it trained for, and each seed's score."""
+    made = max((int(path.name.split("-")[1]) for path in folder.glob("checkpoints/*/step-*")), default=0)
+    stage = row.stage or row.steps
+    for steps in range(min(made // stage * stage + stage, row.steps), row.steps + 1, stage):
+        if (folder / "config.yaml").exists():
+            run = snugrl.resume(folder, **{"steps": steps} | changes)
+        else:
+            settings = {"steps": steps, "seeds": row.seeds, "net.recurrent": row.recurrent, "eval.episodes": 0}
+            settings |= {"algo.schedule_steps": row.steps, "log_every": row.steps // 100}
+            run = snugrl.train(row.algo, row.env, out=folder, **settings | changes)
+        returns = [line["episode_return"] for line in run.metrics if line["episode_return"] is not None]
+        if steps == row.steps or (returns and statistics.fmean(returns[-3:]) >= row.mark):
+            scores = [seed["eval_return"] for seed in snugrl.evaluate(folder, episodes=100)["seeds"]]
+            if statistics.median(scores) >= row.mark:
+                break
+    return steps, scores
 
 
 def main() -> int:
@@ -65,11 +85,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.rows or ROWS:
             row = ROWS[name]
-            scores = scores_of(row, (arguments.out or Path(scratch)) / name, parse_assignments(arguments.set))
+            steps, scores = scores_of(row, (arguments.out or Path(scratch)) / name, parse_assignments(arguments.set))
             median = statistics.median(scores)
             missed |= median < row.mark
             listed, holds = ", ".join(f"{score:.1f}" for score in scores), "yes" if median >= row.mark else "**no**"
-            print(f"| {name} | {row.steps:,} | {listed} | {median:.1f} | {row.mark} | {holds} |", flush=True)
+            print(f"| {name} | {steps:,} | {listed} | {median:.1f} | {row.mark} | {holds} |", flush=True)
     return int(missed)
 
 

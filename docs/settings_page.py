@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from snugrl.config import settings
+from snugrl.config import algorithms, settings
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- The rest is written by settings_page.py. -->\n"
@@ -12,9 +12,15 @@ SECTIONS = {
     "The run": ("", settings.Settings),
     "Networks": ("net.", settings.NetSettings),
     "Evaluation": ("eval.", settings.EvalSettings),
-    "Every algorithm": ("algo.", settings.AlgoSettings),
-    "ppo, a2c and pg": ("algo.", settings.PolicyGradientSettings),
-    "dqn": ("algo.", settings.DqnSettings),
+    "Every algorithm": ("algo.", algorithms.AlgoSettings),
+    "ppo, a2c and pg": ("algo.", algorithms.PolicyGradientSettings),
+    "Every algorithm with a replay": ("algo.", algorithms.OffPolicySettings),
+    "dqn, rainbow and r2d2": ("algo.", algorithms.QSettings),
+    "dqn and rainbow": ("algo.", algorithms.DqnSettings),
+    "r2d2": ("algo.", algorithms.R2d2Settings),
+    "ddpg, td3 and sac": ("algo.", algorithms.ControlSettings),
+    "ddpg and td3": ("algo.", algorithms.Td3Settings),
+    "sac": ("algo.", algorithms.SacSettings),
     "Replay": ("replay.", settings.ReplaySettings),
 }
 
@@ -29,7 +35,7 @@ def default_of(field) -> str:
 
 
 def rows_of(prefix: str, group: type[BaseModel]) -> list[str]:
-    shared = settings.AlgoSettings.model_fields if settings.AlgoSettings in group.__bases__ else {}
+    shared = group.__bases__[0].model_fields if prefix == "algo." else {}
     return [
         f"| `{prefix}{name}` | {default_of(field)} | {field.description} |"
         for name, field in group.model_fields.items()

@@ -15,6 +15,7 @@ from snugrl.config.references import UserCode
 from snugrl.config.resolve import resolve
 from snugrl.envs.factory import build_env
 from snugrl.heartbeat import Heartbeat
+from snugrl.planner.storage import loops_for
 from snugrl.pools.inline import InlinePool
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.programs import Programs
@@ -26,6 +27,8 @@ SMALL = {
     "ppo": {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16, "algo.epochs": 1, "algo.minibatches": 1},
     "dqn": {"envs": 2, "net.hidden": [8], "algo.batch_size": 8, "algo.learning_starts": 20, "replay.capacity": 150},
 }
+SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
+SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "algo.n_step": 2}
 COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
 
 
@@ -53,7 +56,7 @@ def pool_of(settings):
 def blueprint_of(settings, algorithm=None):
     env = build_env(settings, UserCode(), 0)
     if hasattr(env, "tick"):
-        return Blueprint(settings, env.spec, env, algorithm)
+        return Blueprint(settings, env.spec, env, algorithm, fused=loops_for(settings, None, jax_env=True)[0])
     return Blueprint(settings, env.spec(env.reset(0)[1]), None, algorithm)
 
 
@@ -70,13 +73,13 @@ def run_to(loop, programs, rounds):
     return episodes
 
 
-def trained(algo, env, /, **settings):
+def trained(algo, env, /, whole_state=False, **settings):
     """The blueprint, the weights and the episodes of a bare loop that has run for about `steps` rows."""
     programs = Programs(blueprint_of(settings_of(algo, env, **settings, eval={"episodes": 0})))
     blueprint, loop = programs.blueprint, new_loop(programs)
     loop.start()
     episodes = run_to(loop, programs, blueprint.settings.steps // (blueprint.cadence.ticks * blueprint.settings.envs))
-    return blueprint, blueprint.algorithm.weights(loop.state), episodes
+    return blueprint, loop.state if whole_state else blueprint.algorithm.weights(loop.state), episodes
 
 
 def train_here(algo, env, /, **settings):

@@ -219,3 +219,31 @@ class Masked(Plain):
         self.mask[self.np_random.choice(len(self.mask), 0 if over else self.legal)] = 1
         info = {"action_mask": self.mask} if self.where == "info" else {}
         return {"x": obs, "action_mask": self.mask} if self.where == "obs" else obs, info
+
+
+class Film(gymnasium.Env):
+    """Pictures of one wandering dot, or of noise, which does not compress."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(32, 32), noise=False, length=9):
+        self.observation_space = spaces.Box(0, 255, tuple(shape), np.uint8)
+        self.noise, self.length = noise, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._picture(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self._picture(), float(action), False, self.time == self.length, {}
+
+    def _picture(self):
+        picture = self.np_random.integers(0, 256 if self.noise else 1, self.observation_space.shape, np.uint8)
+        picture.flat[self.np_random.integers(picture.size)] = 255
+        return picture
+
+
+def stacked_film(**options):
+    return gymnasium.wrappers.FrameStackObservation(Film(**options), 4)

@@ -21,6 +21,7 @@ class Rules:
     terminates: bool = False
     masked: bool = False
     declared: str = "float32"
+    continuous: bool = False
     actions = 2
     size = 1
 
@@ -82,7 +83,29 @@ class Sums(Rules):
         return state.total >= 3
 
 
-RULES = {"steady": Rules, "chain": Chain, "forbidden": Forbidden, "recall": Recall, "sums": Sums}
+class Aim(Chain):
+    """Actions run from -2 to 2. The last step pays the most, 1, for an action of 1."""
+
+    def reward(self, xp, state, action):
+        return (state.time == self.length - 1) * (1 - (action - 1) ** 2)
+
+
+class Lottery(Rules):
+    """Action 0 pays 0 or 4 by the hidden cue, and action 1 always 1."""
+
+    def reward(self, xp, state, action):
+        return xp.where(action == 0, 4.0 * state.cue, 1.0)
+
+
+RULES = {
+    "aim": Aim,
+    "lottery": Lottery,
+    "steady": Rules,
+    "chain": Chain,
+    "forbidden": Forbidden,
+    "recall": Recall,
+    "sums": Sums,
+}
 
 
 def _observation(xp, rules, state):
@@ -91,7 +114,8 @@ def _observation(xp, rules, state):
 
 
 def _transition(xp, rules, state, action):
-    after = State(state.time + 1, state.cue, state.total + action)
+    action, count = (action[0], 0) if rules.continuous else (action, action)
+    after = State(state.time + 1, state.cue, state.total + count)
     over = after.time >= rules.length
     return after, rules.reward(xp, state, action), rules.ends_early(xp, after) | (over & rules.terminates), over
 
@@ -99,7 +123,8 @@ def _transition(xp, rules, state, action):
 def _spaces(spaces, rules):
     obs = spaces.Box(-9, 9, (rules.size,), np.dtype(rules.declared))
     mask = spaces.Box(0, 1, (rules.actions,), np.int8)
-    return spaces.Dict({"x": obs, "action_mask": mask}) if rules.masked else obs, spaces.Discrete(rules.actions)
+    actions = spaces.Box(-2, 2, (1,), np.float32) if rules.continuous else spaces.Discrete(rules.actions)
+    return spaces.Dict({"x": obs, "action_mask": mask}) if rules.masked else obs, actions
 
 
 class HostProbe(gymnasium.Env):
@@ -140,7 +165,7 @@ def fused(rules="steady", poison=None, **options):
         def step_env(self, key, state, action, params):
             state, reward, terminal, _ = _transition(jnp, rules, state, action)
             # An illegal action cannot raise here, so it poisons the reward, which stops the run.
-            bad = (rules.masked & (action >= 2)) | (state.time == (poison or -1))
+            bad = (rules.masked and action >= 2) | (state.time == (poison or -1))
             return _observation(jnp, rules, state), state, jnp.where(bad, jnp.nan, reward), terminal, {}
 
         def observation_space(self, params):

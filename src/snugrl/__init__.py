@@ -1,6 +1,7 @@
 """snugrl: deep reinforcement learning that fits the machine it runs on.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API, with those of `snugrl.replay` and `snugrl.sb3`. Every other submodule is
+private.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing snugrl, and `snugrl --help`, take no time.
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("snugrl")
+    if name in ("replay", "sb3"):
+        return importlib.import_module(f"snugrl.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'snugrl' has no attribute {name!r}")
     return getattr(importlib.import_module("snugrl.runs.policy" if name == "Policy" else "snugrl.api.public"), name)

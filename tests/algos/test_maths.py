@@ -8,7 +8,7 @@ from snugrl.algos.algorithm import Batch, Clock
 from snugrl.algos.learning import Optimizer, linear
 from snugrl.algos.policy_gradient import surrogate
 from snugrl.algos.returns import Outcomes, advantages, masked_mean, n_step_return, rewards_so_far
-from snugrl.config.settings import AlgoSettings
+from snugrl.config.algorithms import AlgoSettings
 from snugrl.envs.step import Row
 from tests.helpers import blueprint_of, probe, settings_of
 

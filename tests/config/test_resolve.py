@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import snugrl
 from snugrl import InputError
+from snugrl.config.algorithms import ALGORITHMS
 from snugrl.config.keys import flatten
 from snugrl.config.resolve import keys_of, parse_assignments, resolve, validate
 from snugrl.config.resuming import resumed_settings
-from snugrl.config.settings import ALGORITHMS
 from snugrl.config.yaml_file import dump_yaml, read_yaml
 
 
@@ -89,7 +89,7 @@ def test_a_file_named_in_a_config_is_found_beside_it():
         ("ppo", "replay.capacity=5", "replay.capacity does not apply to ppo"),
         ("dqn", "replay.capacity=1.5", "replay.capacity=1.5"),
         ("dqn", "replay.capacity=1", "at least replay.capacity="),
-        ("dqn", "net.recurrent=gru", "Use ppo"),
+        ("dqn", "net.recurrent=gru", "Use r2d2 or ppo"),
         ("ppo", "algo.gamma=1.5", "algo.gamma=1.5"),
         ("ppo", "algo.lr=true", "expected a number"),
         ("ppo", "algo.lr=.nan", "algo.lr="),

@@ -26,7 +26,7 @@ def spec_of(space):
 
 
 def encode(space, x):
-    return jax.jit(lambda x: build_encoders(spec_of(space), KEY, cnn=True)["obs"](x))(x)
+    return jax.jit(lambda x: build_encoders(spec_of(space), NetSettings(), KEY)["obs"](x))(x)
 
 
 def layout_of(space):
@@ -38,9 +38,18 @@ def test_the_matmul_form_is_the_native_convolution(kernel, stride, size):
     @jax.jit
     def both(x):
         conv = Conv(3, 5, kernel, stride, KEY)
-        return conv.as_matmul(x), conv.native(x)
+        forms = Conv.as_matmul, Conv.native
+        return [(form(conv, x), jax.grad(lambda *a, f=form: jnp.sin(f(*a)).sum(), (0, 1))(conv, x)) for form in forms]
 
-    np.testing.assert_allclose(*both(RNG.normal(size=(2, *size, 3)).astype(np.float32)), atol=1e-4)
+    for ours, native in zip(*map(jax.tree.leaves, both(np.float32(RNG.normal(size=(2, *size, 3))))), strict=True):
+        np.testing.assert_allclose(ours, native, atol=1e-4)
+
+
+def test_moving_four_pixels_as_one_word_changes_nothing():
+    picture = RNG.integers(0, 256, (2, 38, 41, 3), np.uint8)
+    last = encode(spaces.Box(0, 255, (38, 41, 3), np.uint8), picture)
+    first = encode(spaces.Box(0, 255, (3, 38, 41), np.uint8), picture.transpose(0, 3, 1, 2))
+    np.testing.assert_allclose(first, last, atol=1e-5)
 
 
 def test_channels_first_and_last_see_the_same_picture():

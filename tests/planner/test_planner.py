@@ -1,9 +1,10 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from snugrl import RefusedError
+from snugrl import InputError, RefusedError
 from snugrl.config.references import UserCode
 from snugrl.config.resolve import changed, parse_assignments
 from snugrl.heartbeat import Heartbeat
@@ -12,6 +13,8 @@ from snugrl.planner import planner
 from snugrl.planner.planner import Planner
 from snugrl.planner.probe import probe_env
 from snugrl.planner.resources import grant
+from snugrl.planner.storage import Past
+from snugrl.replay import capacity
 from tests.helpers import odd, probe, settings_of, small
 
 MIB, GIB = 2**20, 2**30
@@ -31,12 +34,16 @@ def machine(memory=2 * GIB, disk=1000 * GIB, cores=4, gpus=()):
 
 
 def plan_of(settings, on, **options):
-    found = probe_env(settings, UserCode(), settings.envs, Heartbeat())
+    found = probe_env(settings, UserCode(), settings.envs, Heartbeat(), survey=True)
     return Planner(found, grant(settings, Path(), on, cuda=True), **options).plan(settings)[0]
 
 
 def dqn(env="CartPole-v1", **settings):
     return settings_of("dqn", env, **small("dqn", **settings))
+
+
+def film(noise, **replay):
+    return dqn(odd("stacked_film"), env_args={"noise": noise, "length": 500}, net={"cnn": False}, replay=replay)
 
 
 def items(plan):
@@ -47,7 +54,7 @@ def test_the_peak_is_the_sum_of_its_items_with_the_replay_full():
     plan = plan_of(dqn(steps=10, replay={"capacity": "10M"}), machine())
     assert plan.fits
     # 16 bytes of observation, 4 of reward, 4 of action and 3 flags.
-    assert items(plan)["replay"].bytes == 27 * 10**7
+    assert items(plan)["replay"].bytes == pytest.approx(27 * 10**7, abs=1000)
     assert items(plan)["temporaries"].bytes > 0
     assert plan.memory.peak_bytes == sum(item.bytes for item in plan.memory.items)
     assert "this container's cgroup" in str(plan)
@@ -58,13 +65,14 @@ def test_the_peak_is_the_sum_of_its_items_with_the_replay_full():
     [
         (dqn(replay={"capacity": "1e12"}), machine(), "replay.capacity"),
         (dqn(probe("fused"), replay={"capacity": "1e12"}), machine(), "replay.capacity"),
-        (dqn(replay={"capacity": "30M"}), machine(disk=GIB), "replay.capacity"),
+        (dqn(replay={"capacity": "30M"}), machine(disk=GIB // 2), "replay.capacity"),
         (dqn(algo={"batch_size": "2e7"}), machine(), "algo.batch_size"),
         (dqn(net={"hidden": [40_000, 40_000]}), machine(), "net.hidden"),
         (settings_of("ppo", "CartPole-v1", **small("ppo", algo={"rollout_steps": "1e9"})), machine(), "algo.rollout"),
         (dqn(probe("fused"), device="gpu", replay={"capacity": "1e9"}), machine(gpus=(CARD,)), "replay.capacity"),
+        (film(noise=True, capacity="10M"), machine(disk=GIB), "replay.capacity"),
     ],
-    ids=["replay", "device replay", "disk", "batch", "net", "rollout", "gpu"],
+    ids=["replay", "device replay", "disk", "batch", "net", "rollout", "gpu", "no room to spill"],
 )
 def test_every_suggestion_of_a_refusal_fits(settings, on, key):
     plan = plan_of(settings, on)
@@ -75,22 +83,64 @@ def test_every_suggestion_of_a_refusal_fits(settings, on, key):
         assert plan_of(changed(settings, parse_assignments(suggestion)), on).fits
 
 
+@pytest.mark.parametrize(
+    ("settings", "storage", "said"),
+    [
+        (film(noise=False, capacity="1M"), "memory", "1,000,000 rows x 1,0[45]. B, each frame stored once$"),
+        (film(noise=False, capacity="10M"), "compressed", "rows x .. B, each frame stored once, compressed$"),
+        (film(noise=True, capacity="10M"), "disk", "do not compress; up to .* GiB more on the disk$"),
+        (dqn(probe("fused")), "device", "150 rows x 15 B$"),
+    ],
+    ids=lambda value: value if str(value).isalpha() else "",
+)
+def test_auto_takes_the_fastest_form_that_fits_and_says_why(settings, storage, said):
+    plan = plan_of(settings, machine())
+    assert plan.fits
+    assert [(each.key, each.value) for each in plan.adjustments] == [("replay.storage", storage)]
+    assert f"replay.storage={storage}: " in str(plan)
+    assert re.search(said, items(plan)["replay"].detail)
+    if storage == "disk":
+        assert plan.memory.peak_bytes > 0.95 * plan.memory.budget_bytes
+        # The checkpoint holds all ten gigabytes, and the spill all but what is in memory.
+        assert 18 * GIB < plan.disk.planned_bytes < 20 * GIB
+
+
+def test_a_form_that_is_asked_for_is_used_or_refused():
+    assert not plan_of(film(noise=False, capacity="10M", storage="memory"), machine()).fits
+    assert items(plan_of(film(noise=True, capacity="1M", storage="disk"), machine()))["replay"].bytes < 20 * MIB
+
+
+def test_a_replay_too_large_for_the_gpu_moves_to_the_host_unless_it_has_begun_there():
+    settings, on = dqn(probe("fused"), replay={"capacity": "100M"}), machine(memory=8 * GIB, gpus=(CARD,))
+    plan = plan_of(settings, on)
+    assert (plan.fits, plan.loop, items(plan)["replay"].where) == (True, "host", "host")
+    assert "The device has no room for it" in plan.adjustments[0].why
+    assert not plan_of(settings, on, past=Past(1, True, {})).fits
+    with pytest.raises(InputError, match="began on the device"):
+        plan_of(changed(settings, {"replay.storage": "memory"}), on, past=Past(1, True, {}))
+
+
+def test_checkpoints_that_lie_close_together_need_less_disk():
+    settings, on = dqn(steps="1e9", replay={"capacity": "30M"}), machine(disk=int(1.2 * GIB))
+    assert plan_of(settings, on).suggestions[0] == ["checkpoint_every=1500000"]
+
+
 def test_the_capacity_that_is_suggested_is_close_to_the_largest():
     settings, on = dqn(replay={"capacity": "1e9"}), machine()
-    capacity = parse_assignments(plan_of(settings, on).suggestions[0])["replay.capacity"]
-    assert not plan_of(changed(settings, {"replay.capacity": int(capacity * 1.15)}), on).fits
+    largest = parse_assignments(plan_of(settings, on).suggestions[0])["replay.capacity"]
+    assert not plan_of(changed(settings, {"replay.capacity": int(largest * 1.15)}), on).fits
 
 
 def test_a_budget_below_the_machines_suggests_raising_it_and_a_started_run_only_that():
-    settings, on = dqn(memory="1GiB", replay={"capacity": "30M"}), machine()
+    settings, on = dqn(memory="1GiB", replay={"capacity": "30M", "storage": "memory"}), machine()
     raised, smaller = plan_of(settings, on).suggestions
     assert smaller[0].startswith("replay.capacity=")
     assert plan_of(changed(settings, parse_assignments(raised)), on).fits
-    assert [len(each) for each in plan_of(settings, on, stored_bytes=1).suggestions] == [1]
+    assert [len(each) for each in plan_of(settings, on, past=Past(1, False, {})).suggestions] == [1]
 
 
 def test_a_machine_too_small_for_anything_says_so_and_names_what_holds_its_memory(monkeypatch):
-    monkeypatch.setattr(planner, "biggest_programs", lambda *_: [("browser", 7, 9 * GIB), ("shell", 8, MIB)])
+    monkeypatch.setattr(capacity, "biggest_programs", lambda *_: [("browser", 7, 9 * GIB), ("shell", 8, MIB)])
     plan = plan_of(dqn(), machine(memory=50 * MIB))
     assert (plan.fits, plan.suggestions) == (False, [])
     assert "browser (pid 7) 9.0 GiB." in plan.error

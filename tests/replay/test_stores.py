@@ -1,65 +1,142 @@
-import jax
+"""One suite for the device store and every form of the host store."""
+
+import tempfile
+from collections import Counter
+from itertools import islice
+
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from snugrl.envs.step import Row, Step
-from snugrl.replay import layout as layout_module
-from snugrl.replay.device_store import DeviceStore, StoreTransfer
-from snugrl.replay.host_store import HostStore
-from snugrl.replay.layout import Layout
+from snugrl.replay.forms import STORAGES
+from snugrl.replay.priorities import PriorityTree, importance
+from tests.replay.model import (
+    STACKS,
+    Device,
+    Host,
+    allowed_starts,
+    assert_windows_are_what_was_added,
+    draws_for,
+    layout_of,
+    play,
+    store_of,
+)
 
-ENVS, TICKS, WINDOW = 3, 7, 3
-DRAWS = np.random.default_rng(0).integers(0, 2**32, (2, 3000), np.uint32)
-
-
-def row_at(tick):
-    """Every column tells which tick and env it came from."""
-    ids = 10 * tick + np.arange(ENVS)
-    step = Step({"obs": np.stack([ids, ids], 1).astype(np.uint8)}, np.float32(ids), ids % 2 == 0, ids < 0, ids < 0)
-    return Row(step, {"discrete": np.int32(ids[:, None])}, {"note": np.float32(-ids)})
-
-
-LAYOUT = Layout(jax.tree.map(lambda x: x[0], row_at(0)), TICKS, ENVS)
-
-
-def host_windows(ticks, reload):
-    store = HostStore(LAYOUT)
-    for tick in range(ticks):
-        store.add(row_at(tick))
-    if reload:
-        pieces, store = store.pieces(), HostStore(LAYOUT)
-        store.refill(pieces, ticks)
-    out = LAYOUT.allocate(np.zeros, (WINDOW, DRAWS.shape[1]))
-    store.sample(DRAWS, out)
-    return LAYOUT.as_row(out)
+pytestmark = pytest.mark.usefixtures("tiny_pages")
+KINDS = (*STORAGES, "device")
+# (ticks, envs, window, stride, prioritized). Few, because the device compiles each.
+PLAIN, SEQUENCES, PRIORITIZED = (7, 3, 3, 1, False), (21, 2, 10, 3, False), (36, 3, 4, 2, True)
+quick = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+STEPS = st.lists(st.tuples(st.integers(0, 45), st.sampled_from([None, *STORAGES])), min_size=1, max_size=6)
 
 
-def device_windows(ticks, reload):
-    transfer, add = StoreTransfer(LAYOUT), jax.jit(lambda store, row: store.add(LAYOUT, row))
-    store = transfer.empty()
-    for tick in range(ticks):
-        store = add(store, row_at(tick))
-    if reload:
-        store = transfer.refill(transfer.pieces(store), ticks)
-    return jax.tree.map(np.asarray, jax.jit(lambda store: store.sample(LAYOUT, DRAWS, WINDOW))(store))
+def follow(store, steps, seed):
+    """Adds and reloads by turns, and holds every sample to the list."""
+    layout, rows, added = store.layout, play(store.layout.envs, seed), []
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for count, reload_as in steps:
+            for row in islice(rows, count):
+                added.append(row)
+                store.add(row)
+            if reload_as:
+                store.reload(folder, reload_as)
+            if len(added) >= layout.window:
+                batch = store.sample(draws_for(layout, 60, len(added)))[0]
+                assert_windows_are_what_was_added(layout, batch, added)
 
 
-@pytest.mark.parametrize("windows", [host_windows, device_windows])
-@pytest.mark.parametrize("reload", [False, True])
-@pytest.mark.parametrize("ticks", [3, 5, 7, 18])
-def test_windows_are_consecutive_rows_drawn_evenly_from_what_is_kept(windows, reload, ticks, monkeypatch):
-    monkeypatch.setattr(layout_module, "PIECE_BYTES", 3 * ENVS * LAYOUT.row_bytes)
-    rows = windows(ticks, reload)
-    ids = rows.action["discrete"][..., 0]
-    assert (np.diff(ids, axis=0) == 10).all()
-    for column in (rows.step.obs["obs"][..., 1], rows.step.reward, -rows.extras["note"]):
-        assert (column == ids).all()
-    starts, counts = np.unique(ids[0], return_counts=True)
-    kept = range(max(0, ticks - TICKS), ticks - WINDOW + 1)
-    assert starts.tolist() == [10 * tick + env for tick in kept for env in range(ENVS)]
-    assert counts == pytest.approx(counts.mean(), rel=0.25)
+@settings(quick, max_examples=120)
+@given(st.data(), STEPS, st.sampled_from(STORAGES), st.sampled_from([STACKS, {}]), st.integers(0, 99))
+def test_the_host_gives_back_every_bit_through_wrapping_spilling_and_reloading(data, steps, storage, stacks, seed):
+    window, stride = data.draw(st.integers(1, 12)), data.draw(st.integers(1, 5))
+    ticks = stride * (data.draw(st.integers(0, 12)) + -(-(window + stride - 1) // stride))
+    layout = layout_of(ticks, data.draw(st.integers(1, 3)), window, stride, data.draw(st.booleans()))
+    follow(Host(layout, storage, stacks), steps, seed)
 
 
-def test_the_planned_size_is_what_is_allocated():
-    assert LAYOUT.total_bytes == sum(column.nbytes for column in HostStore(LAYOUT)._columns.values())
-    assert LAYOUT.total_bytes == sum(column.nbytes for column in DeviceStore.empty(LAYOUT).columns.values())
+@settings(quick, max_examples=25)
+@given(st.sampled_from([PLAIN, SEQUENCES, PRIORITIZED]), STEPS, st.integers(0, 99))
+def test_so_does_the_device(shape, steps, seed):
+    follow(Device(layout_of(*shape)), steps, seed)
+
+
+def filled(kind, shape, ticks):
+    store = store_of(kind, layout_of(*shape))
+    for rows in islice(play(store.layout.envs), ticks):
+        store.add(rows)
+    return store
+
+
+def starts_drawn(store, count=6000):
+    return Counter(store.sample(draws_for(store.layout, count))[0]["id"][0].tolist())
+
+
+@pytest.mark.parametrize("kind", ["memory", "device"])
+@pytest.mark.parametrize("shape", [PLAIN, SEQUENCES, PRIORITIZED])
+@pytest.mark.parametrize("ticks", [10, 21, 50])
+def test_every_whole_window_is_drawn_evenly_and_no_other(kind, shape, ticks):
+    store = filled(kind, shape, ticks)
+    drawn = starts_drawn(store)
+    assert sorted(drawn) == allowed_starts(store.layout, ticks)
+    assert list(drawn.values()) == pytest.approx([6000 / len(drawn)] * len(drawn), rel=0.35)
+
+
+@pytest.mark.parametrize("shape", [SEQUENCES, PRIORITIZED])
+def test_all_forms_give_the_same_batches(shape):
+    stores = [filled(kind, shape, 70) for kind in KINDS]
+    assert [store.store.spilled_bytes > 0 for store in stores[:3]] == [False, False, True]
+    first, *others = (store.sample(draws_for(store.layout, 60))[0] for store in stores)
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+@pytest.mark.parametrize("kind", ["compressed", "device"])
+def test_draws_follow_the_priorities_also_after_a_reload(kind):
+    store = filled(kind, PRIORITIZED, 50)
+    batch, ids, _ = store.sample(draws_for(store.layout, 6000))
+    store.write_back(ids, 1 + 3 * (batch["id"][0] % 1000) + batch["id"][0] // 1000 % 4)
+    store.reload("saved")
+    wanted = {start: 1 + 3 * (start % 1000) + start // 1000 % 4 for start in allowed_starts(store.layout, 50)}
+    drawn = starts_drawn(store)
+    expected = {start: 6000 * priority / sum(wanted.values()) for start, priority in wanted.items()}
+    assert sum((drawn[start] - count) ** 2 / count for start, count in expected.items()) < 2 * len(expected)
+
+    # A new window gets the highest priority so far.
+    for rows in islice(play(3), 50, 52):
+        store.add(rows)
+    batch, _, priorities = store.sample(draws_for(store.layout, 6000))
+    assert priorities.tolist() == [wanted.get(start, 9) for start in batch["id"][0].tolist()]
+
+
+@pytest.mark.parametrize("kind", ["memory", "device"])
+def test_a_write_back_for_a_window_that_is_gone_is_dropped(kind):
+    store = filled(kind, PRIORITIZED, 40)
+    _, ids, _ = store.sample(draws_for(store.layout, 6000))
+    for rows in islice(play(3), 40, 60):
+        store.add(rows)
+    store.write_back(ids, np.full(6000, 0.25))
+    batch, _, priorities = store.sample(draws_for(store.layout, 6000))
+    assert sorted(set(batch["id"][0].tolist())) == allowed_starts(store.layout, 60)
+    assert priorities.tolist() == [0.25 if start < 37_000 else 1 for start in batch["id"][0].tolist()]
+
+
+def test_sums_do_not_drift_and_the_most_extreme_words_never_draw_a_zero():
+    tree, rng = PriorityTree(5000), np.random.default_rng(0)
+    array, counted = np.zeros(tree.shape, np.float32), np.ones(50, bool)
+    for _ in range(2000):
+        tree.put(np, array, rng.integers(0, 5000, 50), 10.0 ** rng.uniform(-8, 8, 50), counted)
+    tree.put(np, array, np.arange(5000), np.isin(np.arange(5000), [1234, 3456]) * 1e-9, np.ones(5000, bool))
+    assert array[-1].sum() == 2 * np.float32(1e-9)
+    words = np.uint32([[0, 2**32 - 1]] * tree.depth)
+    assert tree.draw(np, array, words)[0].tolist() == [1234, 3456]
+
+
+def test_a_window_drawn_twice_keeps_the_larger_priority():
+    tree = PriorityTree(3)
+    array = tree.put(np, np.zeros(tree.shape, np.float32), np.array([1, 1]), np.array([5.0, 2]), np.ones(2, bool))
+    assert array[0, :3].tolist() == [0, 5, 0]
+
+
+def test_weights_undo_the_bias():
+    assert importance(np.array([1.0, 4, 16]), 0.5).tolist() == [1, 0.5, 0.25]

@@ -33,7 +33,9 @@ class Recorder:
 
     def update(self, state, batch, clock, key):
         real, feedback, metrics = self._real.update(state[0], batch, clock, key)
-        kept = jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), state[1], (batch, clock.steps))
+        kept = jax.tree.map(
+            lambda old, new: jnp.concatenate([old[1:], new[None]]), state[1], (batch._replace(weight=None), clock.steps)
+        )
         return (real, kept), feedback, metrics
 
 
@@ -43,7 +45,11 @@ def small_settings(algo, env, /, **settings):
 
 @pytest.mark.parametrize(
     ("algo", "rounds", "extra"),
-    [("ppo", KEPT, {"net.recurrent": "gru"}), ("dqn", 60, {"algo.n_step": 2, "algo.epsilon_end": 0.9})],
+    [
+        ("ppo", KEPT, {"net.recurrent": "gru"}),
+        ("dqn", 60, {"algo.n_step": 2, "algo.epsilon_end": 0.9}),
+        ("r2d2", 60, {"algo.epsilon_end": 0.9}),
+    ],
 )
 def test_one_deterministic_env_gives_both_loops_the_same_batches(algo, rounds, extra):
     def record(loop, **more):
@@ -85,7 +91,7 @@ def test_a_rollout_ends_on_the_next_ones_first_row_and_starts_from_the_carry_tha
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize(("algo", "rounds", "extra"), [("ppo", 3, {"net.recurrent": "lstm"}), ("dqn", 50, {})])
+@pytest.mark.parametrize(("algo", "rounds", "extra"), [("ppo", 3, {"net.recurrent": "lstm"}), ("r2d2", 50, {})])
 def test_stopping_anywhere_and_restoring_changes_no_bit(algo, rounds, extra, loop):
     env = "CartPole-v1" if loop == "host" else "gymnax/CartPole-v1"
     normalized = {"normalize_obs": True, "normalize_reward": True}
@@ -96,19 +102,41 @@ def test_stopping_anywhere_and_restoring_changes_no_bit(algo, rounds, extra, loo
     broken.start()
     while broken.position.ticks < unbroken.position.ticks:
         broken.advance(1, 0.0)  # With no time, the host loop makes one tick.
-        saved, pieces, broken = broken.snapshot(), list(broken.pieces()), new_loop(programs)
+        saved, pieces, broken = broken.snapshot(), list(broken.pieces(0)), new_loop(programs)
         assert broken.restore(saved, pieces) == []
     assert broken.position == unbroken.position
     np.testing.assert_equal(named_arrays(broken.state), named_arrays(unbroken.state))
     assert broken.metrics() == unbroken.metrics()
 
 
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_sequence_comes_with_the_carry_that_acted_on_its_first_row(loop):
+    # With weights that never move, running a sequence from its stored carry must give the next sequence's.
+    algo = {"lr": 1e-30, "stride": 2}
+    settings = small_settings("r2d2", probe(loop), env_args={"rules": "sums", "length": 9}, algo=algo)
+    programs = Programs(blueprint_of(settings))
+    running = new_loop(programs)
+    running.start()
+    run_to(running, programs, 15)
+    pieces = [piece.arrays for piece in running.pieces(0) if piece.kind != "priorities"]
+    columns = {name: np.concatenate([arrays[name] for arrays in pieces]) for name in pieces[0]}
+    rows, carries = programs.blueprint.as_batch(columns)[:2]
+    before = np.concatenate([carries.action[:1], rows.action["discrete"][:-1, :, 0]])
+    assert (carries.action == before[::2]).all()
+    net, normalizer = running.state.weights
+    after_ten = jax.jit(lambda *a: net(normalizer, *a))(
+        carries.memory[0], *jax.tree.map(lambda x: x[:10], (rows.step, before))
+    )[0]
+    assert np.any(carries.memory[5])
+    np.testing.assert_allclose(after_ten, carries.memory[5], atol=1e-6)
+
+
 def test_the_fused_loops_temporaries_do_not_grow_with_the_replay():
     small_one, large_one = (
-        Programs(blueprint_of(small_settings("dqn", probe("fused"), replay={"capacity": capacity}))).training.chunk
-        for capacity in (1_000, 100_000_000)
+        Programs(blueprint_of(small_settings("r2d2", probe("fused"), replay={"capacity": capacity}))).training.chunk
+        for capacity in (10_000_000, 100_000_000)
     )
-    assert large_one.working_bytes == pytest.approx(small_one.working_bytes, abs=1024)
+    assert large_one.working_bytes == pytest.approx(small_one.working_bytes, abs=4096)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from snugrl.runs.files import read_rows
+from snugrl.files import read_rows
 from tests.helpers import alive, cli, finish, hashes, odd, small, start, trainer_of, wait_for, without_time, words
 
 PPO = words(small("ppo"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import snugrl
-from snugrl.runs.files import read_rows
+from snugrl.files import read_rows
 from snugrl.trainer import seed_run
 from tests.helpers import HERE, contents, hashes, odd, probe, train_here, without_time
 
@@ -119,7 +119,7 @@ def test_config_yaml_repeats_a_run_and_eval_repeats_its_score():
 
 def test_a_damaged_checkpoint_is_passed_over_kept_and_reported():
     run = train_here("dqn", "CartPole-v1", steps=300, checkpoint_every=100, out="run")
-    max(Path("run").glob("checkpoints/seed-0/step-*/store-*")).write_bytes(b"rot")
+    max(Path("run").glob("checkpoints/seed-0/store/rows-*")).write_bytes(b"rot")
     assert kinds(snugrl.resume("run", out="branch")) == ["damaged_checkpoint"]
     again = snugrl.resume("run")
     assert (hashes(again.summary), kinds(again)) == (hashes(run.summary), ["damaged_checkpoint"])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
+from snugrl.config.algorithms import OffPolicySettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 
@@ -25,13 +26,21 @@ class Replay(NamedTuple):
     updates_per_row: float
     ticks: int | None = None
     """Ticks between bursts of updates; by default as few as can be."""
+    stride: int = 1
+    """Windows start every this many rows. A carry that is not empty is stored there."""
+
+    @classmethod
+    def of(cls, s: OffPolicySettings) -> Replay:
+        return cls(s.window, s.batch_size, s.learning_starts, s.updates_per_step, s.rollout_steps, s.window_stride)
 
 
 class Batch(NamedTuple):
     rows: Row
     """Leaves lead with [time, batch]."""
     carry: Any = ()
-    """The carry before a rollout's first row."""
+    """The carry before each window's first row, as it was when the policy acted."""
+    weight: Float[Array, " batch"] | None = None
+    """For each window's loss, if they were drawn by priority."""
 
 
 class Clock(NamedTuple):
@@ -64,8 +73,13 @@ class Algorithm(Protocol):
     ) -> tuple[Any, Arrays, Arrays]:
         """The next carry, the action, and extras to store beside it. Forgets its carry where `step.first`."""
 
+    def update(self, state: Any, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[Any, Any, Arrays]:
+        """The next state, the size of each replayed window's error (None for a rollout), and scalar metrics."""
+
+
+@runtime_checkable
+class DiscreteAlgorithm(Algorithm, Protocol):
+    """One that takes discrete actions."""
+
     def probabilities(self, weights: Any, carry: Any, step: Step) -> Float[Array, "batch mask"]:
         """The chance of each discrete option when a trained policy samples."""
-
-    def update(self, state: Any, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[Any, Any, Arrays]:
-        """The next state, feedback for the store (None if it has none), and scalar metrics."""

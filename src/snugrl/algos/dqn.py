@@ -1,37 +1,57 @@
-"""DQN (Mnih et al. 2015), with double targets (van Hasselt et al. 2016), a dueling head and n-step returns."""
+"""DQN (Mnih et al. 2015), whose options together make Rainbow (Hessel et al. 2018).
+
+They are double targets (van Hasselt et al. 2016), a dueling head, n-step returns, distributions over returns
+(Bellemare et al. 2017) and noisy layers. Priorities belong to the replay.
+"""
 
 from __future__ import annotations
 
-import math
-from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from snugrl.algos import q_learning as q
 from snugrl.algos.algorithm import Batch, Clock, Replay
-from snugrl.algos.learning import Optimizer, linear, outcomes_of
-from snugrl.algos.returns import masked_mean, n_step_return, starts_transition
-from snugrl.config.settings import DqnSettings, NetSettings
-from snugrl.envs.spaces import describe
+from snugrl.algos.learning import Optimizer
+from snugrl.algos.transitions import describe_transitions, transitions_of
+from snugrl.config.algorithms import DqnSettings
+from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
-from snugrl.errors import InputError
-from snugrl.nets.heads import ActionValueHead
+from snugrl.nets.heads import ActionValueHead, Support
+from snugrl.nets.layers import Dense, Noise
 from snugrl.nets.normalizer import Normalizer
 from snugrl.nets.torso import Torso
 
-_MOST_COMBINATIONS = 65_536
+_NOISE_SAMPLES = 256
 
 
 class QNetwork(NamedTuple):
     torso: Torso
     head: ActionValueHead
+    noise: tuple[Noise, ...] = ()
 
     def __call__(self, normalizer: Normalizer, obs: Arrays) -> Float[Array, "*batch actions"]:
-        return self.head(self.torso.embed(normalizer.observe(obs)))
+        return self.head.values(self.outputs(normalizer, obs))
+
+    def outputs(self, normalizer: Normalizer, obs: Arrays) -> Float[Array, "*batch actions atoms"]:
+        return self.head.outputs(self.torso.embed(normalizer.observe(obs)))
+
+    def last_layers(self) -> tuple[Dense, Dense]:
+        return self.torso.layers[-1], self.head.output
+
+    def drawn(self, key: PRNGKeyArray, use: int) -> QNetwork:
+        """The net under one draw of its noise, if it has any. Each `use` of a key is another draw."""
+        if not self.noise:
+            return self
+        parts = enumerate(zip(self.noise, self.last_layers(), strict=True))
+        layers = tuple(noise(layer, jax.random.fold_in(key, 2 * use + index)) for index, (noise, layer) in parts)
+        net: QNetwork = eqx.tree_at(QNetwork.last_layers, self, layers)
+        return net
 
 
 class Weights(NamedTuple):
@@ -46,40 +66,39 @@ class State(NamedTuple):
     target_age: Int[Array, ""]
 
 
-def best_action(values: Float[Array, "batch actions"], allowed: Bool[Array, "batch actions"] | None) -> Array:
-    return jnp.argmax(values if allowed is None else jnp.where(allowed, values, -jnp.inf), -1)
-
-
-def value_of(values: Float[Array, "batch actions"], action: Int[Array, " batch"]) -> Float[Array, " batch"]:
-    # A select and a sum, because the gradient of a gather is a scatter, which is slow on the CPU.
-    return jnp.where(jax.nn.one_hot(action, values.shape[-1], dtype=bool), values, 0.0).sum(-1)
+def project(
+    chances: Float[Array, "batch atoms"], reward: Float[Array, " batch"], discount: Float[Array, " batch"], on: Support
+) -> Float[Array, "batch atoms"]:
+    """The distribution of reward + discount x return, with each moved atom shared between its two neighbours."""
+    low, high, atoms = on
+    moved = jnp.clip(reward[:, None] + discount[:, None] * jnp.linspace(low, high, atoms)[None], low, high)
+    place = (moved - low) * ((atoms - 1) / (high - low))
+    shares = jnp.maximum(1 - jnp.abs(place[:, :, None] - jnp.arange(atoms)[None, None]), 0)
+    return (chances[:, :, None] * shares).sum(1)
 
 
 class Dqn:
     def __init__(self, settings: DqnSettings, net: NetSettings) -> None:
         self._settings, self._net = settings, net
+        self._support = (settings.v_min, settings.v_max, settings.atoms) if settings.atoms > 1 else None
         self._optimizer = Optimizer(settings)
 
     @property
     def data(self) -> Replay:
-        s = self._settings
-        return Replay(s.n_step + 1, s.batch_size, s.learning_starts, s.updates_per_step, s.rollout_steps)
+        return Replay.of(self._settings)
 
     def describe(self) -> str:
-        s = self._settings
-        return f"{s.batch_size:,} transitions a batch, {s.updates_per_step:g} per row after {s.learning_starts:,} rows"
+        return describe_transitions(self._settings)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
-        actions, settings = spec.actions, self._settings
-        if actions.continuous or (len(actions.choices) > 1 and math.prod(actions.choices) > _MOST_COMBINATIONS):
-            raise InputError(
-                f"dqn values every action, and {describe(spec.action_space)} has too many to list "
-                f"(it takes discrete spaces of up to {_MOST_COMBINATIONS:,} combinations). Use ppo."
-            )
+        s = self._settings
+        q.require_listable_actions(spec, s.name)
         torso_key, head_key = jax.random.split(key)
-        head = ActionValueHead(self._net.hidden[-1], actions, head_key, dueling=settings.dueling)
+        head = ActionValueHead(self._net.hidden[-1], spec.actions, head_key, dueling=s.dueling, support=self._support)
         net = QNetwork(Torso(spec, self._net, torso_key), head)
-        normalizer = Normalizer.build(spec, obs=settings.normalize_obs, reward=settings.normalize_reward)
+        if s.noisy:
+            net = net._replace(noise=tuple(map(Noise, net.last_layers())))
+        normalizer = Normalizer.build(spec, obs=s.normalize_obs, reward=s.normalize_reward)
         return State(Weights(net, normalizer), net, self._optimizer.init(net), jnp.zeros((), jnp.int32))
 
     def weights(self, state: State) -> Weights:
@@ -91,46 +110,49 @@ class Dqn:
     def act(
         self, weights: Weights, carry: tuple[()], step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
     ) -> tuple[tuple[()], Arrays, Arrays]:
-        values = weights.net(weights.normalizer, step.obs)
-        if not greedy:
-            s = self._settings
-            epsilon = linear(s.epsilon_start, s.epsilon_end, clock, s, s.exploration_fraction)
-            noise = jax.random.uniform(key, (len(values), values.shape[1] + 1))
-            # The best of random values is a uniform draw among the legal actions.
-            values = jnp.where(noise[:, :1] < epsilon, noise[:, 1:], values)
-        head = weights.net.head
-        return carry, {"discrete": head.choices_of(best_action(values, head.allowed(step.legal)))}, {}
+        net, normalizer = weights
+        if greedy:
+            values = net(normalizer, step.obs)
+        else:
+            # Uses from 2**20 on are hashes of counters that the draw for epsilon does not reach.
+            values = q.exploring(net.drawn(key, 2**20)(normalizer, step.obs), q.epsilon_at(clock, self._settings), key)
+        return carry, {"discrete": net.head.choices_of(q.best_action(values, net.head.allowed(step.legal)))}, {}
 
     def probabilities(self, weights: Weights, carry: tuple[()], step: Step) -> Float[Array, "batch mask"]:
-        head, epsilon = weights.net.head, self._settings.epsilon_end
-        values, allowed = weights.net(weights.normalizer, step.obs), head.allowed(step.legal)
-        uniform = jnp.ones_like(values) if allowed is None else allowed.astype(jnp.float32)
-        best = jax.nn.one_hot(best_action(values, allowed), values.shape[-1])
-        return head.marginals((1 - epsilon) * best + epsilon * uniform / uniform.sum(-1, keepdims=True))
+        """For a noisy net, estimated from a fixed set of draws."""
+        net, normalizer = weights
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, None, Arrays]:
-        settings, step = self._settings, batch.rows.step
-        net, normalizer = state.weights
-        counted = starts_transition(step.last[0])
-        obs = jax.tree.map(lambda x: x[0], step.obs)
-        action = net.head.index_of(batch.rows.action["discrete"][0])
+        def chances(key: PRNGKeyArray) -> Float[Array, "batch actions"]:
+            values = net.drawn(key, 0)(normalizer, step.obs)
+            return q.epsilon_greedy(values, net.head.allowed(step.legal), self._settings.epsilon_end)
 
-        reward, discount, row = jax.vmap(partial(n_step_return, gamma=settings.gamma), 1)(outcomes_of(step, settings))
-        normalizer = normalizer.including_obs(obs, counted).including_returns(reward, counted)
-        later = jax.tree.map(lambda x: x[1] if settings.n_step == 1 else x[row, jnp.arange(len(row))], step)
-        later_values = state.target(normalizer, later.obs)
-        choosing = net(normalizer, later.obs) if settings.double else later_values
-        later_value = value_of(later_values, best_action(choosing, net.head.allowed(later.legal)))
-        target = normalizer.scale(reward) + discount * later_value
+        keys = jax.random.split(jax.random.key(0), _NOISE_SAMPLES if net.noise else 1)
+        return net.head.marginals(jax.lax.map(chances, keys).mean(0))
 
-        def loss(net: QNetwork) -> tuple[Float[Array, ""], Arrays]:
-            value = value_of(net(normalizer, obs), action)
-            error = masked_mean(optax.huber_loss(value, target), counted)
-            return error, {"loss": error, "value": masked_mean(value, counted)}
+    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
+        settings, support = self._settings, self._support
+        net, head = state.weights.net, state.weights.net.head
+        seen, normalizer = transitions_of(batch, state.weights.normalizer, settings)
+        action = head.index_of(seen.action["discrete"])
 
-        gradients, metrics = jax.grad(loss, has_aux=True)(net)
+        later = state.target.drawn(key, 0).outputs(normalizer, seen.later.obs)
+        choosing = net.drawn(key, 1)(normalizer, seen.later.obs) if settings.double else head.values(later)
+        later = q.of_action(later, q.best_action(choosing, head.allowed(seen.later.legal)))
+        if support:
+            target = project(jax.nn.softmax(later), seen.reward, seen.discount, support)
+        else:
+            target = seen.reward + seen.discount * later[:, 0]
+
+        def loss(net: QNetwork) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
+            output = q.of_action(net.drawn(key, 2).outputs(normalizer, seen.obs), action)
+            value = head.values(output[:, None])[:, 0]
+            if support:
+                error = losses = optax.losses.kl_divergence(jax.nn.log_softmax(output), target)
+            else:
+                error, losses = value - target, optax.huber_loss(value, target)
+            return seen.loss(losses), (error, {"loss": seen.loss(losses), "value": seen.mean(value)})
+
+        gradients, (error, metrics) = jax.grad(loss, has_aux=True)(net)
         net, optimizer = self._optimizer.step(net, state.optimizer, gradients, clock)
-        due = state.target_age + 1 >= settings.target_every
-        target_net = jax.tree.map(partial(jnp.where, due), net, state.target)
-        age = jnp.where(due, 0, state.target_age + 1)
-        return State(Weights(net, normalizer), target_net, optimizer, age), None, metrics
+        target_net, age = q.aged_target(net, state.target, state.target_age, settings.target_every)
+        return State(Weights(net, normalizer), target_net, optimizer, age), seen.feedback(error), metrics

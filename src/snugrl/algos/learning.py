@@ -11,8 +11,10 @@ from jaxtyping import Array, Float
 
 from snugrl.algos.algorithm import Clock
 from snugrl.algos.returns import Outcomes
-from snugrl.config.settings import AlgoSettings
+from snugrl.config.algorithms import AlgoSettings
 from snugrl.envs.step import Step
+
+_MOST_FLATTENED = 50_000
 
 
 def outcomes_of(step: Step, settings: AlgoSettings) -> Outcomes:
@@ -39,14 +41,18 @@ class Optimizer:
             scale = optax.scale_by_adam(eps=1e-5)
         else:
             scale = optax.scale_by_rms(decay=0.99, eps=1e-5, eps_in_sqrt=False)
-        # One long vector is a few kernels and buffers, where a tree is a few for every leaf.
-        self._transform = optax.flatten(optax.chain(clip, scale))
+        self._by_leaf = optax.chain(clip, scale)
+
+    def _transform(self, parameters: Any) -> Any:
+        # One long vector is a few kernels where a tree is a few for every leaf, but making it copies everything.
+        small = sum(leaf.size for leaf in jax.tree.leaves(parameters)) <= _MOST_FLATTENED
+        return optax.flatten(self._by_leaf) if small else self._by_leaf
 
     def init(self, parameters: Any) -> Any:
-        return self._transform.init(parameters)
+        return self._transform(parameters).init(parameters)
 
     def step(self, parameters: Any, state: Any, gradients: Any, clock: Clock) -> tuple[Any, Any]:
         settings = self._settings
         rate = linear(settings.lr, settings.lr * settings.lr_decay_to, clock, settings)
-        updates, state = self._transform.update(gradients, state)
+        updates, state = self._transform(parameters).update(gradients, state)
         return jax.tree.map(lambda parameter, update: parameter - rate * update, parameters, updates), state

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from snugrl.algos.algorithm import Batch, Clock, Rollout
 from snugrl.algos.learning import Optimizer, outcomes_of
 from snugrl.algos.returns import advantages, masked_mean, rewards_so_far, starts_transition
-from snugrl.config.settings import NetSettings, PolicyGradientSettings
+from snugrl.config.algorithms import PolicyGradientSettings
+from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.nets.actor_critic import ActorCritic, Carry, initial_carry
@@ -53,7 +54,7 @@ class PolicyGradient:
     def __init__(self, settings: PolicyGradientSettings, net: NetSettings, envs: int) -> None:
         self._settings, self._net, self._envs = settings, net, envs
         self._optimizer = Optimizer(settings)
-        self._window, self._windows, self._batch = settings.batching(envs, net)
+        self._window, self._windows, self._batch = settings.batching(envs, recurrent=net.recurrent != "none")
         self._minibatches = math.ceil(self._windows / self._batch)
 
     @property

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from snugrl.api import commands
 from snugrl.config.keys import flatten
 from snugrl.errors import StoppedError
+from snugrl.files import read_rows
 from snugrl.planner.plan import Plan
-from snugrl.runs.files import read_rows
 from snugrl.runs.folder import RunFolder
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from snugrl.config.resolve import changed
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
 from snugrl.errors import FaultError, InputError, RunError, SnugError, StoppedError
+from snugrl.files import append_rows, read_json, write_json
 from snugrl.planner.resources import Resources, grant
 from snugrl.runs.branching import branch_points, copy_past
 from snugrl.runs.code import store_code, stored_code
-from snugrl.runs.files import append_rows, read_json, write_json
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import new_provenance, sitting
 from snugrl.runs.summary import summarize

@@ -60,7 +60,7 @@ def _print(text: str, stream: Any) -> None:
 
 
 def _print_json(data: dict[str, Any]) -> None:
-    from snugrl.runs.files import to_json
+    from snugrl.files import to_json
 
     _print(to_json(data), sys.stdout)
 

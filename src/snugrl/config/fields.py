@@ -45,6 +45,12 @@ def _device(value: str) -> str:
     return value
 
 
+def _whole_strides(layer: tuple[int, int, int]) -> tuple[int, int, int]:
+    if layer[1] % layer[2]:
+        raise ValueError("a kernel must be a multiple of its stride")
+    return layer
+
+
 Name = BeforeValidator(_name)
 """Marks a choice among names: any letter case is read."""
 Listed = BeforeValidator(_as_list)
@@ -57,10 +63,18 @@ AutoCount = Annotated[Annotated[int, Field(ge=1, le=_LARGEST)] | None, _or_word(
 OptionalCount = Annotated[Annotated[int, Field(ge=1, le=_LARGEST)] | None, _or_word("none", parse_count)]
 AutoSize = Annotated[Annotated[int, Field(ge=1)] | None, _or_word("auto", parse_size)]
 AutoBool = Annotated[bool | None, _or_word("auto", _lower)]
+Number = Annotated[float, BeforeValidator(_number)]
+AutoNumber = Annotated[float | None, _or_word("auto", _number)]
+AutoNonNegative = Annotated[Annotated[float, Field(ge=0)] | None, _or_word("auto", _number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 OptionalPositive = Annotated[Annotated[float, Field(gt=0)] | None, _or_word("none", _number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+_Size = Annotated[PositiveCount, Field(lt=2**16)]
+_Layers = Annotated[
+    tuple[Annotated[tuple[_Size, _Size, _Size], AfterValidator(_whole_strides)], ...], Field(min_length=1)
+]
+Convolutions = Annotated[_Layers | None, _or_word("auto", _lower)]
 Device = Annotated[str, AfterValidator(_device), Name]
 Workers = Annotated[Literal[0] | None, _or_word("auto", parse_count)]
 Threads = Annotated[Annotated[int, Field(ge=1, le=4096)] | None, _or_word("auto", parse_count)]

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from snugrl.config.algorithms import ALGORITHMS, OffPolicySettings
 from snugrl.config.fields import Group
 from snugrl.config.keys import flatten, nest, unknown_key
 from snugrl.config.presets import preset
 from snugrl.config.references import Reference
 from snugrl.config.settings import (
-    ALGORITHMS,
-    DqnSettings,
     EnvSettings,
     EvalSettings,
     NetSettings,
@@ -50,9 +49,10 @@ def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
     if "env" not in flat:
         raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")
     tuned = str(flat.get("preset", "auto")).lower() == "auto"
-    recurrent = str(flat.get("net.recurrent")).lower() != "none"
+    on_policy = not issubclass(ALGORITHMS[name], OffPolicySettings)
+    recurrent = on_policy and str(flat.get("net.recurrent")).lower() != "none"
     defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent)
-    if "algo.rollout_steps" in flat:
+    if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     settings = validate(defaults | flat)
     # Fixed now, so that extending the run moves neither.
@@ -80,7 +80,7 @@ def validate(flat: Mapping[str, Any]) -> Settings:
     _check_keys(flat, keys_of(name), name)
     data = nest({**flat, "algo.name": name})
     data["algo"] = _build(ALGORITHMS[name], data["algo"], "algo.")
-    if isinstance(data["algo"], DqnSettings):
+    if isinstance(data["algo"], OffPolicySettings):
         data.setdefault("replay", {})
     return _build(Settings, data)
 
@@ -88,7 +88,7 @@ def validate(flat: Mapping[str, Any]) -> Settings:
 def groups_of(algo: str) -> dict[str, type[Group]]:
     """The groups of settings that an algorithm has, by prefix."""
     groups: dict[str, type[Group]] = {"algo": ALGORITHMS[algo], "net": NetSettings, "eval": EvalSettings}
-    if ALGORITHMS[algo] is DqnSettings:
+    if issubclass(ALGORITHMS[algo], OffPolicySettings):
         groups["replay"] = ReplaySettings
     return groups
 
@@ -121,7 +121,8 @@ def _build(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> Gr
     except ValidationError as error:
         lines: dict[str, str] = {}
         for problem in error.errors():
-            key = prefix + ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+            key = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+            key = key and prefix + key
             lines.setdefault(key, _explain(key, problem["input"], problem["msg"]))
         raise InputError("\n".join(lines.values())) from None
 

@@ -14,13 +14,16 @@ from snugrl.errors import InputError
 # These leave the experiment as it is.
 _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
-    | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes"}
+    | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
 )
 # These would change the shape or meaning of what a checkpoint holds.
 _FIXED_ALGO = frozenset(
     f"algo.{name}"
-    for name in ("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling")
+    for name in (
+        *("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling", "critics"),
+        *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values"),
+    )
 )
 
 
@@ -29,11 +32,12 @@ def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching:
     settings = changed(stored, anchored(changes, Path.cwd()))
     before, after = flatten(stored.as_dict()), flatten(settings.as_dict())
     problems = []
+    fixed = _FIXED_ALGO | ({"algo.sequence_length"} if stored.replay else set())
     for key in changes:
         if before.get(key) == after.get(key):
             continue
         was = f"{key} is {before.get(key)} in this run"
-        if key.startswith("algo.") and key not in _FIXED_ALGO:
+        if key.startswith("algo.") and key not in fixed:
             if not branching:
                 problems.append(f"{was}, and changing it makes another experiment. Branch: --from STEP --out DIR.")
         elif key not in _ON_RESUME:

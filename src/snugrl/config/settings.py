@@ -1,24 +1,23 @@
-"""Every setting of a run, with its type, default and meaning."""
+"""The settings of a run, with their types, defaults and meanings. `algorithms` has those under `algo.`."""
 
 from __future__ import annotations
 
-import math
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 
+from snugrl.config.algorithms import AlgoSettings, OffPolicySettings, PolicyGradientSettings, R2d2Settings
 from snugrl.config.fields import (
     AutoBool,
     AutoCount,
     AutoSize,
+    Convolutions,
     Count,
     Device,
     Group,
     Listed,
     Name,
-    NonNegative,
     OptionalCount,
-    OptionalPositive,
     Positive,
     PositiveCount,
     Share,
@@ -38,108 +37,10 @@ class NetSettings(Group):
     """`none`, `gru` or `lstm`: a cell after the dense layers, as wide as the last."""
     cnn: bool = True
     """Give images convolutions; `false` flattens them."""
+    convolutions: Convolutions = None
+    """Layers as `[[channels,kernel,stride],...]`, each kernel a multiple of its stride. `auto` suits the image."""
     shared: AutoBool = None
-    """One torso for actor and critic. `auto` shares it when there are convolutions."""
-
-
-class AlgoSettings(Group):
-    """What every algorithm has."""
-
-    name: str
-    """The algorithm."""
-    lr: Positive = 3e-4
-    """Learning rate at the start."""
-    lr_decay_to: Share = 1.0
-    """The share of `lr` that is left at `schedule_steps`; the fall is linear."""
-    schedule_steps: AutoCount = None
-    """Steps that schedules run over. `auto` is `steps` at the start, and stays when a run is extended."""
-    optimizer: Annotated[Literal["adam", "rmsprop"], Name] = "adam"
-    """`adam` or `rmsprop`."""
-    max_grad_norm: OptionalPositive = 0.5
-    """Gradients are scaled down to this norm; `none` leaves them."""
-    gamma: Share = 0.99
-    """Discount."""
-    normalize_obs: bool = False
-    """Standardise float observations by running moments, which are stored in the policy."""
-    normalize_reward: bool = False
-    """Divide rewards by a running scale of the returns. Scores stay raw."""
-    clip_reward: OptionalPositive = None
-    """The learner clips rewards to plus or minus this. Scores stay raw."""
-
-
-class Batching(NamedTuple):
-    """How a rollout is cut up: into `windows` of `rows` rows, `batch` of them per gradient update."""
-
-    rows: int
-    windows: int
-    batch: int
-
-
-class PolicyGradientSettings(AlgoSettings):
-    """Settings of `ppo`, `a2c` and `pg`."""
-
-    rollout_steps: PositiveCount = 128
-    """Rows per env between updates."""
-    epochs: PositiveCount = 4
-    """Passes over each rollout."""
-    batch_size: AutoCount = None
-    """Windows per gradient update: transitions, or sequences with a recurrent net. `auto` uses `minibatches`."""
-    minibatches: PositiveCount = 4
-    """Gradient updates per pass, when `batch_size` is `auto`."""
-    sequence_length: AutoCount = None
-    """Rows that gradients flow back through in a recurrent net. `auto` is the whole rollout."""
-    gae_lambda: Share = 0.95
-    """Weight of longer returns in the advantage."""
-    clip: OptionalPositive = 0.2
-    """PPO's bound on the probability ratio; `none` gives the plain policy gradient."""
-    entropy_coef: NonNegative = 0.0
-    """Weight of the entropy bonus."""
-    value_coef: NonNegative = 0.5
-    """Weight of the critic's squared error."""
-    normalize_advantage: bool = True
-    """Standardise advantages in each minibatch."""
-
-    def batching(self, envs: int, net: NetSettings) -> Batching:
-        rows = 1 if net.recurrent == "none" else self.sequence_length or self.rollout_steps
-        windows = envs * self.rollout_steps // rows
-        return Batching(rows, windows, min(self.batch_size or math.ceil(windows / self.minibatches), windows))
-
-
-class DqnSettings(AlgoSettings):
-    """Settings of `dqn`."""
-
-    max_grad_norm: OptionalPositive = 10.0
-    """Gradients are scaled down to this norm; `none` leaves them."""
-    batch_size: PositiveCount = 64
-    """Transitions per gradient update."""
-    learning_starts: Count = 1000
-    """Rows stored before the first update."""
-    updates_per_step: Annotated[Positive, Field(ge=1e-4, le=1e4)] = 0.25
-    """Gradient updates per stored row."""
-    rollout_steps: AutoCount = None
-    """Rows per env between bursts of updates. `auto` is the fewest that give a whole number of updates."""
-    n_step: PositiveCount = 1
-    """Rewards summed before the target bootstraps."""
-    double: bool = True
-    """The online net picks the next action and the target net values it."""
-    dueling: bool = False
-    """Separate outputs for the state's value and the advantages."""
-    target_every: Annotated[PositiveCount, Field(lt=2**31)] = 250
-    """Gradient updates between copies to the target net."""
-    epsilon_start: Share = 1.0
-    """Chance of a random action at the start."""
-    epsilon_end: Share = 0.05
-    """Chance of a random action once exploration is over."""
-    exploration_fraction: Share = 0.1
-    """The share of `schedule_steps` over which that chance falls."""
-
-
-ALGORITHMS: dict[str, type[PolicyGradientSettings] | type[DqnSettings]] = {
-    "ppo": PolicyGradientSettings,
-    "a2c": PolicyGradientSettings,
-    "pg": PolicyGradientSettings,
-    "dqn": DqnSettings,
-}
+    """One torso for a policy gradient's actor and critic. `auto` shares it when there are convolutions."""
 
 
 class ReplaySettings(Group):
@@ -147,8 +48,14 @@ class ReplaySettings(Group):
 
     capacity: PositiveCount = 100_000
     """Rows kept per seed, over all envs."""
-    storage: Annotated[Literal["auto", "device", "memory"], Name] = "auto"
-    """`device` (JAX envs only) or `memory`, the host's. `auto` takes the device where it can."""
+    storage: Annotated[Literal["auto", "device", "memory", "compressed", "disk"], Name] = "auto"
+    """`device` (JAX envs only), or on the host `memory`, `compressed` or `disk`. `auto` is the first that fits."""
+    prioritized: bool = False
+    """Draw windows in proportion to a power of their last error."""
+    alpha: Share = 0.5
+    """That power."""
+    beta: Share = 0.4
+    """The share of the resulting bias that loss weights undo at the start. It rises to 1 at `algo.schedule_steps`."""
 
 
 class EvalSettings(Group):
@@ -184,7 +91,7 @@ class EnvSettings(Group):
 class Settings(EnvSettings):
     """All that defines a run."""
 
-    algo: PolicyGradientSettings | DqnSettings
+    algo: SerializeAsAny[AlgoSettings]
     preset: Annotated[Literal["auto", "none"], Name] = "auto"
     """`auto` applies the settings tuned for this algorithm and env; `none` leaves the plain defaults."""
     steps: PositiveCount = 100_000
@@ -220,15 +127,22 @@ class Settings(EnvSettings):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         algo = self.algo
-        if isinstance(algo, DqnSettings):
-            if self.net.recurrent != "none":
-                raise ValueError("net.recurrent: dqn has no recurrent form. Use ppo, or net.recurrent=none.")
+        recurrent = self.net.recurrent != "none"
+        if isinstance(algo, OffPolicySettings):
+            if isinstance(algo, R2d2Settings) and not recurrent:
+                raise ValueError("net.recurrent: r2d2 needs a memory. Use gru or lstm, or dqn for none.")
+            if recurrent and not isinstance(algo, R2d2Settings):
+                raise ValueError(
+                    f"net.recurrent: {algo.name} has no recurrent form. Use r2d2 or ppo, or net.recurrent=none."
+                )
             if self.replay is not None and self.replay.capacity < self.smallest_capacity:
                 raise ValueError(
-                    f"replay.capacity: {self.replay.capacity:,} rows cannot hold a window of {algo.n_step + 1} rows "
+                    f"replay.capacity: {self.replay.capacity:,} rows cannot hold a window of {algo.window} rows "
                     f"for each of {self.envs} envs. Use at least replay.capacity={self.smallest_capacity}."
                 )
-        elif self.net.recurrent != "none" and algo.rollout_steps % (algo.sequence_length or 1):
+        elif (
+            isinstance(algo, PolicyGradientSettings) and recurrent and algo.rollout_steps % (algo.sequence_length or 1)
+        ):
             raise ValueError(
                 f"algo.sequence_length: {algo.sequence_length} does not divide algo.rollout_steps, "
                 f"{algo.rollout_steps}. Pick one that does, or algo.sequence_length=auto."
@@ -237,8 +151,9 @@ class Settings(EnvSettings):
 
     @property
     def smallest_capacity(self) -> int:
-        """Rows that give every env one whole window."""
-        return self.envs * (self.algo.n_step + 1) if isinstance(self.algo, DqnSettings) else 0
+        """Rows that always give every env one whole window."""
+        algo = self.algo
+        return self.envs * (algo.window + algo.window_stride - 1) if isinstance(algo, OffPolicySettings) else 0
 
     @property
     def seed_list(self) -> range:

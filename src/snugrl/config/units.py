@@ -49,6 +49,13 @@ def format_size(n: int) -> str:
     return f"{amount:.{1 if abs(amount) < 99.95 else 0}f} {units[0]}"
 
 
+def round_down(value: float) -> int:
+    """To two significant digits, and at least 1."""
+    whole = max(1, int(value))
+    unit: int = 10 ** max(0, len(str(whole)) - 2)
+    return whole // unit * unit
+
+
 def _quantity(value: object, units: dict[str, int], problem: str) -> tuple[Fraction, int]:
     """The exact amount that `value` spells, and the worth of its unit."""
     text = str(value).strip().lower() if isinstance(value, str | Real | Decimal) else ""

@@ -36,6 +36,11 @@ class ActionLayout:
     def mask_size(self) -> int:
         return sum(self.choices)
 
+    @property
+    def bounded(self) -> bool:
+        """Whether -1..1 reaches all of every continuous dimension."""
+        return all(_bounded(leaf).all() for leaf in self._scales)
+
     def zeros(self, *lead: int) -> Arrays:
         action = {
             "discrete": np.zeros((*lead, len(self.choices)), np.int32),
@@ -100,11 +105,16 @@ class ActionLayout:
         return flat
 
 
-def _scale(leaf: Leaf) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Middle and radius that take -1..1 to the bounds. Unbounded dimensions start at the legal value nearest 0."""
+def _bounded(leaf: Leaf) -> NDArray[np.bool_]:
     bounded = (leaf.low > -_UNBOUNDED) & (leaf.high < _UNBOUNDED)
     if leaf.dtype.kind != "f":
         bounded &= leaf.high - leaf.low < 2**24  # Integer Boxes write their dtype's range for "unbounded".
+    return bounded
+
+
+def _scale(leaf: Leaf) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Middle and radius that take -1..1 to the bounds. Unbounded dimensions start at the legal value nearest 0."""
+    bounded = _bounded(leaf)
     low, high = np.where(bounded, leaf.low, -1.0), np.where(bounded, leaf.high, 1.0)
     return np.where(bounded, (low + high) / 2, np.clip(0.0, leaf.low, leaf.high)), (high - low) / 2
 

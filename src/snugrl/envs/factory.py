@@ -68,6 +68,10 @@ def _gymnasium(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
 
     if name.upper().startswith("ALE/"):
         gymnasium.register_envs(_require("ale_py", "atari", name))
+        if game := _same_name(name, gymnasium.registry):
+            from snugrl.envs.atari import Atari
+
+            return Atari(game, arguments)
     registered = load_object(OBJECT_PREFIX + REGISTRATION, code) if REGISTRATION in code.objects else None
     known = _same_name(name, gymnasium.registry) or name
     entry = str(getattr(gymnasium.registry.get(known), "entry_point", ""))

@@ -16,6 +16,7 @@ import psutil
 from snugrl.machine.kernel_files import read_fields, read_text
 
 _PROC = Path("/proc")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _GLIBC_KEEPS = -1, -3, 16 * 2**20
 
 
 def pss(pid: int) -> int:
@@ -58,6 +59,17 @@ def release_freed_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def reuse_freed_blocks(size: int) -> None:
+    """Has glibc keep freed blocks of up to this size for the next call.
+
+    It hands back any above 32 MiB at once, so each update would fault its temporaries in again: a quarter of its time.
+    """
+    if size > _GLIBC_KEEPS and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        size = min(size, 2**29)
+        mallopt(_MMAP_THRESHOLD, size + 2**20)
+        mallopt(_TRIM_THRESHOLD, 2 * size)
 
 
 def biggest_programs(count: int, exclude: Collection[int]) -> list[tuple[str, int, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from snugrl.config.settings import NetSettings
 from snugrl.envs.spaces import Leaf
 from snugrl.envs.spec import ImageLayout, Spec, image_layout
+from snugrl.errors import InputError
 from snugrl.nets.layers import Conv, Dense
 
 # (channels, kernel, stride), by the smallest side that each stack suits: Mnih et al. 2015, then down to MinAtar's.
@@ -69,14 +72,19 @@ class ImageEncoder(eqx.Module):
     scale: tuple[float, float] | None = eqx.field(static=True)
     features: int = eqx.field(static=True)
 
-    def __init__(self, leaf: Leaf, layout: ImageLayout, key: PRNGKeyArray, *, alone: bool) -> None:
+    def __init__(self, leaf: Leaf, layout: ImageLayout, net: NetSettings, key: PRNGKeyArray, *, alone: bool) -> None:
         self.shape, self.axes, self.scale = leaf.shape, layout.axes, fixed_range(leaf)
         sides = [leaf.shape[axis] for axis in layout.axes]
         channels = leaf.size // math.prod(sides)
-        stack = next(stack for side, stack in _CONVOLUTIONS.items() if min(sides) >= side)
+        stack = net.convolutions or next(stack for side, stack in _CONVOLUTIONS.items() if min(sides) >= side)
         last_key, *keys = jax.random.split(key, len(stack) + 1)
         self.convolutions = []
         for (outputs, kernel, stride), layer_key in zip(stack, keys, strict=True):
+            if kernel > min(sides):
+                raise InputError(
+                    f"net.convolutions: a kernel of {kernel} meets an image that is {sides[0]} x {sides[1]} by then. "
+                    "Use smaller kernels or strides, or net.convolutions=auto."
+                )
             self.convolutions.append(Conv(channels, outputs, kernel, stride, layer_key))
             channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
         # Thousands of image features would drown a short vector beside them.
@@ -85,9 +93,15 @@ class ImageEncoder(eqx.Module):
 
     def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
         lead = x.shape[: x.ndim - len(self.shape)]
-        x = jnp.moveaxis(x.reshape(-1, *self.shape), [axis + 1 for axis in self.axes], [1, 2])
-        x = _scaled(x.reshape(*x.shape[:3], -1), self.scale)
-        for convolution in self.convolutions:
+        x, scaled, (first, *others) = x.reshape(-1, *self.shape), partial(_scaled, scale=self.scale), self.convolutions
+        planes = x.dtype == jnp.uint8 and self.axes[1] == len(self.shape) - 1
+        if planes and first.stride == 4 and jax.default_backend() == "cpu":
+            x = first.on_planes(x.reshape(len(x), -1, *self.shape[-2:]), scaled)
+        else:
+            x = jnp.moveaxis(x, [axis + 1 for axis in self.axes], [1, 2])
+            x = first(scaled(x.reshape(*x.shape[:3], -1)))
+        x = jax.nn.relu(x)
+        for convolution in others:
             x = jax.nn.relu(convolution(x))
         x = x.reshape(*lead, -1)
         return x if self.projection is None else jax.nn.relu(self.projection(x))
@@ -96,11 +110,11 @@ class ImageEncoder(eqx.Module):
 Encoder = VectorEncoder | CategoryEncoder | ImageEncoder
 
 
-def build_encoders(spec: Spec, key: PRNGKeyArray, *, cnn: bool) -> dict[str, Encoder]:
+def build_encoders(spec: Spec, net: NetSettings, key: PRNGKeyArray) -> dict[str, Encoder]:
     encoders: dict[str, Encoder] = {}
     for index, (name, leaf) in enumerate(sorted(spec.obs.items())):
-        if cnn and (layout := image_layout(leaf)):
-            encoders[name] = ImageEncoder(leaf, layout, jax.random.fold_in(key, index), alone=len(spec.obs) == 1)
+        if net.cnn and (layout := image_layout(leaf)):
+            encoders[name] = ImageEncoder(leaf, layout, net, jax.random.fold_in(key, index), alone=len(spec.obs) == 1)
         elif leaf.kind in ("Discrete", "MultiDiscrete"):
             encoders[name] = CategoryEncoder(leaf)
         else:

@@ -16,6 +16,7 @@ from snugrl.envs.actions import ActionLayout
 from snugrl.envs.step import Arrays
 from snugrl.nets.layers import Dense
 
+Support = tuple[float, float, int]
 ILLEGAL = -1e30
 """Its exponential is exactly 0 and, unlike minus infinity, it keeps products and gradients finite."""
 
@@ -100,19 +101,32 @@ class PolicyHead(eqx.Module):
 
 
 class ActionValueHead(eqx.Module):
-    """A value for every combination of the discrete choices. Dueling is Wang et al. 2016."""
+    """A value for every combination of the discrete choices. Dueling is Wang et al. 2016.
+
+    With a `support` of (lowest, highest, atoms), each value is the mean of a distribution over those points.
+    """
 
     output: Dense
     layout: ActionLayout = eqx.field(static=True)
     dueling: bool = eqx.field(static=True)
+    support: Support | None = eqx.field(static=True)
 
-    def __init__(self, width: int, layout: ActionLayout, key: PRNGKeyArray, *, dueling: bool) -> None:
-        self.output = Dense(width, math.prod(layout.choices) + dueling, key, 0.5)
-        self.layout, self.dueling = layout, dueling
+    def __init__(
+        self, width: int, layout: ActionLayout, key: PRNGKeyArray, *, dueling: bool, support: Support | None = None
+    ) -> None:
+        self.output = Dense(width, (math.prod(layout.choices) + dueling) * (support[2] if support else 1), key, 0.5)
+        self.layout, self.dueling, self.support = layout, dueling, support
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch actions"]:
-        y = self.output(x)
-        return y[..., -1:] + y[..., :-1] - y[..., :-1].mean(-1, keepdims=True) if self.dueling else y
+        return self.values(self.outputs(x))
+
+    def outputs(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch actions atoms"]:
+        """The logits of each distribution, or each value as its one atom."""
+        y = self.output(x).reshape(*x.shape[:-1], math.prod(self.layout.choices) + self.dueling, -1)
+        return y[..., -1:, :] + y[..., :-1, :] - y[..., :-1, :].mean(-2, keepdims=True) if self.dueling else y
+
+    def values(self, outputs: Float[Array, "*batch actions atoms"]) -> Float[Array, "*batch actions"]:
+        return outputs[..., 0] if self.support is None else jax.nn.softmax(outputs) @ jnp.linspace(*self.support)
 
     def allowed(self, legal: Bool[Array, "*batch mask"] | None) -> Bool[Array, "*batch actions"] | None:
         """The combinations whose every choice is legal."""

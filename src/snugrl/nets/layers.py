@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import reduce
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 HIDDEN_GAIN = math.sqrt(2)
 
@@ -31,6 +33,25 @@ class Dense(eqx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
 
+class Noise(eqx.Module):
+    """Learned scales for factorised Gaussian noise on a dense layer (Fortunato et al. 2018)."""
+
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __init__(self, layer: Dense) -> None:
+        scale = 0.5 / math.sqrt(len(layer.weight))
+        self.weight, self.bias = jnp.full_like(layer.weight, scale), jnp.full_like(layer.bias, scale)
+
+    def __call__(self, layer: Dense, key: PRNGKeyArray) -> Dense:
+        """The layer with one draw of the noise added."""
+        normal = jax.random.normal(key, (sum(self.weight.shape),))
+        inputs, outputs = jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [len(self.weight)])
+        noisy = layer.weight + self.weight * jnp.outer(inputs, outputs), layer.bias + self.bias * outputs
+        drawn: Dense = eqx.tree_at(lambda dense: (dense.weight, dense.bias), layer, noisy)
+        return drawn
+
+
 class Conv(eqx.Module):
     """A convolution without padding, whose kernel is a multiple of its stride."""
 
@@ -49,20 +70,61 @@ class Conv(eqx.Module):
         y = self.as_matmul(x) if jax.default_backend() == "cpu" else self.native(x)
         return y + self.bias[None, None, None]
 
+    def on_planes(
+        self, planes: UInt8[Array, "batch inputs height width"], scaled: Callable[[Array], Array]
+    ) -> Float[Array, "batch rows columns outputs"]:
+        """The same as a call on the `scaled` planes with their channels last, for a stride of 4.
+
+        Space-to-depth then moves four pixels as one word, which on a CPU is six times as fast.
+        """
+        (kernel, _, inputs, outputs), (batch, _, height, width) = self.weight.shape, planes.shape
+        span, down, across = kernel // 4, height // 4, width // 4
+        pixels = planes[..., : 4 * down, : 4 * across].reshape(batch, inputs, down, 4, across, 4)
+        words = jax.lax.bitcast_convert_type(pixels, jnp.uint32).transpose(0, 2, 4, 1, 3).reshape(-1, 4 * inputs)
+        x = scaled(jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(batch, down, across, -1))
+        weight = self.weight.reshape(span, 4, span, 4, inputs, outputs).transpose(0, 2, 4, 1, 3, 5)
+        return _convolve(x, weight.reshape(span, span, -1, outputs)) + self.bias[None, None, None]
+
     def native(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=layout)
 
     def as_matmul(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
-        """Space-to-depth makes the stride 1; the patches are then a few shifted slices."""
+        """Space-to-depth makes the stride 1."""
         kernel, _, inputs, outputs = self.weight.shape
         batch, height, width, _ = x.shape
         stride, span = self.stride, kernel // self.stride
         down, across = height // stride, width // stride
         x = x[:, : down * stride, : across * stride].reshape(batch, down, stride, across, stride, inputs)
         x = x.transpose(0, 1, 3, 2, 4, 5).reshape(batch, down, across, -1)
-        rows, columns = down - span + 1, across - span + 1
-        patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)], -1)
         weight = self.weight.reshape(span, stride, span, stride, inputs, outputs).transpose(0, 2, 1, 3, 4, 5)
-        y = patches.reshape(batch * rows * columns, -1) @ weight.reshape(-1, outputs)
-        return y.reshape(batch, rows, columns, outputs)
+        return _convolve(x, weight.reshape(span, span, -1, outputs))
+
+
+@jax.custom_vjp
+def _convolve(x: Array, weight: Array) -> Array:
+    """With a stride of 1: one matmul for every place of the kernel, then a sum of shifted slices.
+
+    Copying the input into patches instead moves several times as many bytes, which is what a CPU waits for.
+    """
+    span, _, inputs, outputs = weight.shape
+    rows, columns = x.shape[1] - span + 1, x.shape[2] - span + 1
+    y = x.reshape(-1, inputs) @ weight.transpose(2, 0, 1, 3).reshape(inputs, -1)
+    y = y.reshape(*x.shape[:3], span, span, outputs)
+    return reduce(jnp.add, (y[:, i : i + rows, j : j + columns, i, j] for i in range(span) for j in range(span)))
+
+
+def _convolve_backwards(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """Lays the shifted gradients side by side. Left to itself, JAX pads each to the full width and adds them up."""
+    x, weight = kept
+    (span, _, inputs, outputs), (_, height, width, _) = weight.shape, x.shape
+    padded = jnp.pad(gradient, ((0, 0), (span - 1, span - 1), (span - 1, span - 1), (0, 0)))
+    shifts = range(span - 1, -1, -1)
+    spread = jnp.concatenate([padded[:, i : i + height, j : j + width] for i in shifts for j in shifts], -1)
+    spread = spread.reshape(-1, span * span * outputs)
+    for_x = spread @ weight.swapaxes(2, 3).reshape(-1, inputs)
+    for_weight = (x.reshape(-1, inputs).T @ spread).reshape(inputs, span, span, outputs)
+    return for_x.reshape(x.shape), for_weight.transpose(1, 2, 0, 3)
+
+
+_convolve.defvjp(lambda x, weight: (_convolve(x, weight), (x, weight)), _convolve_backwards)

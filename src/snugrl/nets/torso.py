@@ -26,18 +26,19 @@ class Torso(eqx.Module):
     cell: Gru | Lstm | None
     activation: str = eqx.field(static=True)
 
-    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray) -> None:
+    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray, beside: int = 0) -> None:
+        """`beside` is the number of inputs that join the encoded observation."""
         encoder_key, cell_key, *keys = jax.random.split(key, len(net.hidden) + 2)
-        self.encoders = build_encoders(spec, encoder_key, cnn=net.cnn)
-        inputs = (sum(encoder.features for encoder in self.encoders.values()), *net.hidden[:-1])
+        self.encoders = build_encoders(spec, net, encoder_key)
+        inputs = (sum(encoder.features for encoder in self.encoders.values()) + beside, *net.hidden[:-1])
         self.layers = [Dense(*layer) for layer in zip(inputs, net.hidden, keys, strict=True)]
         cell = {"none": None, "gru": Gru, "lstm": Lstm}[net.recurrent]
         self.cell = cell and cell(net.hidden[-1], cell_key)
         self.activation = net.activation
 
-    def embed(self, obs: Arrays) -> Float[Array, "*batch width"]:
+    def embed(self, obs: Arrays, *beside: Float[Array, "*batch _"]) -> Float[Array, "*batch width"]:
         """All that needs no memory, for any batch of observations at once."""
-        x = jnp.concatenate([self.encoders[name](obs[name]) for name in sorted(self.encoders)], -1)
+        x = jnp.concatenate([*(self.encoders[name](obs[name]) for name in sorted(self.encoders)), *beside], -1)
         for layer in self.layers:
             x = jnp.tanh(layer(x)) if self.activation == "tanh" else jax.nn.relu(layer(x))
         return x

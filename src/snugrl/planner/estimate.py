@@ -10,8 +10,10 @@ from snugrl.config.units import format_size
 from snugrl.planner.plan import Item
 from snugrl.planner.probe import Probe
 from snugrl.planner.resources import PARENT_SHARE, Resources
+from snugrl.planner.storage import replay_detail
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.jax_pool import batch_shapes
+from snugrl.replay.forms import Footprint
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.evaluation import evaluation_envs
 
@@ -35,6 +37,8 @@ class Measured(NamedTuple):
 class Estimate(NamedTuple):
     items: list[Item]
     disk_bytes: int
+    stored: Footprint | None = None
+    """The form of a replay on the host."""
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -49,7 +53,9 @@ def extra_eval_envs(settings: Settings, probe: Probe) -> int:
     return evaluation_envs(settings, jax_env=False) if separate else 0
 
 
-def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured: Measured) -> Estimate:
+def estimate(
+    blueprint: Blueprint, probe: Probe, resources: Resources, measured: Measured, stored: Footprint | None
+) -> Estimate:
     settings, layout = blueprint.settings, blueprint.layout
     device: Literal["host", "gpu"] = "gpu" if resources.gpu else "host"
     items: list[Item] = []
@@ -64,8 +70,13 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
 
     learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
     add("learner", device, learner, "weights and optimiser state")
-    rows = f"{layout.ticks * layout.envs:,} rows x {layout.row_bytes:,} B"
-    add("replay" if settings.replay else "rollout", device if blueprint.fused else "host", layout.total_bytes, rows)
+    size = stored.memory if stored else layout.total_bytes
+    add(
+        "replay" if settings.replay else "rollout",
+        device if blueprint.fused else "host",
+        size,
+        replay_detail(layout, stored),
+    )
 
     if probe.jax_env:
         env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
@@ -88,7 +99,7 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
         add("batch", "host", tree_bytes(blueprint.batch) if settings.replay else 0, "windows gathered from the replay")
     add("temporaries", device, temporaries, "of one update, from the compiler")
     add("evaluation", device, measured.evaluation, "")
-    piece = layout.piece_ticks * layout.envs * layout.row_bytes
+    piece = stored.piece_bytes if stored else layout.piece_ticks * layout.envs * layout.row_bytes
     add("checkpoint", "host", learner + 2 * env_state + 3 * piece, "buffers for saving and resuming")
 
     on_host = Estimate(items, 0).total("host")
@@ -98,7 +109,23 @@ def estimate(blueprint: Blueprint, probe: Probe, resources: Resources, measured:
     add("compiling", "host", excess, "how far compiling peaks above training")
 
     policy = tree_bytes(blueprint.weights)
-    checkpoint = learner + policy + env_state + (layout.total_bytes if settings.replay or not blueprint.fused else 0)
+    checkpoint = learner + policy + env_state + layout.tree_bytes
+    if not settings.replay and not blueprint.fused:
+        checkpoint += layout.total_bytes
     # A new checkpoint is written before the oldest is deleted.
-    disk = settings.seeds * (settings.checkpoint_keep * checkpoint + policy + _LOG_BYTES) + checkpoint
-    return Estimate(items, disk)
+    keep, row_bytes = settings.checkpoint_keep, stored.saved_row_bytes if stored else layout.row_bytes
+    kept, writing = (
+        checkpoint * count + round(_saved_rows(blueprint, count) * row_bytes) for count in (keep, keep + 1)
+    )
+    disk = (settings.seeds - 1) * kept + writing + settings.seeds * (policy + _LOG_BYTES)
+    return Estimate(items, disk + (stored.spill if stored else 0), stored)
+
+
+def _saved_rows(blueprint: Blueprint, checkpoints: int) -> int:
+    """The most rows of replay that this many consecutive checkpoints hold between them."""
+    settings, capacity = blueprint.settings, blueprint.layout.rows
+    if not settings.replay:
+        return 0
+    # Episodes of one step have two rows a step. Checkpoints by the clock may lie any number of steps apart.
+    apart = 2 * (settings.checkpoint_every or capacity) + blueprint.cadence.ticks * settings.envs
+    return min(capacity + (checkpoints - 1) * min(apart, capacity), max(capacity, 2 * settings.steps))

@@ -99,6 +99,7 @@ class Plan(BaseModel):
         width = max(map(len, rows))
         lines = [self.title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
         lines += [f"  {line}" for line in item_lines(memory.items)]
+        lines += [f"{each.key}={each.value}: {each.why}." for each in self.adjustments]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 

@@ -1,10 +1,15 @@
-"""A short run of the real env, for its Spec and what a copy costs. Never more copies are alive than `envs`."""
+"""A short run of the real env, for its Spec, what a copy costs and how its observations store.
+
+Never more copies are alive than `envs`.
+"""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -16,10 +21,15 @@ from snugrl.config.settings import EnvSettings
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.spec import Spec
+from snugrl.envs.step import step_columns
 from snugrl.heartbeat import Heartbeat
 from snugrl.machine.usage import release_freed_memory, tree_rss
 from snugrl.pools.env_calls import closing_env, env_call, open_envs
 from snugrl.pools.inline import InlinePool
+from snugrl.pools.pool import Pool
+from snugrl.replay import forms
+from snugrl.replay.layout import allocate, columns_of
+from snugrl.replay.stacks import DEEPEST, Stack
 from snugrl.seeding import reset_seed
 
 if TYPE_CHECKING:
@@ -30,6 +40,9 @@ _SECONDS = 0.5
 _MOST_COPIES = 16
 _CLEAR_SIGNAL = 16 * 2**20
 _SLOW_BUILD = 5.0
+_SURVEY_TICKS = 512
+_SURVEY_BYTES = 16 * 2**20
+_SURVEY_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -39,25 +52,62 @@ class Probe:
     copy_bytes: int = 0
     """The memory of one copy of a host env, with any processes that it starts."""
     old_api: bool = False
+    survey: Callable[[], forms.Survey] = forms.Survey
+    """For a JAX env it compiles, so ask only when the replay may live on the host."""
 
 
-def probe_env(settings: EnvSettings, code: UserCode, copies: int, beat: Heartbeat) -> Probe:
+def probe_env(
+    settings: EnvSettings,
+    code: UserCode,
+    copies: int,
+    beat: Heartbeat,
+    *,
+    survey: bool = False,
+    stacks: Mapping[str, Stack] | None = None,
+) -> Probe:
+    """A run that has stored frames already gives the `stacks` that it found."""
     before, began = _memory(), perf_counter()
     with env_call(beat, heartbeat.BUILD, 0):
         env = build_env(settings, code, 0)
     if not isinstance(env, HostEnv):
-        return Probe(env.spec, env)
+        return Probe(env.spec, env, survey=cache(partial(_survey_jax, env, stacks)))
     with closing_env(env, beat, 0):
         with env_call(beat, heartbeat.RESET, 0):
             _, info = env.reset(reset_seed(0, "probe", 0, 0))
         spec = env.spec(info)
         _play(env, spec, beat)
         copy_bytes, old_api = tree_rss(os.getpid()) - before, env.old_api
+        slow = perf_counter() - began > _SLOW_BUILD
+        found = _survey(InlinePool([env], spec, beat), spec, stacks) if survey else forms.Survey()
     del env
     # That figure includes the env's imports, which are paid once. Measure again unless building is slow.
-    if perf_counter() - began < _SLOW_BUILD or copies > 1:
+    if not slow or copies > 1:
         copy_bytes = _copy_bytes(settings, code, spec, min(copies, _MOST_COPIES), beat)
-    return Probe(spec, None, max(copy_bytes, 0), old_api)
+    return Probe(spec, None, max(copy_bytes, 0), old_api, lambda: found)
+
+
+def _survey_jax(env: JaxEnv, stacks: Mapping[str, Stack] | None) -> forms.Survey:
+    from snugrl.pools.jax_pool import JaxPool
+
+    return _survey(JaxPool(env, 1), env.spec, stacks)
+
+
+def _survey(pool: Pool, spec: Spec, stacks: Mapping[str, Stack] | None) -> forms.Survey:
+    shown = step_columns(pool.current)
+    large = {name: column for name, column in columns_of(shown, 1).items() if column.nbytes >= forms.WORTH_CHUNKS}
+    if not large:
+        return forms.Survey()
+    ticks = min(_SURVEY_TICKS, max(DEEPEST, _SURVEY_BYTES // sum(column.nbytes for column in large.values())))
+    sample = allocate(columns_of({name: shown[name] for name in (*large, "first")}), np.zeros, ticks)
+    pool.start(0, "probe")
+    rng, deadline = np.random.default_rng(0), perf_counter() + _SURVEY_SECONDS
+    for tick in range(ticks):
+        for name, column in sample.items():
+            column[tick] = shown[name]
+        if tick >= 7 and perf_counter() > deadline:
+            break
+        pool.advance(spec.actions.random(rng, 1, pool.current.legal))
+    return forms.survey(large, {name: column[: tick + 1] for name, column in sample.items()}, stacks)
 
 
 def _copy_bytes(settings: EnvSettings, code: UserCode, spec: Spec, most: int, beat: Heartbeat) -> int:

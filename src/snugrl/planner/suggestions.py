@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from snugrl.config.algorithms import OffPolicySettings, PolicyGradientSettings
 from snugrl.config.resolve import changed
-from snugrl.config.settings import PolicyGradientSettings, Settings
+from snugrl.config.settings import Settings
+from snugrl.config.units import round_down
 from snugrl.planner.estimate import Estimate
 
 _TRIES = 24
@@ -44,6 +46,10 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
     names = ("replay", "rollout", "learner") if on_disk else ("replay", "rollout", "learner", "envs", "temporaries")
     items = [item for item in estimate.items if on_disk or item.where == missing.where]
     sizes = {item.name: item.bytes for item in items if item.name in names}
+    if on_disk and settings.replay:
+        # Its memory may be a small part of it, so it takes all of the disk that the learner's copies do not.
+        learner = sizes["learner"] * (settings.seeds * (settings.checkpoint_keep + 1) + 1)
+        sizes = {"replay": max(1, estimate.disk_bytes - learner), "learner": learner}
     if "temporaries" in sizes:
         # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
         owner = next((name for name in ("rollout", "learner") if sizes["temporaries"] < 3 * sizes.get(name, 0)), None)
@@ -70,9 +76,8 @@ def _blind_factor(size: int, sizes: dict[str, int]) -> float:
 def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
     """The change that scales `item` by about `factor`, or nothing if it is as small as it gets."""
     algo = settings.algo
-    on_policy = isinstance(algo, PolicyGradientSettings)
     if item == "replay" and settings.replay:
-        capacity = max(_round_down(settings.replay.capacity * factor), settings.smallest_capacity)
+        capacity = max(round_down(settings.replay.capacity * factor), settings.smallest_capacity)
         return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
     if item == "learner":
         hidden = [min(width, max(8, _power_below(width * math.sqrt(factor)))) for width in settings.net.hidden]
@@ -85,25 +90,17 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
         if algo.rollout_steps > window:
             return {"algo.rollout_steps": window * _power_below(algo.rollout_steps / window * factor)}
     if settings.envs > 1:
-        cadence = {} if on_policy or algo.rollout_steps is None else {"algo.rollout_steps": "auto"}
-        return {"envs": _round_down(settings.envs * factor), **cadence}
+        cadence = {"algo.rollout_steps": "auto"} if isinstance(algo, OffPolicySettings) and algo.rollout_steps else {}
+        return {"envs": round_down(settings.envs * factor), **cadence}
     return {}
 
 
 def _batch_size(settings: Settings) -> int:
     algo = settings.algo
-    return (
-        algo.batching(settings.envs, settings.net).batch
-        if isinstance(algo, PolicyGradientSettings)
-        else algo.batch_size
-    )
-
-
-def _round_down(value: float) -> int:
-    """To two significant digits, and at least 1."""
-    whole = max(1, int(value))
-    unit: int = 10 ** max(0, len(str(whole)) - 2)
-    return whole // unit * unit
+    if isinstance(algo, PolicyGradientSettings):
+        return algo.batching(settings.envs, recurrent=settings.net.recurrent != "none").batch
+    assert isinstance(algo, OffPolicySettings)
+    return algo.batch_size
 
 
 def _power_below(value: float) -> int:

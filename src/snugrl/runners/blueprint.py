@@ -13,15 +13,18 @@ from jaxtyping import Array, Float, UInt32
 
 from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import Algorithm, Batch, Replay, Rollout
+from snugrl.algos.learning import linear
 from snugrl.compiling import shapes_of
 from snugrl.config.settings import Settings
 from snugrl.envs.gymnax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.errors import InputError
-from snugrl.replay.layout import Layout
+from snugrl.replay.layout import Layout, columns_of
+from snugrl.replay.priorities import importance, priority_of
 from snugrl.runners import counters as count
 from snugrl.runners.counters import Counters
+from snugrl.runners.rows import as_carry, as_row, carry_columns, row_columns
 from snugrl.seeding import key_words
 
 SUMS = np.zeros(32, np.float32)
@@ -54,15 +57,17 @@ class Blueprint:
     """Allocates nothing, so the planner can make one for settings that would never fit."""
 
     def __init__(
-        self, settings: Settings, spec: Spec, jax_env: JaxEnv | None = None, algorithm: Algorithm | None = None
+        self,
+        settings: Settings,
+        spec: Spec,
+        jax_env: JaxEnv | None = None,
+        algorithm: Algorithm | None = None,
+        *,
+        fused: bool = False,
     ) -> None:
-        self.settings, self.spec, self.jax_env = settings, spec, jax_env
+        self.settings, self.spec, self.jax_env, self.fused = settings, spec, jax_env, fused
         self.algorithm = algorithm = algorithm or build_algorithm(settings)
         self.cadence = cadence_of(algorithm.data, settings.envs)
-        storage = settings.replay.storage if settings.replay else "auto"
-        if storage == "device" and jax_env is None:
-            raise InputError("replay.storage=device needs a JAX env, and this one runs on the host. Use auto.")
-        self.fused = jax_env is not None and storage != "memory"
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
         self.state = self.init.eval_shape(key_words(0, "init"))
@@ -72,35 +77,55 @@ class Blueprint:
         self.metric_names: list[str] = []
         """Known once `update` has been traced."""
 
-        _, action, extras = jax.eval_shape(self.act, self.weights, self.carry, self.step, count.SHAPE)
-        row = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), Row(self.step, action, extras))
-        ticks = math.ceil(settings.replay.capacity / settings.envs) if settings.replay else self.cadence.ticks + 1
-        self.layout = Layout(row, ticks, settings.envs)
+        self.row = Row(self.step, *jax.eval_shape(self.act, self.weights, self.carry, self.step, count.SHAPE)[1:])
+        columns, data, replay = columns_of(row_columns(self.row), 1), algorithm.data, settings.replay
+        self.layout = Layout(columns, self.cadence.ticks + 1, settings.envs)
         """Of the replay, or of one rollout."""
+        if replay and isinstance(data, Replay):
+            ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
+            carries = columns_of(carry_columns(self.carry), 1)
+            self.layout = Layout(columns, ticks, settings.envs, data.window, data.stride, replay.prioritized, carries)
 
     @property
     def batch(self) -> Batch:
         """The shapes that `update` takes."""
         data = self.algorithm.data
         if isinstance(data, Replay):
-            return Batch(shapes_of(self.layout.row, data.window, data.batch))
-        return Batch(shapes_of(self.layout.row, data.length + 1, self.settings.envs), self.carry)
+            return self.as_batch(self.layout.batch(jax.ShapeDtypeStruct, data.batch))
+        return Batch(shapes_of(self.row, data.length + 1), self.carry)
+
+    @property
+    def priorities(self) -> Any:
+        """The shape of a batch's priorities, if it has them."""
+        return jax.ShapeDtypeStruct(self.batch.rows.step.last.shape[1:], np.float32) if self.layout.tree else None
+
+    def as_batch(self, sampled: Arrays) -> Batch:
+        return Batch(as_row(sampled, self.row), as_carry(sampled, self.carry))
 
     def act(self, weights: Any, carry: Any, step: Step, counters: Counters) -> tuple[Any, Arrays, Arrays]:
         return count.act_at(self.algorithm, weights, carry, step, counters, greedy=False)
 
-    def update(self, state: Any, sums: Float[Array, " sums"], batch: Batch, counters: Counters) -> tuple[Any, Array]:
-        key = count.key_of(counters, count.UPDATE)
-        state, _, metrics = self.algorithm.update(state, batch, count.clock_of(counters), key)
+    def update(
+        self, state: Any, sums: Float[Array, " sums"], batch: Batch, priorities: Any, counters: Counters
+    ) -> tuple[Any, Array, Any]:
+        """The next state and sums, and new priorities for a batch that came with some."""
+        key, clock, replay = count.key_of(counters, count.UPDATE), count.clock_of(counters), self.settings.replay
+        if replay and priorities is not None:
+            batch = batch._replace(weight=importance(priorities, linear(replay.beta, 1.0, clock, self.settings.algo)))
+        state, errors, metrics = self.algorithm.update(state, batch, clock, key)
+        if replay and priorities is not None:
+            # A learner that has diverged is named by its metrics, which a spoilt store must not get ahead of.
+            priorities = jnp.where(jnp.isfinite(errors), priority_of(errors, replay.alpha), priorities)
         self.metric_names = list(metrics)
         values = jnp.array([1.0, *metrics.values()])
-        return state, sums + jnp.pad(values, (0, len(sums) - len(values)))
+        return state, sums + jnp.pad(values, (0, len(sums) - len(values))), priorities
 
-    def draws(self, counters: Counters) -> UInt32[Array, "2 batch"]:
+    def draws(self, counters: Counters) -> UInt32[Array, "words batch"]:
         """The random words that pick this update's windows."""
         data = self.algorithm.data
         assert isinstance(data, Replay)
-        return jax.random.bits(count.key_of(counters, count.SAMPLE), (2, data.batch), jnp.uint32)
+        shape = self.layout.words_per_draw, data.batch
+        return jax.random.bits(count.key_of(counters, count.SAMPLE), shape, jnp.uint32)
 
     def means(self, sums: Any) -> dict[str, float]:
         """Each metric's mean over the updates in `sums`; nothing if there were none."""

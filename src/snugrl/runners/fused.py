@@ -15,9 +15,11 @@ from snugrl.compiling import compile_program, from_named, named_arrays, shapes_o
 from snugrl.envs.step import Arrays, Episode, Row
 from snugrl.pools.jax_pool import EnvBatch, Tally, read_tallies, read_tally, start_envs, tick_envs
 from snugrl.replay.device_store import DeviceStore, StoreTransfer
+from snugrl.replay.pieces import Piece
 from snugrl.runners import counters as count
 from snugrl.runners.blueprint import SUMS, Blueprint
-from snugrl.runners.loop import Position
+from snugrl.runners.loop import Position, Stored
+from snugrl.runners.rows import carry_columns, row_columns
 from snugrl.seeding import key_words
 
 _ROWS_PER_CHUNK = 65_536
@@ -43,7 +45,7 @@ class FusedPrograms:
         self.world: World = start.eval_shape(words, words, count.SHAPE)
         self.start = compile_program(start, words, words, count.SHAPE)
         self.transfer = StoreTransfer(blueprint.layout) if isinstance(blueprint.algorithm.data, Replay) else None
-        store = self.transfer and jax.eval_shape(lambda: DeviceStore.empty(blueprint.layout))
+        store = self.transfer and self.transfer.shapes
         self.chunk = compile_program(self._chunk, self.world, store, np.int32(0), np.int32(0), donate=(0, 1))
         self.working_bytes = max(self.chunk.working_bytes, self.transfer.working_bytes if self.transfer else 0)
 
@@ -76,22 +78,25 @@ class FusedPrograms:
         world, (rows, tallies) = jax.lax.scan(tick, world, length=self._blueprint.cadence.ticks)
         final = jax.tree.map(lambda x: jnp.zeros_like(x[0]), rows)._replace(step=world.envs.step)
         rows = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), rows, final)
-        return self._update(world, Batch(rows, first_carry)), tallies
+        return self._update(world, Batch(rows, first_carry), None)[0], tallies
 
     def _replay_round(self, world: World, store: DeviceStore, learning: Any) -> tuple[World, DeviceStore, Tally]:
-        blueprint, data = self._blueprint, self._blueprint.algorithm.data
-        assert isinstance(data, Replay)
+        blueprint, layout = self._blueprint, self._blueprint.layout
 
         def tick(carried: tuple[World, DeviceStore], _: None) -> tuple[tuple[World, DeviceStore], Tally]:
-            world, row = self._tick(carried[0])
-            return (world, carried[1].add(blueprint.layout, row)), world.envs.tally
+            before, store = carried
+            world, row = self._tick(before)
+            return (world, store.add(layout, row_columns(row) | carry_columns(before.carry))), world.envs.tally
 
-        def update(_: Any, world: World) -> World:
-            rows = store.sample(blueprint.layout, blueprint.draws(world.counters), data.window)
-            return self._update(world, Batch(rows))
+        def update(_: Any, carried: tuple[World, DeviceStore]) -> tuple[World, DeviceStore]:
+            world, store = carried
+            sampled, ids, priorities = store.sample(layout, blueprint.draws(world.counters))
+            world, priorities = self._update(world, blueprint.as_batch(sampled), priorities)
+            return world, store.write_back(layout, ids, priorities) if layout.tree else store
 
         (world, store), tallies = jax.lax.scan(tick, (world, store), length=blueprint.cadence.ticks)
-        return jax.lax.fori_loop(0, learning * blueprint.cadence.updates, update, world), store, tallies
+        world, store = jax.lax.fori_loop(0, learning * blueprint.cadence.updates, update, (world, store))
+        return world, store, tallies
 
     def _tick(self, world: World) -> tuple[World, Row]:
         weights = self._blueprint.algorithm.weights(world.state)
@@ -100,9 +105,10 @@ class FusedPrograms:
         counters = count.added(count.added(world.counters, count.TICKS, 1), count.STEPS, envs.tally.moved.sum())
         return world._replace(carry=carry, envs=envs, counters=counters), Row(world.envs.step, action, extras)
 
-    def _update(self, world: World, batch: Batch) -> World:
-        state, sums = self._blueprint.update(world.state, world.sums, batch, world.counters)
-        return world._replace(state=state, sums=sums, counters=count.added(world.counters, count.UPDATES, 1))
+    def _update(self, world: World, batch: Batch, priorities: Any) -> tuple[World, Any]:
+        state, sums, priorities = self._blueprint.update(world.state, world.sums, batch, priorities, world.counters)
+        counters = count.added(world.counters, count.UPDATES, 1)
+        return world._replace(state=state, sums=sums, counters=counters), priorities
 
 
 class FusedLoop:
@@ -121,8 +127,10 @@ class FusedLoop:
         return self._world.state
 
     @property
-    def stored_ticks(self) -> int:
-        return int(self._store.filled) if self._store else 0
+    def stored(self) -> Stored:
+        layout = self._blueprint.layout
+        filled = min(self.position.ticks, layout.ticks) if self._store else 0
+        return Stored(filled * layout.envs, layout.total_bytes * filled // layout.ticks, self.position.ticks - filled)
 
     def start(self) -> None:
         seed, programs = self._seed, self._programs
@@ -154,15 +162,15 @@ class FusedLoop:
     def snapshot(self) -> Arrays:
         return named_arrays(self._world)
 
-    def pieces(self) -> Iterator[Arrays]:
+    def pieces(self, since: int) -> Iterator[Piece]:
         transfer = self._programs.transfer
-        return transfer.pieces(self._store) if transfer and self._store else iter(())
+        return transfer.pieces(self._store, since) if transfer and self._store else iter(())
 
-    def restore(self, saved: Arrays, pieces: Iterable[Arrays]) -> list[int]:
+    def restore(self, saved: Arrays, pieces: Iterable[Piece]) -> list[int]:
         self._world = from_named(self._programs.world, saved)
         self._read_position()
         transfer = self._programs.transfer
-        self._store = transfer.refill(pieces, self.position.ticks) if transfer else None
+        self._store = transfer.refill(pieces) if transfer else None
         return []
 
     def _read_position(self) -> None:

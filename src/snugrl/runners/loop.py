@@ -6,12 +6,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from snugrl.envs.step import Arrays, Episode
+from snugrl.replay.pieces import Piece
 
 
 class Position(NamedTuple):
     ticks: int
     steps: int
     updates: int
+
+
+class Stored(NamedTuple):
+    """What the replay holds."""
+
+    rows: int = 0
+    bytes: int = 0
+    oldest: int = 0
+    """The first tick that a checkpoint needs."""
+    spilled_bytes: int = 0
 
 
 class Loop(Protocol):
@@ -31,8 +42,7 @@ class Loop(Protocol):
         """The algorithm's state, good until the next `advance`."""
 
     @property
-    def stored_ticks(self) -> int:
-        """Rows per env in the store."""
+    def stored(self) -> Stored: ...
 
     def start(self) -> None:
         """Begins at step 0."""
@@ -46,8 +56,8 @@ class Loop(Protocol):
     def snapshot(self) -> Arrays:
         """All but the store."""
 
-    def pieces(self) -> Iterator[Arrays]:
-        """The store."""
+    def pieces(self, since: int) -> Iterator[Piece]:
+        """The store, but for the rows before tick `since`, which an earlier checkpoint has."""
 
-    def restore(self, saved: Arrays, pieces: Iterable[Arrays]) -> list[int]:
+    def restore(self, saved: Arrays, pieces: Iterable[Piece]) -> list[int]:
         """Begins from a snapshot. Gives the envs whose episodes could not be reproduced."""

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from snugrl.pools.jax_pool import JaxPool
 from snugrl.pools.pool import Pool
+from snugrl.replay.forms import Form
+from snugrl.replay.host_store import HostStore
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.evaluation import Evaluator
 from snugrl.runners.fused import FusedLoop, FusedPrograms
@@ -14,6 +18,8 @@ from snugrl.runners.loop import Loop
 class Programs:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
+        self.form = Form()
+        """Of a replay on the host. The programs are the same for all, so the planner sets it once it has measured."""
         settings, env, algorithm = blueprint.settings, blueprint.jax_env, blueprint.algorithm
         self.training = FusedPrograms(blueprint) if blueprint.fused else HostPrograms(blueprint)
         self._pool = JaxPool(env, settings.envs) if env and not blueprint.fused else None
@@ -22,10 +28,11 @@ class Programs:
             self.evaluator = Evaluator(settings, blueprint.spec, env, algorithm, blueprint.weights)
         self.working_bytes = self.training.working_bytes + (self._pool.working_bytes if self._pool else 0)
 
-    def loop(self, seed: int, pool: Pool | None = None) -> Loop:
-        """A loop for one seed. `pool` holds the envs, if they are host envs."""
+    def loop(self, seed: int, pool: Pool | None = None, folder: Path = Path()) -> Loop:
+        """A loop for one seed. `pool` holds the envs, if they are host envs. A replay spills into `folder`."""
         if isinstance(self.training, FusedPrograms):
             return FusedLoop(self.blueprint, self.training, seed)
         pool = pool or self._pool
         assert pool is not None
-        return HostLoop(self.blueprint, self.training, pool, seed)
+        store = HostStore(self.blueprint.layout, self.form, folder) if self.blueprint.settings.replay else None
+        return HostLoop(self.blueprint, self.training, pool, seed, store)

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterable
 
 from snugrl.errors import InputError
+from snugrl.files import as_lines, read_rows, write_atomically
 from snugrl.runs.checkpoints import Checkpoint
-from snugrl.runs.files import as_lines, read_rows, write_atomically
 from snugrl.runs.folder import RunFolder
 
 
@@ -30,6 +30,10 @@ def branch_points(source: RunFolder, seeds: Iterable[int], step: int | None) -> 
 def copy_past(source: RunFolder, target: RunFolder, points: dict[int, Checkpoint]) -> None:
     for seed, point in points.items():
         best = [kept for kept in source.checkpoints(seed).newest_first("best") if kept.tick <= point.tick]
+        pieces = target.checkpoints(seed).empty_store.folder
+        pieces.mkdir(parents=True)
+        for piece in point.store.paths:
+            shutil.copyfile(piece, pieces / piece.name)
         for checkpoint in (point, *best):
             shutil.copytree(checkpoint.path, target.checkpoints(seed).folder / checkpoint.path.name)
     if source.code.exists():

@@ -1,4 +1,7 @@
-"""One seed's checkpoints: folders of safetensors files with a checksummed manifest, written aside and renamed."""
+"""One seed's checkpoints: folders of safetensors files with a checksummed manifest, written aside and renamed.
+
+The pieces of the replay lie in a folder beside them, since several checkpoints list the same ones.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,21 @@ import hashlib
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from snugrl.errors import InputError, RunError
-from snugrl.runs.files import FORMAT, read_json, sha256_of, sync, to_json, write_json
+from snugrl.files import FORMAT, read_sealed, sha256_of, sync, write_sealed
+from snugrl.replay.pieces import SavedStore, prune
 
 _NAME = re.compile(r"(step|best)-(\d+)-tick-(\d+)")
 _MANIFEST = "manifest.json"
-POLICY, STATE, STORE = "policy", "state", "store"
+POLICY, STATE = "policy", "state"
+_STORE = "store"
 
 
 def weights_sha256(weights: dict[str, Any]) -> str:
@@ -29,12 +35,6 @@ def weights_sha256(weights: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _seal(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(
-        to_json({key: manifest[key] for key in sorted(manifest) if key != "seal"}).encode()
-    ).hexdigest()
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -43,13 +43,10 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        manifest = read_json(self.path / _MANIFEST)
-        if manifest.get("seal") != _seal(manifest):
-            raise InputError(f"{self.path / _MANIFEST} does not match its checksum.")
-        return manifest
+        return read_sealed(self.path / _MANIFEST)
 
     def damage(self, *, only: str = "") -> str | None:
-        """What is wrong with the files whose names start with `only`, if anything."""
+        """What is wrong with the files whose names start with `only`, or else with any."""
         try:
             for name, expected in self.manifest["files"].items():
                 if name.startswith(only) and sha256_of(self.path / name) != expected:
@@ -58,7 +55,7 @@ class Checkpoint:
             return f"{error.filename} cannot be read: {error.strerror}."
         except InputError as error:
             return str(error)
-        return None
+        return None if only else self.store.damage()
 
     def read(self, name: str) -> dict[str, Any]:
         from safetensors.numpy import load
@@ -66,9 +63,9 @@ class Checkpoint:
         # Not `load_file`: the pages that it maps would count as the run's memory.
         return load((self.path / f"{name}.safetensors").read_bytes())
 
-    def pieces(self) -> Iterator[dict[str, Any]]:
-        names = (Path(name).stem for name in self.manifest["files"] if name.startswith(STORE))
-        return map(self.read, names)
+    @property
+    def store(self) -> SavedStore:
+        return SavedStore(self.path.parent / _STORE, self.manifest.get("pieces", ()))
 
     @property
     def marks(self) -> list[int]:
@@ -85,6 +82,14 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.empty_store = SavedStore(folder / _STORE)
+
+    def newest_manifest(self) -> dict[str, Any]:
+        """The newest that can be read, or an empty one."""
+        for checkpoint in self.newest_first():
+            with suppress(InputError):
+                return checkpoint.manifest
+        return {}
 
     def newest_first(self, kind: str = "step") -> list[Checkpoint]:
         """`kind` is `step` for whole checkpoints, or `best` for the best evaluated policy."""
@@ -125,14 +130,22 @@ class Checkpoints:
         return found
 
     def write(
-        self, kind: str, manifest: dict[str, Any], files: Iterable[tuple[str, dict[str, Any]]], keep: int
-    ) -> None:
-        """Adds a checkpoint unless it is there already, and only then deletes others down to `keep` in all."""
+        self,
+        kind: str,
+        manifest: dict[str, Any],
+        files: Iterable[tuple[str, dict[str, Any]]],
+        keep: int,
+        save_store: Callable[[], SavedStore] | None = None,
+    ) -> SavedStore | None:
+        """Adds a checkpoint unless it is there already, and only then deletes others down to `keep` in all.
+
+        Gives what `save_store` wrote, if it was called.
+        """
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
         target = self.folder / f"{kind}-{manifest['step']:09d}-tick-{manifest['tick']}"
-        side = self.folder / ".partial"
+        side, store = self.folder / ".partial", None
         try:
             if not target.exists():
                 shutil.rmtree(side, ignore_errors=True)
@@ -144,8 +157,9 @@ class Checkpoints:
                     path.chmod(side.stat().st_mode & 0o666)  # safetensors makes its files private.
                     sync(path)
                     hashes[path.name] = sha256_of(path)
-                manifest = {"format": FORMAT, **manifest, "files": hashes}
-                write_json(side / _MANIFEST, {**manifest, "seal": _seal(manifest)})
+                store = save_store() if save_store else None
+                manifest = {"format": FORMAT, **manifest, "files": hashes, "pieces": store.entries if store else []}
+                write_sealed(side / _MANIFEST, manifest)
                 sync(side)
                 side.rename(target)
                 sync(self.folder)
@@ -160,6 +174,12 @@ class Checkpoints:
             ) from None
         finally:
             shutil.rmtree(side, ignore_errors=True)
+            # Without a manifest it is not known which pieces a checkpoint needs, so then all stay.
+            with suppress(InputError, OSError):
+                prune(
+                    self.folder / _STORE, [entry for kept in self.newest_first() for entry in kept.manifest["pieces"]]
+                )
+        return store
 
     @staticmethod
     def set_aside(path: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from snugrl.config.references import Reference, UserCode
 from snugrl.config.settings import EnvSettings
 from snugrl.errors import InputError
-from snugrl.runs.files import FORMAT, read_json, sha256_of, write_atomically, write_json
+from snugrl.files import FORMAT, read_json, sha256_of, write_atomically, write_json
 
 _INDEX = "index.json"
 

@@ -16,8 +16,8 @@ from snugrl.config.resolve import validate
 from snugrl.config.settings import Settings
 from snugrl.config.yaml_file import dump_yaml, read_yaml
 from snugrl.errors import InputError
+from snugrl.files import read_json, write_atomically
 from snugrl.runs.checkpoints import Checkpoints
-from snugrl.runs.files import read_json, write_atomically
 
 # A trainer whose parent was killed takes a moment to follow it.
 _LOCK_WAIT = 2.0
@@ -57,7 +57,8 @@ class RunFolder:
         return self.checkpoints(seed).folder / "result.json"
 
     def checkpoint_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.path.glob("checkpoints/seed-*/step-*/*"))
+        paths = (path for kind in ("step-*", "store") for path in self.path.glob(f"checkpoints/seed-*/{kind}/*"))
+        return sum(path.stat().st_size for path in paths)
 
     def read_settings(self) -> Settings:
         if not self.config.is_file():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.envs.step import Episode
-from snugrl.runs.files import append_rows, as_lines, read_rows, sync, write_atomically
+from snugrl.files import append_rows, as_lines, read_rows, sync, write_atomically
 from snugrl.runs.folder import RunFolder
 
 

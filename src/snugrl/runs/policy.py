@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugrl.algos import build_algorithm
+from snugrl.algos.algorithm import DiscreteAlgorithm
 from snugrl.compiling import flat
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spaces import describe
@@ -43,7 +44,8 @@ class Policy:
             return count.act_at(algorithm, whole(weights), carry, step, counters, greedy=greedy)[:2]
 
         self._act = jax.jit(act, static_argnums=4)
-        self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(whole(w), *rest))
+        if isinstance(algorithm, DiscreteAlgorithm):
+            self._probabilities = jax.jit(lambda w, *rest: algorithm.probabilities(whole(w), *rest))
         self.reset()
 
     def reset(self) -> None:

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
+from snugrl.files import FORMAT
 from snugrl.machine import Machine
-from snugrl.runs.files import FORMAT
 
 _PACKAGES = ("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "gymnax", "box2d", "mujoco", "ale-py")
 

@@ -12,8 +12,8 @@ from snugrl.compiling import from_named
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.errors import InputError
+from snugrl.files import FORMAT, read_json, to_json, write_json
 from snugrl.runs.checkpoints import POLICY, Checkpoint
-from snugrl.runs.files import FORMAT, read_json, to_json, write_json
 from snugrl.runs.folder import RunFolder
 
 

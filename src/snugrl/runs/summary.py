@@ -9,7 +9,7 @@ from typing import Any
 
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
-from snugrl.runs.files import read_json, read_rows
+from snugrl.files import read_json, read_rows
 from snugrl.runs.folder import RunFolder
 
 
@@ -32,7 +32,7 @@ def eval_terms(settings: Settings) -> dict[str, Any]:
 def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes: int) -> dict[str, Any]:
     seeds, manifests = [], []
     for seed in settings.seed_list:
-        manifest, result = _newest_manifest(folder, seed), seed_result(folder, settings, seed) or {}
+        manifest, result = folder.checkpoints(seed).newest_manifest(), seed_result(folder, settings, seed) or {}
         manifests += [manifest] if manifest else []
         seeds.append(
             {
@@ -67,10 +67,3 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
         "bottleneck": seconds.most_common(1)[0][0] if "env" in seconds else None,
         "findings": findings,
     }
-
-
-def _newest_manifest(folder: RunFolder, seed: int) -> dict[str, Any]:
-    for checkpoint in folder.checkpoints(seed).newest_first():
-        with suppress(InputError):
-            return checkpoint.manifest
-    return {}

@@ -38,10 +38,11 @@ class SeedRun:
         lent: Pool | None = None,
     ) -> None:
         """`lent` is the training pool, if `eval_pool` plays on the same envs."""
-        self._blueprint, self._evaluator = programs.blueprint, programs.evaluator
+        self._programs, self._blueprint, self._evaluator = programs, programs.blueprint, programs.evaluator
         self._settings = programs.blueprint.settings
         self._loop, self._state, self._link, self._eval_pool, self._lent = loop, state, link, eval_pool, lent
         self._score: float | None = None
+        self._spills = programs.form.storage == "disk"
         self._clock = self._saved_at = self._shown_at = perf_counter()
 
     def run(self, start: Checkpoint | None) -> bool:
@@ -73,6 +74,9 @@ class SeedRun:
         for name, value in loop.metrics().items():
             if not math.isfinite(value):
                 raise diverged(name)
+        if not self._spills and loop.stored.spilled_bytes:
+            self._spills = True
+            self._link.note("The replay has outgrown its planned memory, so its oldest part now spills to the disk.")
         self._count_time()
         if self._clock - self._shown_at > _SLICE_SECONDS / 2:
             self._show("training")
@@ -132,7 +136,7 @@ class SeedRun:
 
     def _save(self, marks: list[int]) -> None:
         began = self._count_time()
-        self._state.save(self._blueprint, self._loop, marks)
+        self._state.save(self._programs, self._loop, marks)
         self._saved_at = self._count_time(logging_since=began)
 
     def _count_time(self, logging_since: float | None = None) -> float:

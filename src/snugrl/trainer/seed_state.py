@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 from snugrl.compiling import named_arrays
 from snugrl.config.settings import Settings
 from snugrl.errors import FaultError
-from snugrl.runners.blueprint import Blueprint
+from snugrl.files import FORMAT, write_json
 from snugrl.runners.loop import Loop
-from snugrl.runs.checkpoints import POLICY, STATE, STORE, Checkpoint, weights_sha256
-from snugrl.runs.files import FORMAT, write_json
+from snugrl.runners.programs import Programs
+from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.metrics import MetricsLog, Tally
 from snugrl.runs.summary import eval_terms
@@ -45,7 +45,8 @@ class SeedState:
     def __init__(self, folder: RunFolder, settings: Settings, seed: int, platform: dict[str, Any], link: Link) -> None:
         self._folder, self._settings, self._platform, self._link = folder, settings, platform, link
         self._checkpoints = folder.checkpoints(seed)
-        self.seed = seed
+        self._store = self._checkpoints.empty_store
+        self.seed, self.spill_folder = seed, folder.path
         self.log = MetricsLog(folder, seed, log_episodes=settings.log_episodes)
         self.progress = Progress()
 
@@ -70,7 +71,8 @@ class SeedState:
             message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
             self._link.finding("inexact_resume", "learner", message)
         self.progress = Progress(**{name: manifest[name] for name in asdict(Progress())})
-        if lost := loop.restore(start.read(STATE), start.pieces()):
+        self._store = start.store
+        if lost := loop.restore(start.read(STATE), self._store.read()):
             message = (
                 f"At step {start.step:,} of seed {self.seed}, replaying the actions of envs {lost} did not reproduce "
                 "their episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
@@ -81,29 +83,26 @@ class SeedState:
             if "eval_return" in row:
                 self.progress.evaluated_step = start.step
 
-    def save(self, blueprint: Blueprint, loop: Loop, marks: list[int]) -> None:
+    def save(self, programs: Programs, loop: Loop, marks: list[int]) -> None:
         """`marks` are the round step numbers that this checkpoint also answers to."""
         if not all(np.isfinite(array).all() for array in named_arrays(loop.state).values()):
             raise diverged("weights")
-        policy = named_arrays(blueprint.algorithm.weights(loop.state))
-        rows = loop.stored_ticks * blueprint.layout.envs if self._settings.replay else 0
-
-        def files() -> Iterator[tuple[str, dict[str, Any]]]:
-            yield POLICY, policy
-            yield STATE, loop.snapshot()
-            for number, piece in enumerate(loop.pieces()):
-                yield f"{STORE}-{number:06d}", piece
-
+        policy = named_arrays(programs.blueprint.algorithm.weights(loop.state))
+        stored = loop.stored
         manifest = {
             **self._header(loop, policy),
             **asdict(self.progress),
             "marks": marks,
             "tally": asdict(self.log.tally),
-            "replay": {"steps": rows, "bytes": rows * blueprint.layout.row_bytes},
+            "replay": {"steps": stored.rows, "bytes": stored.bytes},
+            "fused": programs.blueprint.fused,
+            "stacks": {name: list(stack) for name, stack in programs.form.stacks.items()},
             "platform": self._platform,
         }
         self.log.sync()
-        self._checkpoints.write("step", manifest, files(), self._settings.checkpoint_keep)
+        files, keep = [(POLICY, policy), (STATE, loop.snapshot())], self._settings.checkpoint_keep
+        save_store = partial(self._store.continued, stored.oldest, loop.pieces)
+        self._store = self._checkpoints.write("step", manifest, files, keep, save_store) or self._store
 
     def keep_if_best(self, loop: Loop, weights: Any, score: float) -> None:
         terms = eval_terms(self._settings)

@@ -8,11 +8,12 @@ from typing import Any
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.errors import RefusedError
-from snugrl.machine.usage import release_freed_memory
+from snugrl.machine.usage import release_freed_memory, reuse_freed_blocks
 from snugrl.planner.estimate import extra_eval_envs
 from snugrl.planner.planner import Planner
 from snugrl.planner.probe import Probe, probe_env
 from snugrl.planner.resources import Resources
+from snugrl.planner.storage import Past
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.runners.programs import Programs
@@ -29,22 +30,28 @@ from snugrl.trainer.seed_state import SeedState
 
 def plan(settings: Settings, code: UserCode, resources: Resources, link: Link) -> dict[str, Any]:
     start_jax(resources)
-    return Planner(probe_env(settings, code, settings.envs, link.beat), resources).plan(settings)[0].as_dict()
+    probe = probe_env(settings, code, settings.envs, link.beat, survey=bool(settings.replay))
+    return Planner(probe, resources).plan(settings)[0].as_dict()
 
 
 def train(settings: Settings, code: UserCode, resources: Resources, path: Path, link: Link) -> dict[str, Any]:
     folder, platform = RunFolder(path), _platform(resources)
-    probe = probe_env(settings, code, settings.envs, link.beat)
-    stored_bytes = folder.checkpoint_bytes()
-    if stored_bytes:
+    manifest = next(filter(None, (folder.checkpoints(seed).newest_manifest() for seed in settings.seed_list)), None)
+    past = Past.of(folder.checkpoint_bytes(), manifest) if manifest else None
+    probe = probe_env(
+        settings, code, settings.envs, link.beat, survey=bool(settings.replay), stacks=past.stacks if past else None
+    )
+    if past:
         require_same_spec(folder, probe.spec)
-    made, programs = Planner(probe, resources, stored_bytes=stored_bytes).plan(settings)
+    made, programs = Planner(probe, resources, past).plan(settings)
     if programs is None:
         raise RefusedError(str(made), details=made.as_dict())
     # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
     starts = {seed: folder.checkpoints(seed).latest() for seed in settings.seed_list}
     link.emit("plan", made.as_dict())
     write_spec(folder, probe.spec)
+    if settings.supervise and not resources.gpu:
+        reuse_freed_blocks(programs.working_bytes)
     for seed, (start, damaged) in starts.items():
         state = SeedState(folder, settings, seed, platform, link)
         state.set_aside(damaged, start)
@@ -60,9 +67,8 @@ def _train_seed(
 ) -> bool:
     settings, evaluator = programs.blueprint.settings, programs.evaluator
     if probe.jax_env:
-        return SeedRun(programs, programs.loop(state.seed), state, link, evaluator.pool if evaluator else None).run(
-            start
-        )
+        loop = programs.loop(state.seed, None, state.spill_folder)
+        return SeedRun(programs, loop, state, link, evaluator.pool if evaluator else None).run(start)
     # Fresh envs for each seed, so that what one seed leaves in them cannot reach the next.
     copies = settings.envs + extra_eval_envs(settings, probe)
     with open_envs(settings, code, range(copies), link.beat) as envs:
@@ -71,7 +77,9 @@ def _train_seed(
         if evaluator:
             eval_pool = InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
         lent = pool if copies == settings.envs else None
-        return SeedRun(programs, programs.loop(state.seed, pool), state, link, eval_pool, lent).run(start)
+        return SeedRun(programs, programs.loop(state.seed, pool, state.spill_folder), state, link, eval_pool, lent).run(
+            start
+        )
 
 
 def _platform(resources: Resources) -> dict[str, Any]:

@@ -27,6 +27,17 @@ presets:
       steps: 200k
       algo: {rollout_steps: 256, epochs: 10, minibatches: 16, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9,
              normalize_obs: true, normalize_reward: true}
+  - envs: ["HalfCheetah-v*", "Hopper-v*", "Walker2d-v*", "Ant-v*", "Humanoid-v*"]
+    settings:
+      steps: 1M
+      algo: {rollout_steps: 256, epochs: 10, minibatches: 16, lr_decay_to: 0.05, normalize_obs: true,
+             normalize_reward: true}
+  # Schulman et al. 2017.
+  - envs: ["ALE/*"]
+    settings:
+      steps: 10M
+      net: {hidden: [512], activation: relu}
+      algo: {lr: 2.5e-4, lr_decay_to: 0, clip: 0.1, entropy_coef: 0.01, clip_reward: 1}
   - envs: ["gymnax/*-MinAtar"]
     settings:
       steps: 10M

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done, and JSON that any parser reads."""
+"""Private: writes that a kill cannot leave half done, and JSON that any parser reads."""
 
 from __future__ import annotations
 
@@ -63,6 +63,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if data.get("format", FORMAT) != FORMAT:
         raise InputError(f"{path} has format {data['format']!r}, and this snugrl reads {FORMAT}. Upgrade snugrl.")
     return data
+
+
+def write_sealed(path: Path, data: dict[str, Any]) -> None:
+    """JSON with a checksum of itself."""
+    write_json(path, {**data, "seal": _seal(data)})
+
+
+def read_sealed(path: Path) -> dict[str, Any]:
+    data = read_json(path)
+    if data.get("seal") != _seal(data):
+        raise InputError(f"{path} does not match its checksum.")
+    return data
+
+
+def _seal(data: dict[str, Any]) -> str:
+    return hashlib.sha256(to_json({key: data[key] for key in sorted(data) if key != "seal"}).encode()).hexdigest()
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:

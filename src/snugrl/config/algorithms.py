@@ -1,0 +1,215 @@
+"""The settings under `algo.`, for each algorithm."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from snugrl.config.fields import (
+    AutoCount,
+    AutoNonNegative,
+    AutoNumber,
+    Count,
+    Group,
+    Name,
+    NonNegative,
+    Number,
+    OptionalPositive,
+    Positive,
+    PositiveCount,
+    Share,
+)
+
+
+class AlgoSettings(Group):
+    """What every algorithm has."""
+
+    name: str
+    """The algorithm."""
+    lr: Positive = 3e-4
+    """Learning rate at the start."""
+    lr_decay_to: Share = 1.0
+    """The share of `lr` that is left at `schedule_steps`; the fall is linear."""
+    schedule_steps: AutoCount = None
+    """Steps that schedules run over. `auto` is `steps` at the start, and stays when a run is extended."""
+    optimizer: Annotated[Literal["adam", "rmsprop"], Name] = "adam"
+    """`adam` or `rmsprop`."""
+    max_grad_norm: OptionalPositive = 0.5
+    """Gradients are scaled down to this norm; `none` leaves them."""
+    gamma: Share = 0.99
+    """Discount."""
+    normalize_obs: bool = False
+    """Standardise float observations by running moments, which are stored in the policy."""
+    normalize_reward: bool = False
+    """Divide rewards by a running scale of the returns. Scores stay raw."""
+    clip_reward: OptionalPositive = None
+    """The learner clips rewards to plus or minus this. Scores stay raw."""
+
+
+class Batching(NamedTuple):
+    """How a rollout is cut up: into `windows` of `rows` rows, `batch` of them per gradient update."""
+
+    rows: int
+    windows: int
+    batch: int
+
+
+class PolicyGradientSettings(AlgoSettings):
+    """Settings of `ppo`, `a2c` and `pg`."""
+
+    rollout_steps: PositiveCount = 128
+    """Rows per env between updates."""
+    epochs: PositiveCount = 4
+    """Passes over each rollout."""
+    batch_size: AutoCount = None
+    """Windows per gradient update: transitions, or sequences with a recurrent net. `auto` uses `minibatches`."""
+    minibatches: PositiveCount = 4
+    """Gradient updates per pass, when `batch_size` is `auto`."""
+    sequence_length: AutoCount = None
+    """Rows that gradients flow back through in a recurrent net. `auto` is the whole rollout."""
+    gae_lambda: Share = 0.95
+    """Weight of longer returns in the advantage."""
+    clip: OptionalPositive = 0.2
+    """PPO's bound on the probability ratio; `none` gives the plain policy gradient."""
+    entropy_coef: NonNegative = 0.0
+    """Weight of the entropy bonus."""
+    value_coef: NonNegative = 0.5
+    """Weight of the critic's squared error."""
+    normalize_advantage: bool = True
+    """Standardise advantages in each minibatch."""
+
+    def batching(self, envs: int, *, recurrent: bool) -> Batching:
+        rows = (self.sequence_length or self.rollout_steps) if recurrent else 1
+        windows = envs * self.rollout_steps // rows
+        return Batching(rows, windows, min(self.batch_size or math.ceil(windows / self.minibatches), windows))
+
+
+class OffPolicySettings(AlgoSettings):
+    """What every algorithm with a replay has."""
+
+    max_grad_norm: OptionalPositive = 10.0
+    """Gradients are scaled down to this norm; `none` leaves them."""
+    batch_size: PositiveCount = 64
+    """Windows per gradient update: transitions, or sequences for `r2d2`."""
+    learning_starts: Count = 1000
+    """Rows stored before the first update."""
+    updates_per_step: Annotated[Positive, Field(ge=1e-4, le=1e4)] = 0.25
+    """Gradient updates per stored row."""
+    rollout_steps: AutoCount = None
+    """Rows per env between bursts of updates. `auto` is the fewest that give a whole number of updates."""
+    n_step: PositiveCount = 1
+    """Rewards summed before the target bootstraps."""
+
+    @property
+    def window(self) -> int:
+        """The rows that one item of a batch spans."""
+        return self.n_step + 1
+
+    @property
+    def window_stride(self) -> int:
+        return 1
+
+
+class QSettings(OffPolicySettings):
+    """What `dqn`, `rainbow` and `r2d2` have."""
+
+    double: bool = True
+    """The online net picks the next action and the target net values it."""
+    dueling: bool = False
+    """Separate outputs for the state's value and the advantages."""
+    target_every: Annotated[PositiveCount, Field(lt=2**31)] = 250
+    """Gradient updates between copies to the target net."""
+    epsilon_start: Share = 1.0
+    """Chance of a random action at the start."""
+    epsilon_end: Share = 0.05
+    """Chance of a random action once exploration is over."""
+    exploration_fraction: Share = 0.1
+    """The share of `schedule_steps` over which that chance falls."""
+
+
+class DqnSettings(QSettings):
+    """Settings of `dqn` and `rainbow`."""
+
+    atoms: Annotated[PositiveCount, Field(le=1024)] = 1
+    """Above 1, each value is a distribution over this many points from `v_min` to `v_max`."""
+    v_min: Number = -10.0
+    """The lowest discounted return that a distribution can hold, after any clipping or scaling of rewards."""
+    v_max: Number = 10.0
+    """The highest."""
+    noisy: bool = False
+    """Explore by learned noise on the weights of the last two layers."""
+
+    @model_validator(mode="after")
+    def _range_is_open(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError(f"algo.v_min: {self.v_min:g} is not below algo.v_max, {self.v_max:g}. Widen the range.")
+        return self
+
+
+class R2d2Settings(QSettings):
+    """Settings of `r2d2`."""
+
+    sequence_length: PositiveCount = 40
+    """Rows of a sequence that are learned from."""
+    burn_in: Count = 20
+    """Rows before those, which only bring the stored memory up to date."""
+    stride: AutoCount = None
+    """Rows between the starts of sequences, where the memory is stored. `auto` is half of `sequence_length`."""
+    rescale_values: bool = True
+    """Learn about the square root of values, so that rewards need no clipping."""
+    epsilon_spread: NonNegative = 0.0
+    """Env i of N raises its chance of a random action to the power 1 + this x i / (N - 1)."""
+
+    @property
+    def window(self) -> int:
+        return self.burn_in + self.sequence_length + self.n_step
+
+    @property
+    def window_stride(self) -> int:
+        return self.stride or math.ceil(self.sequence_length / 2)
+
+
+class ControlSettings(OffPolicySettings):
+    """What `ddpg`, `td3` and `sac` have."""
+
+    critics: Annotated[PositiveCount, Field(le=32)] = 2
+    """Action-value networks. Targets take the lowest of them."""
+    tau: Annotated[Positive, Field(le=1)] = 0.005
+    """The share of the way that target nets move to the online ones."""
+
+
+class Td3Settings(ControlSettings):
+    """Settings of `ddpg` and `td3`."""
+
+    action_noise: NonNegative = 0.1
+    """Deviation of the noise that explores, where actions run from -1 to 1."""
+    target_noise: NonNegative = 0.2
+    """Deviation of the noise on the target's action."""
+    target_noise_clip: NonNegative = 0.5
+    """That noise is clipped to plus or minus this."""
+    policy_every: Annotated[PositiveCount, Field(lt=2**31)] = 2
+    """Updates of the critics for each of the actor and the target nets."""
+
+
+class SacSettings(ControlSettings):
+    """Settings of `sac`."""
+
+    entropy_coef: AutoNonNegative = None
+    """Weight of the entropy. `auto` starts at 1 and is learned, to bring the entropy to `target_entropy`."""
+    target_entropy: AutoNumber = None
+    """In nats, where actions run from -1 to 1. `auto` is minus the number of action dimensions."""
+
+
+ALGORITHMS: dict[str, type[AlgoSettings]] = {
+    "ppo": PolicyGradientSettings,
+    "a2c": PolicyGradientSettings,
+    "pg": PolicyGradientSettings,
+    "dqn": DqnSettings,
+    "rainbow": DqnSettings,
+    "r2d2": R2d2Settings,
+    "ddpg": Td3Settings,
+    "td3": Td3Settings,
+    "sac": SacSettings,
+}

@@ -1,0 +1,16 @@
+defaults:
+  envs: 1
+  net: {hidden: [256, 256], activation: relu}
+  replay: {capacity: 1M}
+  algo: {batch_size: 256, updates_per_step: 1, max_grad_norm: none}
+presets:
+  - envs: ["Pendulum-v*", "gymnax/Pendulum-v*"]
+    settings:
+      steps: 20k
+      net: {hidden: [128, 128]}
+      replay: {capacity: 100k}
+      algo: {lr: 1e-3, lr_decay_to: 0.1, gamma: 0.98, batch_size: 128}
+  - envs: ["HalfCheetah-v*", "Hopper-v*", "Walker2d-v*", "Ant-v*", "Humanoid-v*"]
+    settings:
+      steps: 1M
+      algo: {learning_starts: 10k}

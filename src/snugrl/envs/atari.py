@@ -1,0 +1,40 @@
+"""One Atari game on ale-py's vector env, which does the frame skip, resizing and stacking in C++."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from snugrl.errors import InputError
+
+_FRAMES_PER_GAME = 108_000
+
+
+class Atari(gymnasium.Env[Any, Any]):
+    """Each copy is a vector env of one, so that it is seeded, wrapped and replayed like any other env."""
+
+    def __init__(self, name: str, arguments: dict[str, Any]) -> None:
+        for key, instead in (
+            ("reward_clipping", "Scores stay raw. For the learner's rewards, use algo.clip_reward=1."),
+            ("episodic_life", "It would restart the whole game at each lost life. Leave it out."),
+        ):
+            if arguments.get(key):
+                raise InputError(f"env_args.{key} is not for snugrl. {instead}")
+        fixed: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "num_threads": 1}
+        self._game = gymnasium.make_vec(name, 1, **arguments | fixed)
+        self.observation_space, self.action_space = self._game.single_observation_space, self._game.single_action_space
+        frames = arguments.get("max_num_frames_per_episode", _FRAMES_PER_GAME)
+        self._max_episode_steps = -(-frames // arguments.get("frameskip", 4))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self._game.reset(seed=seed)
+        return obs[0], {"lives": info["lives"][0]}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self._game.step(np.array([action]))
+        return obs[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), {"lives": info["lives"][0]}
+
+    def close(self) -> None:
+        self._game.close()

@@ -1,0 +1,99 @@
+"""Where the host loop keeps its rows, and where its batches come from: a rollout or a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from snugrl.algos.algorithm import Batch, Replay
+from snugrl.compiling import in_place
+from snugrl.envs.step import Arrays, Step, aligned_zeros, step_columns, under
+from snugrl.replay.host_store import HostStore
+from snugrl.replay.layout import allocate
+from snugrl.replay.pieces import Piece
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.loop import Stored
+from snugrl.runners.rows import as_carry, as_row, carry_columns
+
+
+class RolloutFeed:
+    stored = Stored()
+
+    def __init__(self, blueprint: Blueprint, step: Step) -> None:
+        """`step` holds the arrays in which the pool shows each tick."""
+        self._layout = layout = blueprint.layout
+        self._columns = allocate(layout.columns, aligned_zeros, layout.ticks, layout.envs)
+        self._copies = [(self._columns[name], shown) for name, shown in step_columns(step).items()]
+        self._rows = in_place(as_row(self._columns, blueprint.row))
+        self._added, self._first_carry, self._like_carry = 0, (), blueprint.carry
+
+    def add(self, carry: Any, action: Arrays, extras: Arrays) -> None:
+        """Copies in the pool's current step, with the carry before it and what was chosen there."""
+        row, columns = self._added, self._columns
+        if not row:
+            self._first_carry = carry
+        for column, shown in self._copies:
+            column[row] = shown
+        for name, value in (action | under("extras", extras) if extras else action).items():
+            columns[name][row] = value
+        self._added = row + 1
+
+    def batch(self) -> tuple[Batch, None]:
+        # The row that the rollout ends on is also the next one's first, where it gets its action.
+        self.add((), {}, {})
+        self._added = 0
+        return Batch(self._rows, self._first_carry), None
+
+    def pieces(self, since: int) -> Iterator[Piece]:
+        step, carry = self._layout.piece_ticks, jax.tree.map(np.asarray, carry_columns(self._first_carry))
+        for start in range(0, self._added, step):
+            stop = min(start + step, self._added)
+            yield Piece("recent", start, stop, {name: part[start:stop] for name, part in self._columns.items()} | carry)
+
+    def refill(self, pieces: Iterable[Piece], ticks: int) -> None:
+        for _, start, self._added, arrays in pieces:
+            for name, column in self._columns.items():
+                column[start : self._added] = arrays[name]
+            self._first_carry = as_carry(arrays, self._like_carry)
+
+
+class ReplayFeed:
+    def __init__(self, blueprint: Blueprint, step: Step, store: HostStore, draws: Callable[[], Any]) -> None:
+        """`draws` gives the random words of some updates to come."""
+        data = blueprint.algorithm.data
+        assert isinstance(data, Replay)
+        self._store, self._step, self._draw = store, step_columns(step), draws
+        self._sampled = store.layout.batch(aligned_zeros, data.batch)
+        self._batch = in_place(blueprint.as_batch(self._sampled))
+        self._draws: list[Any] = []
+        self._ids: Any = None
+
+    @property
+    def stored(self) -> Stored:
+        store = self._store
+        return Stored(store.filled * store.layout.envs, store.stored_bytes, store.oldest, store.spilled_bytes)
+
+    def add(self, carry: Any, action: Arrays, extras: Arrays) -> None:
+        rows = self._step | action
+        if extras or self._store.layout.carries:
+            rows |= under("extras", extras) | carry_columns(carry)
+        self._store.add(rows)
+
+    def batch(self) -> tuple[Batch, Any]:
+        """The next windows, and their priorities if there are any."""
+        if not self._draws:
+            self._draws = list(np.asarray(self._draw())[::-1])
+        self._ids, priorities = self._store.sample(self._draws.pop(), self._sampled)
+        return self._batch, priorities
+
+    def write_back(self, priorities: Any) -> None:
+        self._store.write_back(self._ids, np.asarray(priorities))
+
+    def pieces(self, since: int) -> Iterator[Piece]:
+        return self._store.pieces(since)
+
+    def refill(self, pieces: Iterable[Piece], ticks: int) -> None:
+        self._store.refill(pieces, ticks)

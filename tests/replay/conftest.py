@@ -1,0 +1,11 @@
+import pytest
+
+from snugrl.replay import forms, layout, paged_log
+
+
+@pytest.fixture
+def tiny_pages(monkeypatch):
+    """So that a few rows fill several pages and pieces, and chunks lie across their ends."""
+    monkeypatch.setattr(paged_log, "PAGE_BYTES", 700)
+    monkeypatch.setattr(forms, "PAGE_BYTES", 700)
+    monkeypatch.setattr(layout, "PIECE_BYTES", 3000)
