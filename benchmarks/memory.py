@@ -4,7 +4,7 @@
 
 The peak is the largest summed PSS of the command's process tree, read about 50 times a second. Each row trains, then
 resumes for a few more steps with the cache that the first run left. Both must hold: measured <= planned <= 1.2 x
-measured + 100 MiB.
+measured + 100 MiB, and within any `memory` that the row sets.
 """
 
 import argparse
@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from snugrl.config.units import parse_size
 
 MIB = 2**20
 ENVS = Path(__file__).with_name("envs.py")
@@ -41,6 +43,29 @@ ROWS = {
         402_000,
         "envs=64 seeds=2 replay.capacity=400k algo.learning_starts=400k algo.updates_per_step=0.015625",
     ),
+    "dqn-pong": ("dqn", "ALE/Pong-v5", 1_002_000, "replay.capacity=1e6 memory=2GiB algo.learning_starts=1M"),
+    "dqn-spill": (
+        "dqn",
+        f"{ENVS}:Pixels",
+        100_400,
+        "envs=8 net.hidden=[512] algo.batch_size=32 replay.capacity=100k algo.learning_starts=100k memory=1GiB",
+    ),
+    "rainbow-atari": ("rainbow", "ALE/Seaquest-v5", 30_200, "replay.capacity=30k algo.learning_starts=30k"),
+    "r2d2-atari": (
+        "r2d2",
+        "ALE/Breakout-v5",
+        21_000,
+        "envs=8 algo.batch_size=8 replay.capacity=20k algo.learning_starts=20k replay.storage=compressed",
+    ),
+    "r2d2-fused": (
+        "r2d2",
+        "gymnax/Breakout-MinAtar",
+        202_000,
+        "envs=64 replay.capacity=200k algo.learning_starts=200k algo.updates_per_step=0.015625",
+    ),
+    "sac": ("sac", "HalfCheetah-v5", 100_400, "envs=8 replay.capacity=100k algo.learning_starts=100k"),
+    "td3-fused": ("td3", "gymnax/Pendulum-v1", 5_000_000, "envs=1000 replay.capacity=5M algo.updates_per_step=0.001"),
+    "ddpg": ("ddpg", "Pendulum-v1", 3_000, "replay.capacity=3k"),
 }
 PPO_TREE_MARK = 550 * MIB
 
@@ -91,6 +116,8 @@ def main() -> int:
             )
             peaks = [measure(command, Path(scratch)) for command in commands]
         holds = all(measured <= planned <= 1.2 * measured + 100 * MIB for measured, planned in peaks)
+        budgets = [parse_size(word.partition("=")[2]) for word in settings.split() if word.startswith("memory=")]
+        holds &= all(measured <= budget for measured, _ in peaks for budget in budgets)
         holds &= name != "ppo" or peaks[0][0] <= PPO_TREE_MARK
         missed |= not holds
         cells = " | ".join(f"{size / MIB:,.0f} MiB" for pair in peaks for size in pair)

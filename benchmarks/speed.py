@@ -26,17 +26,30 @@ PEERS_VENV = HERE.parent / ".venv-peers"
 PEERS_PYTHON = PEERS_VENV / "bin" / "python"
 
 NAMES = {"snugrl": "snugrl", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
-ROWS = {"ppo": list(NAMES), "dqn": ["snugrl", "sb3", "sbx"], "startup": list(NAMES)}
-STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "startup": 2 * 1024}
+ROWS = {
+    "ppo": list(NAMES),
+    "dqn": ["snugrl", "sb3", "sbx"],
+    "sac": ["snugrl", "sb3", "sbx"],
+    "pong": ["snugrl", "sb3"],
+    "startup": list(NAMES),
+}
+STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "startup": 2 * 1024}
 RLLIB_STEPS = 15 * 1024
 WARM_UP = 0.2
 DEADLINE_SECONDS = 600
-SETTINGS = {
-    "ppo": "envs=8 algo.rollout_steps=128 algo.epochs=4 algo.batch_size=256",
-    # target_every counts updates: 125 of them are the peers' 500 steps.
-    "dqn": "envs=1 algo.batch_size=128 algo.updates_per_step=0.25 algo.learning_starts=1000 algo.target_every=125 "
-    "algo.double=false algo.dueling=false algo.n_step=1 algo.exploration_fraction=0.1 algo.epsilon_end=0.05 "
-    "replay.capacity=100k",
+PLAIN_DQN = (
+    "algo.updates_per_step=0.25 algo.double=false algo.dueling=false algo.n_step=1 algo.exploration_fraction=0.1 "
+    "algo.epsilon_end=0.05 replay.capacity=100k"
+)
+# target_every counts updates: 125 of them are the peers' 500 steps.
+WORKLOADS = {
+    "ppo": "ppo CartPole-v1 net.hidden=[64,64] envs=8 algo.rollout_steps=128 algo.epochs=4 algo.batch_size=256",
+    "dqn": f"dqn CartPole-v1 net.hidden=[64,64] envs=1 {PLAIN_DQN} algo.batch_size=128 algo.learning_starts=1000 "
+    "algo.target_every=125",
+    "sac": "sac Pendulum-v1 net.hidden=[256,256] envs=1 algo.batch_size=256 algo.updates_per_step=1 "
+    "algo.learning_starts=100",
+    "pong": f"dqn ALE/Pong-v5 net.hidden=[512] envs=8 {PLAIN_DQN} algo.batch_size=32 algo.learning_starts=400 "
+    "algo.target_every=125 algo.lr=1e-4 algo.clip_reward=1 replay.storage=compressed",
 }
 
 Samples = dict[str, dict[str, list[float]]]  # line of the table -> contender -> a figure per repeat
@@ -52,6 +65,8 @@ class Line(NamedTuple):
 LINES = {
     "ppo": Line("PPO, steps/s", None, "at least 3x the best", 3),
     "dqn": Line("DQN, steps/s", None, "at least 3x the best", 3),
+    "sac": Line("SAC, steps/s", None, "at least 1.2x the best", 1.2),
+    "pong": Line("DQN on Pong, steps/s", None, "at least 1.3x", 1.3),
     "warm": Line("start to first update, warm cache, s", "sb3", "at most 2x SB3", 2),
     "cold": Line("start to first update, cold cache, s", "sbx", "under SBX", 1),
 }
@@ -101,8 +116,8 @@ def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None) 
         for name in "JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE", "RAY_ADDRESS":
             env.pop(name, None)
         if who == "snugrl":
-            settings = f"preset=none steps={steps} workers=0 {SETTINGS[algo]} net.hidden=[64,64] eval.episodes=0"
-            command = [sys.executable, "-m", "snugrl", "train", algo, "CartPole-v1", *settings.split(), *extra]
+            settings = f"{WORKLOADS[algo]} preset=none steps={steps} workers=0 eval.episodes=0"
+            command = [sys.executable, "-m", "snugrl", "train", *settings.split(), *extra]
             command += ["--out", metrics.parent, "--json"]
             env["JAX_COMPILATION_CACHE_DIR"] = cache or str(Path(folder, "cache"))
         else:
@@ -211,8 +226,8 @@ def markdown(report: dict) -> str:
         holds = {True: "yes", False: "**no**", None: "not checked"}[result["holds"]]
         table.append([LINES[line].title, *figures, ratio, result["mark"], holds])
     notes = [
-        f"CartPole-v1, median of {report['repeats']}. Rates leave out the first {WARM_UP:.0%} of a run's steps.",
-        f"Steps a run: PPO {STEPS['ppo']:,} (RLlib {RLLIB_STEPS:,}, to save time), DQN {STEPS['dqn']:,}.",
+        f"Median of {report['repeats']}. Rates leave out the first {WARM_UP:.0%} of a run's steps.",
+        f"Steps a run: {', '.join(f'{row} {steps:,}' for row, steps in STEPS.items())}; RLlib {RLLIB_STEPS:,}.",
         "The compile cache is snugrl's; the peers keep none by default.",
         *(
             f"Versions, {side}: {', '.join(f'{name} {version}' for name, version in found.items())}."

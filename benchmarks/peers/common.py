@@ -20,9 +20,10 @@ def log(metrics: Path, step: int) -> None:
         print(json.dumps({"step": step, "time": time.perf_counter()}), file=file)
 
 
-def tune_torch() -> None:
+def tune_torch(*, small: bool = True) -> None:
     import torch
 
-    # On networks this small, a second thread and argument checks cost more than the arithmetic.
-    torch.set_num_threads(1)
+    # On small networks, a second thread and argument checks cost more than the arithmetic.
+    if small:
+        torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)

@@ -10,4 +10,4 @@ if __name__ == "__main__":
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Its buffers are SB3's, which go through PyTorch.
     tune_torch()
-    train(sbx, arguments("ppo", "dqn"))
+    train(sbx, arguments("ppo", "dqn", "sac"))

@@ -6,6 +6,7 @@ from snugrl.config.references import UserCode
 from snugrl.envs.factory import build_env
 from snugrl.heartbeat import Heartbeat
 from snugrl.planner.probe import probe_env
+from snugrl.pools.inline import InlinePool
 from snugrl.replay.stacks import Stack
 from tests.helpers import hashes, pool_of, settings_of, train_here
 
@@ -13,7 +14,7 @@ from tests.helpers import hashes, pool_of, settings_of, train_here
 def play(pool, ticks, seed=0):
     rng = np.random.default_rng(seed)
     for _ in range(ticks):
-        pool.advance(pool._spec.actions.random(rng, 1, None))
+        pool.advance(pool._spec.actions.random(rng, len(pool.current.last), None))
         yield pool.current.obs["obs"].tobytes(), float(pool.current.reward[0])
 
 
@@ -49,6 +50,18 @@ def test_a_fresh_copy_goes_on_exactly_from_a_later_game():
     assert pool.finished
     assert fresh.restore(0, pool.snapshot()) == []
     assert list(play(fresh, 200, seed=1)) == list(play(pool, 200, seed=1))
+
+
+def test_games_that_step_at_the_same_time_give_what_they_do_in_turn():
+    def rows(threads):
+        slow = pool_of(settings_of("dqn", "ALE/Breakout-v5", envs=3))
+        pool = InlinePool(slow._envs, slow._spec, Heartbeat(), threads)
+        pool.start(0, "env")
+        return list(play(pool, 300)), pool.finished
+
+    together, episodes = rows(2)
+    assert episodes
+    assert (together, episodes) == rows(1)
 
 
 def test_its_stack_is_found_and_compresses():

@@ -23,7 +23,8 @@ class Atari(gymnasium.Env[Any, Any]):
             if arguments.get(key):
                 raise InputError(f"env_args.{key} is not for snugrl. {instead}")
         fixed: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "num_threads": 1}
-        self._game = gymnasium.make_vec(name, 1, **arguments | fixed)
+        self._begun = False
+        self._game: Any = gymnasium.make_vec(name, 1, **arguments | fixed)
         self.observation_space, self.action_space = self._game.single_observation_space, self._game.single_action_space
         frames = arguments.get("max_num_frames_per_episode", _FRAMES_PER_GAME)
         self._max_episode_steps = -(-frames // arguments.get("frameskip", 4))
@@ -32,8 +33,16 @@ class Atari(gymnasium.Env[Any, Any]):
         obs, info = self._game.reset(seed=seed)
         return obs[0], {"lives": info["lives"][0]}
 
+    def begin_step(self, action: Any) -> None:
+        """Has the game's own thread start on the `step` that comes next."""
+        self._game.send(np.array([action]))
+        self._begun = True
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self._game.step(np.array([action]))
+        if not self._begun:
+            self.begin_step(action)
+        self._begun = False
+        obs, reward, terminated, truncated, info = self._game.recv()
         return obs[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), {"lives": info["lives"][0]}
 
     def close(self) -> None:

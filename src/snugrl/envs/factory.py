@@ -9,8 +9,11 @@ import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
+
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
 from snugrl.config.settings import EnvSettings
+from snugrl.envs.atari import Atari
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.user_code import import_module, load_object, user_traceback
 from snugrl.errors import InputError, SnugError
@@ -64,13 +67,9 @@ def _construct(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
 
 
 def _gymnasium(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
-    import gymnasium
-
     if name.upper().startswith("ALE/"):
         gymnasium.register_envs(_require("ale_py", "atari", name))
         if game := _same_name(name, gymnasium.registry):
-            from snugrl.envs.atari import Atari
-
             return Atari(game, arguments)
     registered = load_object(OBJECT_PREFIX + REGISTRATION, code) if REGISTRATION in code.objects else None
     known = _same_name(name, gymnasium.registry) or name

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from snugrl.envs.atari import Atari
 from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
 from snugrl.errors import InputError
@@ -30,6 +31,8 @@ class HostEnv:
         self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.old_api = not self._takes_seed
         self._mask_method = _find(env, "action_masks")
+        self.begin_step = env.begin_step if isinstance(env, Atari) else None
+        """Only for a game with no wrapper, which could change the action."""
 
     def reset(self, seed: int) -> tuple[Any, Any]:
         seeded = self.old_api and hasattr(self._env, "seed")

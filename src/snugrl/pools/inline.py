@@ -21,7 +21,9 @@ from snugrl.seeding import Role, reset_seed
 class InlinePool:
     """A Pool over envs that the caller owns."""
 
-    def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat) -> None:
+    def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat, threads: int = 1) -> None:
+        """Envs that have a thread of their own step up to `threads` at a time."""
+        self._together = threads if all(env.begin_step for env in envs) else 1
         self._envs, self._spec, self._beat = envs, spec, beat
         self._mask, self._everyone = spec.mask, range(len(envs))
         self._log = ActionLog(spec, len(envs))
@@ -53,7 +55,12 @@ class InlinePool:
 
     def advance(self, action: Arrays, active: Sequence[int] | None = None) -> None:
         self._log.add(action)
-        self._play(self._spec.actions.for_envs(action), self._everyone if active is None else active)
+        actions, active = self._spec.actions.for_envs(action), self._everyone if active is None else active
+        if self._together == 1:
+            self._play(actions, active)
+        else:
+            for start in range(0, len(active), self._together):
+                self._play_together(actions, active[start : start + self._together])
         self._check_finite()
 
     def returns(self) -> Sequence[float]:
@@ -145,6 +152,12 @@ class InlinePool:
             raise env_failure(error, call, index) from error
         finally:
             self._beat.leave()
+
+    def _play_together(self, actions: Any, active: Sequence[int]) -> None:
+        for index in active:
+            if not self._last[index] and (begin := self._envs[index].begin_step):
+                begin(actions[index])
+        self._play(actions, active)
 
     def _end(self, index: int, *, terminal: bool) -> None:
         self._last[index], self.current.terminal[index] = True, terminal

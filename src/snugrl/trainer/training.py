@@ -72,10 +72,12 @@ def _train_seed(
     # Fresh envs for each seed, so that what one seed leaves in them cannot reach the next.
     copies = settings.envs + extra_eval_envs(settings, probe)
     with open_envs(settings, code, range(copies), link.beat) as envs:
-        pool = InlinePool(envs[: settings.envs], probe.spec, link.beat)
+        pool = InlinePool(envs[: settings.envs], probe.spec, link.beat, settings.threads or 1)
         eval_pool = None
         if evaluator:
-            eval_pool = InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
+            eval_pool = InlinePool(
+                envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat, settings.threads or 1
+            )
         lent = pool if copies == settings.envs else None
         return SeedRun(programs, programs.loop(state.seed, pool, state.spill_folder), state, link, eval_pool, lent).run(
             start
