@@ -30,7 +30,8 @@ Experiment = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
-        help="ALGO is ppo, a2c, pg or dqn. ENV is a Gymnasium id, gymnax/NAME or file.py:name. "
+        help="ALGO is ppo, a2c, pg, dqn, rainbow, r2d2, ddpg, td3 or sac. "
+        "ENV is a Gymnasium id, gymnax/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
     ),
 ]
