@@ -51,6 +51,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
         self._options: dict[str, Any] = {"envs": n_envs, "n_step": n_steps, "gamma": 1 if gamma is None else gamma}
         self._options |= {"storage": storage, "memory": memory, "folder": folder}
+        self.dones: dict[int, bool] = {}
+        """SB3 marks here where it cut an episode short. The Buffer sees that for itself."""
         self.reset()
 
     def reset(self) -> None:
@@ -68,6 +70,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.full = self.full or self.pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        if not self.buffer.can_sample:
+            least = self._options["n_step"] * self.n_envs
+            raise InputError(f"The replay has too few steps to sample. Use learning_starts={least} or more.")
         batch = self.buffer.sample(batch_size)
         obs, next_obs = (self._tensors(self._normalize_obs(each, env)) for each in (batch.obs, batch.next_obs))
         dones, rewards = (

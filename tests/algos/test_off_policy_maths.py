@@ -110,6 +110,8 @@ def test_r2d2_targets(double, later, rescale):
     # After the burn-in come a step, a step into a time limit, that final row, and the next episode.
     step, action = blueprint.spec.zero_step(6, 1), blueprint.spec.actions.zeros(6, 1)
     step.reward[:, 0], step.last[3], action["discrete"][2] = [99, 99, 2, 6, 99, 99], True, 1
+    # Both steps bootstrap from the final row. Every other row forbids the action that would be picked.
+    step = step._replace(legal=step.last[..., None] | np.array([[[double, not double]]]))
     batch = jax.tree.map(jnp.asarray, Batch(Row(step, action, {}), blueprint.algorithm.initial_carry(1)))
     _, feedback, metrics = jax.jit(blueprint.algorithm.update)(state, batch, clock(), KEY)
     later = stretch(jnp.float32(later)) if rescale else later

@@ -70,7 +70,7 @@ def test_its_stack_is_found_and_compresses():
     assert found.packed["obs"] < found.raw["obs"] / 20
 
 
-@pytest.mark.parametrize("key", ["episodic_life", "reward_clipping"])
+@pytest.mark.parametrize("key", ["episodic_life", "reward_clipping", "life_loss_info", "autoreset_mode"])
 def test_what_would_change_the_score_is_refused(key):
     with pytest.raises(snugrl.InputError, match=f"env_args.{key} is not for snugrl"):
         started(**{key: True})

@@ -71,8 +71,11 @@ class Host:
         self.store.write_back(ids, np.float32(priorities))
 
     def reload(self, folder, storage=None):
+        self.refill(save(self, folder, self.store.oldest, self.store.pieces), storage)
+
+    def refill(self, pieces, storage=None):
         old, self.store = self.store, self._new(storage or self.store.form.storage)
-        self.store.refill(save(self, folder, old.oldest, old.pieces), old.added)
+        self.store.refill(pieces, old.added)
 
 
 @cache
@@ -98,7 +101,9 @@ class Device:
 
     def reload(self, folder, storage=None):
         oldest = max(0, self._added - self.layout.ticks)
-        pieces = save(self, folder, oldest, lambda since: self._transfer.pieces(self.store, since))
+        self.refill(save(self, folder, oldest, lambda since: self._transfer.pieces(self.store, since)))
+
+    def refill(self, pieces):
         self.store = self._transfer.refill(pieces)
 
 

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -83,6 +84,42 @@ def test_a_frame_is_stored_once_for_both_observations():
     assert stacked(Buffer(1000), 1000).nbytes / 1000 == pytest.approx(1024, rel=0.03)
 
 
+def test_sampling_and_saving_from_the_first_step_do_not_hurry_the_choice_of_form():
+    buffer, still = Buffer(1000, prioritized=True, alpha=1), np.zeros((4, 32, 32), np.uint8)
+    buffer.add(still, 7, 0.0, still, False, True)
+    buffer.update_priorities(buffer.sample(2).ids, (np.float16(50), 50.0))
+    buffer.save("saved")
+    buffer = stacked(Buffer.load("saved"), 999)
+    assert buffer.nbytes / 1000 == pytest.approx(1024, rel=0.04)
+    # The first step kept its priority, and the others got the same as the highest so far.
+    batch = buffer.sample(5000, beta=1)
+    assert (7 in batch.action, batch.weight.min()) == (True, 1)
+    buffer.save("saved")
+    np.testing.assert_equal(Buffer.load("saved").sample(9), buffer.sample(9))
+
+
+def test_no_window_joins_the_steps_around_an_unannounced_reset():
+    buffer = Buffer(10, n_step=2, gamma=1)
+    buffer.add(0.0, 0, 1, 1.0, False, False)
+    buffer = pickle.loads(pickle.dumps(buffer))
+    buffer.add(100.0, 0, 50, 101.0, False, False)
+    buffer.add(101.0, 0, 5, 102.0, False, False)
+    batch = buffer.sample(50)
+    drawn = set(zip(batch.obs, batch.reward, batch.next_obs, batch.discount, batch.first, strict=True))
+    assert drawn == {(0, 1, 1, 1, True), (100, 55, 102, 1, True)}
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ">f4", "datetime64[s]"])
+def test_unusual_dtypes_survive_a_save(dtype):
+    buffer, obs = Buffer(4), np.arange(3).astype(dtype)
+    for _ in range(6):
+        buffer.add(obs, 0, 0, obs, False, False)
+        buffer.save("saved")
+        buffer = Buffer.load("saved")
+    drawn = buffer.sample(1).obs[0]
+    assert (drawn.dtype, drawn.tobytes()) == (obs.dtype, obs.tobytes())
+
+
 def test_auto_takes_the_fastest_form_that_fits():
     def form(memory, scale):
         buffer = Buffer("100k", memory=memory)
@@ -145,6 +182,7 @@ def test_a_damaged_save_and_a_folder_of_other_things_are_refused():
         ({"next_obs": np.zeros(4)}, "next_obs has shape"),
         ({"next_obs": {"x": np.zeros(3)}}, "Give next_obs the parts of obs"),
         ({"action": 0.5}, "action came as int64 at first"),
+        ({"obs": np.full(3, 2**53 + 1)}, "cannot hold these int64 values"),
         ({"reward": [1, 2]}, "make the buffer with envs=N"),
         ({"extras": {"log_prob": 0.0}}, "the parts of the first"),
         ({"action": object()}, "Give numbers or arrays"),
@@ -162,6 +200,9 @@ def test_a_step_that_does_not_match_the_first_is_named_and_adds_nothing(change, 
 @pytest.mark.parametrize(
     ("misuse", "expected"),
     [
+        (lambda: Buffer.load("nope"), "holds no saved buffer"),
+        (lambda: filled(steps(3)).sample(1, beta=None), "beta None"),
+        (lambda: filled(steps(3), prioritized=True).update_priorities([0], None), "errors is None"),
         (lambda: Buffer(1.5), "capacity=1.5"),
         (lambda: Buffer(10, storage="cloud"), "storage='cloud'"),
         (lambda: Buffer(10, envs=4, length=5), "Use at least 20"),

@@ -133,3 +133,9 @@ def test_a_save_writes_only_what_is_new_and_mends_what_went_missing(tiny_pages):
     saved.paths[1].unlink()
     saved, written = save_after(1)
     assert (written, saved.damage()) == ((lost, 101), None)
+
+    silent = saved.paths[2]
+    times = silent.stat().st_atime_ns, silent.stat().st_mtime_ns
+    silent.write_bytes(silent.read_bytes()[::-1])
+    os.utime(silent, ns=times)
+    assert save_after(1)[0].damage() is None

@@ -71,3 +71,9 @@ def test_n_step_returns_come_with_their_discounts():
     }
     with pytest.raises(InputError, match="Add gamma"):
         stable_baselines3.DQN("MlpPolicy", pole(), replay_buffer_kwargs={"n_steps": 2}, **options)
+
+
+def test_their_own_memory_saving_flag_does_no_harm():
+    model = stable_baselines3.DQN("MlpPolicy", pole(), replay_buffer_class=ReplayBuffer, optimize_memory_usage=True)
+    with pytest.warns(UserWarning, match="last trajectory"):
+        assert len(model.learn(120).learn(20).replay_buffer.buffer) == 140

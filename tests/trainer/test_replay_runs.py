@@ -78,18 +78,20 @@ def test_a_bad_disk_stops_the_run_and_leaves_the_last_checkpoint_usable(monkeypa
     assert hashes(snugrl.resume("run").summary) == hashes(unbroken.summary)
 
 
-def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_the_policy_still_loads():
+def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_without():
     train("memory", 100, checkpoint_every=50, out="run")
     damaged = min(STORE.glob("rows-*"))
     damaged.write_bytes(b"rot")
     before = contents("run")
-    with pytest.raises(snugrl.InputError, match=damaged.name):
+    with pytest.raises(snugrl.InputError, match=rf"(?s){damaged.name}.*replay.skip_damaged=true"):
         snugrl.resume("run", steps=200)
     assert contents("run") == before
     assert snugrl.load("run").step >= 100
+    findings = snugrl.resume("run", steps=120, replay={"skip_damaged": True}).summary["findings"]
+    assert [(each["kind"], "goes on without" in each["message"]) for each in findings] == [("inexact_resume", True)]
+    assert snugrl.resume("run", steps=140, replay={"skip_damaged": False}).summary["findings"] == findings
 
 
-def test_a_replay_that_outgrows_the_estimate_spills_and_that_is_said(monkeypatch, capsys):
+def test_a_replay_that_outgrows_the_estimate_spills_and_that_is_said(monkeypatch):
     monkeypatch.setattr(forms, "_PACKED_MARGIN", 0.1)
-    train("compressed")
-    assert "now spills to the disk" in capsys.readouterr().err
+    assert [finding["kind"] for finding in train("compressed").summary["findings"]] == ["spill"]

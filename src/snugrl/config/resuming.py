@@ -14,7 +14,7 @@ from snugrl.errors import InputError
 # These leave the experiment as it is.
 _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
-    | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage"}
+    | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage", "replay.skip_damaged"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
 )
 # These would change the shape or meaning of what a checkpoint holds.

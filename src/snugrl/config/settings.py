@@ -56,6 +56,8 @@ class ReplaySettings(Group):
     """That power."""
     beta: Share = 0.4
     """The share of the resulting bias that loss weights undo at the start. It rises to 1 at `algo.schedule_steps`."""
+    skip_damaged: bool = False
+    """If every checkpoint needs a damaged piece of the replay, resume without its rows."""
 
 
 class EvalSettings(Group):

@@ -10,18 +10,21 @@ import numpy as np
 from snugrl.errors import InputError
 
 _FRAMES_PER_GAME = 108_000
+_REFUSED = {
+    "reward_clipping": "Scores stay raw. For the learner's rewards, use algo.clip_reward=1.",
+    **dict.fromkeys(("episodic_life", "life_loss_info"), "Each lost life would restart the whole game. Leave it out."),
+    "autoreset_mode": "snugrl resets each game itself. Leave it out.",
+    **dict.fromkeys(("num_envs", "batch_size", "num_threads"), "Use envs=N and cores=N."),
+}
 
 
 class Atari(gymnasium.Env[Any, Any]):
     """Each copy is a vector env of one, so that it is seeded, wrapped and replayed like any other env."""
 
     def __init__(self, name: str, arguments: dict[str, Any]) -> None:
-        for key, instead in (
-            ("reward_clipping", "Scores stay raw. For the learner's rewards, use algo.clip_reward=1."),
-            ("episodic_life", "It would restart the whole game at each lost life. Leave it out."),
-        ):
+        for key, why in _REFUSED.items():
             if arguments.get(key):
-                raise InputError(f"env_args.{key} is not for snugrl. {instead}")
+                raise InputError(f"env_args.{key} is not for snugrl. {why}")
         fixed: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "num_threads": 1}
         self._begun = False
         self._game: Any = gymnasium.make_vec(name, 1, **arguments | fixed)

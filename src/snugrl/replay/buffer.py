@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -18,13 +19,13 @@ from snugrl.envs.step import Arrays
 from snugrl.errors import InputError, RunError
 from snugrl.files import FORMAT, read_sealed, write_sealed
 from snugrl.replay.capacity import fitting_form
-from snugrl.replay.forms import WORTH_CHUNKS, Survey, survey
+from snugrl.replay.forms import WORTH_CHUNKS, Form, Survey, survey
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.layout import Column, Layout, columns_of
-from snugrl.replay.nesting import flatten, like, nested
+from snugrl.replay.nesting import as_array, dtype_name, dtype_named, flatten, like, nested
 from snugrl.replay.pieces import Piece, SavedStore, prune
 from snugrl.replay.priorities import importance, priority_of
-from snugrl.replay.stacks import Stack
+from snugrl.replay.stacks import Stack, as_bytes
 
 _SURVEY_TICKS = 256
 _SURVEY_BYTES = 16 * 2**20
@@ -123,17 +124,17 @@ class Buffer:
         self._nesting: dict[str, Any] = {}
         self._pairs: list[str] = []
         """The observation's leaves. Each column holds one beside the next."""
-        self._first = np.ones(envs, bool)
-        self._waiting: list[Arrays] = []
+        self._newest: Arrays = {}
         self._store: HostStore | None = None
-        self._found = Survey()
+        self._found: Survey | None = None
+        """Until there is one, the store is a short one of plain arrays."""
         self._saved: SavedStore | None = None
 
     def __len__(self) -> int:
         return min(self._ticks, self._layout.ticks) * self._layout.envs
 
     def __repr__(self) -> str:
-        form = f", {self.storage}, {format_size(self.nbytes)}" if self._store else ""
+        form = f", {self.storage}, {format_size(self.nbytes)}" if self._found else ""
         return f"<Buffer: {len(self):,} of {self._layout.rows:,} steps{form}>"
 
     @property
@@ -143,14 +144,12 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         """All that the stored steps take, in memory and on the disk."""
-        return (
-            self._store.stored_bytes if self._store else len(self._waiting) * self._layout.envs * self._layout.row_bytes
-        )
+        return self._store.stored_bytes if self._store else 0
 
     @property
     def storage(self) -> str | None:
         """The form, once it has been chosen."""
-        return self._store.form.storage if self._store else None
+        return self._store.form.storage if self._store and self._found else None
 
     def add(
         self,
@@ -166,34 +165,40 @@ class Buffer:
     ) -> None:
         """Copies in one step of each env. At an episode's end, `next_obs` is its final observation.
 
+        An `obs` that is not the `next_obs` before it starts an episode, even if none was said to end.
+
         `obs`, `action`, `extras` and `carry` may be arrays in dicts and tuples. `carry` is a recurrent net's state
         before `obs`, and is kept only where sequences start.
         """
         rows = self._rows(obs, next_obs, reward, (terminated, truncated), action=action, extras=extras, carry=carry)
-        size = len(self._waiting) * self._layout.envs * self._layout.row_bytes
-        if len(self._waiting) >= _SURVEY_TICKS or (size > _SURVEY_BYTES and len(self._waiting) >= 8):
-            self._settled()
-        self._first = rows["terminated"] | rows["truncated"]
-        if self._store:
-            self._store.add(rows)
-        else:
-            self._waiting.append({name: array.copy() for name, array in rows.items()})
+        store = self._store = self._store or self._young_store()
+        if self._found is None and store.added == store.layout.ticks:
+            store = self._settle(store)
+        rows["first"] = self._starts_episode(rows)
+        self._newest = {name: rows[name] for name in (*self._pairs, *_FLAGS)}
+        store.add(rows)
 
     def sample(self, batch_size: int, *, beta: float = 0.4) -> Batch:
         """`beta` is the share of the bias from priorities that `weight` undoes."""
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1 or not 0 <= beta <= 1:
+        if (
+            not isinstance(batch_size, int | np.integer)
+            or batch_size < 1
+            or not isinstance(beta, Real)
+            or not 0 <= beta <= 1
+        ):
             raise InputError(f"batch_size is {batch_size!r} and beta {beta!r}. Give a whole number from 1, and 0 to 1.")
-        if not self.can_sample:
+        if self._store is None or not self.can_sample:
             window = self._layout.window
             raise InputError(f"A sample needs {window} steps of each env, and there are {self._ticks}. Add more first.")
-        layout, options = self._layout, self._options
+        layout, options = self._store.layout, self._options
         rows = layout.batch(np.empty, batch_size)
         draws = self._rng.integers(2**32, size=(layout.words_per_draw, batch_size), dtype=np.uint32)
-        ids, priorities = self._settled().sample(draws, rows)
+        ids, priorities = self._store.sample(draws, rows)
 
         length, windows = options.length or 1, np.arange(batch_size)
         ahead = np.arange(length)[:, None] + np.arange(options.n_step)
-        ended = (rows["terminated"] | rows["truncated"])[ahead]
+        # What is rolled round to a window's last row does not matter, since nothing comes after that.
+        ended = np.roll(rows["first"], -1, 0)[ahead]
         inside = np.cumsum(ended, 1) == ended
         powers = options.gamma ** np.arange(options.n_step + 1)
         reward = np.where(inside, powers[:-1, None] * rows["reward"][ahead], 0).sum(1).astype(np.float32)
@@ -219,21 +224,21 @@ class Buffer:
         """One error, of either sign, for each of a batch's `ids`. Steps that have left the buffer are passed over."""
         if not self._options.prioritized:
             raise InputError("This buffer draws uniformly, so it has no priorities. Make it with prioritized=True.")
-        arrays: Arrays = {}
-        flatten((ids, errors), "ids, errors", arrays)
-        ids, errors = (array.reshape(-1) for array in arrays.values())
-        layout = self._layout
-        if len(ids) != len(errors) or errors.dtype.kind not in "biuf" or not (abs(errors) < 1e30).all():
+        layout, (ids, errors) = self._layout, (as_array(ids, "ids").ravel(), as_array(errors, "errors").ravel())
+        if len(ids) != len(errors) or errors.dtype.kind not in "biuf" or not (abs(errors.astype(float)) < 1e30).all():
             raise InputError(f"There are {len(ids)} ids. Give one finite error for each; no priority was changed.")
         starts = ids // layout.envs if ids.dtype.kind in "iu" else np.array(-1)
-        if ((starts < 0) | (starts + layout.window > self._ticks) | (starts % layout.stride > 0)).any():
+        if (
+            self._store is None
+            or ((starts < 0) | (starts + layout.window > self._ticks) | (starts % layout.stride > 0)).any()
+        ):
             raise InputError("These ids were not drawn from this buffer. Give a batch's `ids`.")
-        self._settled().write_back(ids, priority_of(errors, self._options.alpha))
+        self._store.write_back(ids.astype(np.int64), priority_of(errors.astype(np.float32), self._options.alpha))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Replaces what is saved in `folder`, once this save is whole. Saving there again writes only what is new."""
         folder = Path(folder).absolute()
-        store = self._settled() if self._ticks else None
+        store = self._store
         saved = self._saved if self._saved and self._saved.folder == folder else SavedStore(folder)
         before = set(folder.glob("*"))
         if not (folder / _MANIFEST).exists() and any(
@@ -261,6 +266,8 @@ class Buffer:
         folder: str | os.PathLike[str] = ".",
     ) -> Buffer:
         """The buffer that was saved in `path`, which goes on to draw the same batches. It runs no code from there."""
+        if not (Path(path) / _MANIFEST).is_file():
+            raise InputError(f"{path} holds no saved buffer. Give a folder that `Buffer.save` wrote.")
         description = read_sealed(Path(path) / _MANIFEST)
         saved = SavedStore(Path(path).absolute(), description["pieces"])
         if damage := saved.damage():
@@ -274,7 +281,7 @@ class Buffer:
         return buffer
 
     def __getstate__(self) -> tuple[dict[str, Any], list[Piece]]:
-        pieces = list(self._settled().pieces(0)) if self._ticks else []
+        pieces = list(self._store.pieces(0)) if self._store else []
         return self._description(), pieces
 
     def __setstate__(self, state: tuple[dict[str, Any], list[Piece]]) -> None:
@@ -282,7 +289,7 @@ class Buffer:
 
     @property
     def _ticks(self) -> int:
-        return self._store.added if self._store else len(self._waiting)
+        return self._store.added if self._store else 0
 
     def _rows(self, obs: Any, next_obs: Any, reward: Any, flags: tuple[Any, Any], **others: Any) -> Arrays:
         """One tick as columns, checked against the first. Nothing is changed if it fails."""
@@ -302,13 +309,13 @@ class Buffer:
                 raise InputError(f"{name} is {value!r:.80}. Give {each}.")
             rest[name] = rest[name].astype(np.float32 if name == "reward" else bool)
 
-        columns, rows = {**layout.columns, **layout.carries}, {"first": self._first}
+        columns, rows = {**layout.columns, **layout.carries}, {"first": np.ones(layout.envs, bool)}
         for name, array in (now | rest).items():
             known = columns.get(name)
             shape = (*lead, *(known.shape[name in now :] if known else array.shape[len(lead) :]))
             parts = [like(array, name, shape, known.dtype if known else array.dtype)]
             parts += [like(later[name], f"next_{name}", shape, parts[0].dtype)] if name in now else []
-            array = np.stack(parts, len(lead)) if name in now else parts[0]
+            array = np.stack(parts, len(lead), dtype=parts[0].dtype) if name in now else parts[0]
             rows[name] = array if lead else array[None]
         if not self._nesting:
             self._lay_out(columns_of(rows, 1), nesting, list(now))
@@ -324,20 +331,32 @@ class Buffer:
             pairs,
         )
 
-    def _settled(self) -> HostStore:
-        if self._store is None:
-            large = {name: column for name, column in self._layout.columns.items() if column.nbytes >= WORTH_CHUNKS}
-            sample = {name: np.stack([rows[name] for rows in self._waiting]) for name in (*large, "first")}
-            self._found = survey(large, sample)
-            store = self._new_store()
-            for rows in self._waiting:
-                store.add(rows)
-            self._store, self._waiting = store, []
-        return self._store
+    def _starts_episode(self, rows: Arrays) -> NDArray[np.bool_]:
+        before, envs = self._newest, self._layout.envs
+        first: NDArray[np.bool_] = before["terminated"] | before["truncated"] if before else rows["first"]
+        for name in self._pairs if before else ():
+            ended_on, given = (as_bytes(pair).reshape(envs, 2, -1) for pair in (before[name], rows[name]))
+            first |= (ended_on[:, 1] != given[:, 0]).any(1)
+        return first
 
-    def _new_store(self) -> HostStore:
+    def _young_store(self) -> HostStore:
+        layout = self._layout
+        ticks = min(_SURVEY_TICKS, max(8, _SURVEY_BYTES // (layout.envs * layout.row_bytes)), layout.ticks)
+        plain = {name: column._replace(paired=False) for name, column in layout.columns.items()}
+        return HostStore(replace(layout, columns=plain, ticks=Layout.ticks_for(ticks, 1, layout.stride)), Form())
+
+    def _settle(self, young: HostStore) -> HostStore:
+        """Chooses the form, from all that has been added so far."""
+        large = {name: column for name, column in self._layout.columns.items() if column.nbytes >= WORTH_CHUNKS}
+        found = survey(large, {name: young.rows(name, range(young.added)) for name in (*large, "first")})
+        store = self._full_store(found)
+        store.take_over(young)
+        self._store, self._found, self._saved = store, found, None
+        return store
+
+    def _full_store(self, found: Survey) -> HostStore:
         options = self._options
-        chosen = fitting_form(self._layout, self._found, options.storage, options.memory, options.folder)
+        chosen = fitting_form(self._layout, found, options.storage, options.memory, options.folder)
         return HostStore(self._layout, chosen.form, options.folder)
 
     def _description(self) -> dict[str, Any]:
@@ -345,22 +364,26 @@ class Buffer:
         return {
             "format": FORMAT,
             "options": self._options.model_dump(mode="json"),
-            "columns": {name: [column.shape, column.dtype.str] for name, column in columns.items()},
+            "columns": {name: [column.shape, dtype_name(column.dtype)] for name, column in columns.items()},
             "nesting": self._nesting,
             "pairs": self._pairs,
-            "survey": [found.stacks, found.raw, found.packed],
-            "first": self._first.tolist(),
+            "survey": found and [found.stacks, found.raw, found.packed],
             "ticks": self._ticks,
             "random": self._rng.bit_generator.state,
         }
 
     def _restore(self, description: dict[str, Any], pieces: Iterable[Piece], changes: dict[str, Any]) -> None:
         Buffer.__init__(self, **description["options"] | changes)
-        self._rng.bit_generator.state, self._first = description["random"], np.array(description["first"])
-        if description["ticks"]:
-            columns = {name: Column(tuple(form[0]), np.dtype(form[1])) for name, form in description["columns"].items()}
-            self._lay_out(columns, description["nesting"], description["pairs"])
+        self._rng.bit_generator.state, ticks = description["random"], description["ticks"]
+        if not ticks:
+            return
+        columns = {
+            name: Column(tuple(shape), dtype_named(dtype)) for name, (shape, dtype) in description["columns"].items()
+        }
+        self._lay_out(columns, description["nesting"], description["pairs"])
+        if description["survey"]:
             stacks, raw, packed = description["survey"]
             self._found = Survey({name: Stack(*stack) for name, stack in stacks.items()}, raw, packed)
-            self._store = self._new_store()
-            self._store.refill(pieces, description["ticks"])
+        self._store = self._full_store(self._found) if self._found else self._young_store()
+        self._store.refill(pieces, ticks)
+        self._newest = {name: self._store.rows(name, range(ticks - 1, ticks))[0] for name in (*self._pairs, *_FLAGS)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,7 +105,19 @@ class HostStore:
         leaves = starts % layout.ticks // layout.stride * layout.envs + envs
         kept = starts >= self.added - self.filled
         layout.tree.put(np, self._priorities, leaves, priorities, kept)
-        self._highest = np.array(priorities.max(initial=self._highest, where=kept), np.float32)
+        self._highest = np.array(priorities.max(initial=float(self._highest), where=kept), np.float32)
+
+    def rows(self, name: str, ticks: range) -> NDArray[Any]:
+        """A copy of one column, as [ticks, envs, ...]."""
+        return (self._plain[name] if name in self._plain else self._chunked[name]).rows(ticks)
+
+    def take_over(self, young: HostStore) -> None:
+        """Fills a new store from a shorter one of plain columns, which has not yet overwritten a row."""
+        self.refill((piece for piece in young.pieces(0) if piece.kind != "priorities"), young.added)
+        if self.layout.tree:
+            leaves = np.arange(young.layout.rows // young.layout.stride)
+            self.layout.tree.put(np, self._priorities, leaves, young._priorities.reshape(-1)[leaves], leaves >= 0)
+            self._highest = young._highest
 
     def pieces(self, since: int) -> Iterator[Piece]:
         """All that is stored, but for the rows before tick `since`, where an earlier lasting piece stopped."""

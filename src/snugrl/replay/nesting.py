@@ -25,13 +25,30 @@ def flatten(value: Any, name: str, arrays: Arrays) -> Nesting:
         return {key: flatten(part, f"{name}[{key!r}]", arrays) for key, part in value.items()}
     if isinstance(value, tuple):
         return [flatten(part, f"{name}[{index}]", arrays) for index, part in enumerate(value)]
+    arrays[name] = as_array(value, name)
+    return name
+
+
+def as_array(value: Any, name: str) -> NDArray[Any]:
     try:
-        arrays[name] = array = np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} cannot be read as an array: {error}") from None
     if array.dtype.hasobject or array.dtype.names or not array.nbytes:
         raise InputError(f"{name} is {value!r:.80}. Give numbers or arrays that are not empty, in dicts or tuples.")
-    return name
+    return array
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Types that another library adds, such as bfloat16, have no code of their own."""
+    return dtype.name if dtype.isbuiltin == 2 else dtype.str
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise InputError(f"The buffer holds {name} values. Import the library that defines them first.") from None
 
 
 def nested(nesting: Nesting, arrays: Arrays) -> Any:
@@ -52,7 +69,9 @@ def like(array: NDArray[Any], name: str, shape: tuple[int, ...], dtype: np.dtype
     if array.dtype.kind in "biuf" and dtype.kind in "biufc":
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
-        if np.array_equal(cast, array, equal_nan=True):
+            back = cast.real.astype(array.dtype)
+        # Both ways, since comparing a large integer with a float rounds it first.
+        if np.array_equal(cast, array, equal_nan=True) and np.array_equal(back, array, equal_nan=True):
             return cast
     raise InputError(
         f"{name} came as {dtype} at first, which cannot hold these {array.dtype} values. Nothing was added. "

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from snugrl.errors import InputError
 from snugrl.files import sha256_of, sync, write_atomically
+
+_REREAD = 32
+"""Old pieces that each save reads back, to find silent damage while the store can still mend it."""
 
 Entry = dict[str, Any]
 """How a manifest lists a piece: `kind`, `start`, `stop` and `sha256`."""
@@ -38,35 +42,37 @@ class SavedStore:
     def paths(self) -> list[Path]:
         return [self.folder / file_name(entry) for entry in self.entries]
 
-    def damage(self) -> str | None:
-        for entry, path in zip(self.entries, self.paths, strict=True):
-            try:
-                if sha256_of(path) != entry["sha256"]:
-                    return f"{path} does not match its checksum."
-            except OSError as error:
-                return f"{path} cannot be read: {error.strerror}."
-        return None
+    def damage(self, *, ignoring_rows: bool = False) -> str | None:
+        checked = (entry for entry in self.entries if not (ignoring_rows and entry["kind"] == "rows"))
+        return next(filter(None, map(self.damage_of, checked)), None)
 
-    def read(self) -> Iterator[Piece]:
-        """Call `damage` first."""
+    def damage_of(self, entry: Entry) -> str | None:
+        path = self.folder / file_name(entry)
+        try:
+            return None if sha256_of(path) == entry["sha256"] else f"{path} does not match its checksum."
+        except OSError as error:
+            return f"{path} cannot be read: {error.strerror}."
+
+    def read(self, without: Container[Entry] = ()) -> Iterator[Piece]:
+        """Call `damage` first. The pieces that it goes `without` come with no arrays."""
         from safetensors import SafetensorError
         from safetensors.numpy import load
 
         for entry, path in zip(self.entries, self.paths, strict=True):
             try:
                 # Not `load_file`: the pages that it maps would count as the run's memory.
-                arrays = load(path.read_bytes())
+                arrays = {} if entry in without else load(path.read_bytes())
             except (OSError, SafetensorError) as error:
                 raise InputError(f"{path} cannot be read: {error}. Restore it from a copy.") from None
             yield Piece(entry["kind"], entry["start"], entry["stop"], arrays)
 
     def continued(self, oldest: int, pieces: Callable[[int], Iterable[Piece]]) -> SavedStore:
         """The next save of the same store, which needs its ticks from `oldest` on. Only what is new is written."""
-        kept = []
+        kept, reread = [], random.SystemRandom().sample(self.entries, min(_REREAD, len(self.entries)))
         for entry, stamp in zip(self.entries, self._stamps, strict=True):
             if entry["kind"] == "rows" and entry["stop"] > oldest:
                 # The store still has the rows of a file that was deleted or changed, so they are written again.
-                if stamp is None or self._stamp(entry) != stamp:
+                if stamp is None or self._stamp(entry) != stamp or (entry in reread and self.damage_of(entry)):
                     break
                 kept.append(entry)
         written = [self._write(piece) for piece in pieces(kept[-1]["stop"] if kept else 0)]
@@ -103,5 +109,7 @@ def prune(folder: Path, needed: Iterable[Entry]) -> None:
 def _storable(array: Any) -> Any:
     """Contiguous, and as bytes if safetensors lacks its dtype."""
     array = array if array.flags.c_contiguous else array.copy()
-    known = array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype.isnative
+    known = (
+        array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype.isnative and array.dtype.isbuiltin != 2
+    )
     return array if known else array.view("u1")

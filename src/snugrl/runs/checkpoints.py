@@ -45,7 +45,7 @@ class Checkpoint:
     def manifest(self) -> dict[str, Any]:
         return read_sealed(self.path / _MANIFEST)
 
-    def damage(self, *, only: str = "") -> str | None:
+    def damage(self, *, only: str = "", ignoring_rows: bool = False) -> str | None:
         """What is wrong with the files whose names start with `only`, or else with any."""
         try:
             for name, expected in self.manifest["files"].items():
@@ -55,7 +55,7 @@ class Checkpoint:
             return f"{error.filename} cannot be read: {error.strerror}."
         except InputError as error:
             return str(error)
-        return None if only else self.store.damage()
+        return None if only else self.store.damage(ignoring_rows=ignoring_rows)
 
     def read(self, name: str) -> dict[str, Any]:
         from safetensors.numpy import load
@@ -98,20 +98,34 @@ class Checkpoints:
         found = [Checkpoint(path, int(match[2]), int(match[3])) for path, match in matches]
         return sorted(found, key=lambda checkpoint: -checkpoint.tick)
 
-    def latest(self, *, only: str = "") -> tuple[Checkpoint | None, dict[Path, str]]:
-        """The newest sound checkpoint, and what is wrong with each newer one. Raises if all are damaged."""
+    def latest(self, *, only: str = "", salvage: bool = False) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest sound checkpoint, and what is wrong with each newer one. Raises if all are damaged.
+
+        With `salvage`, it falls back on the newest that has lost only rows of its replay.
+        """
+        found, damaged = self._first_sound(only=only)
+        if found or not damaged:
+            return found, damaged
+        found, newer = self._first_sound(only=only, ignoring_rows=True)
+        if found and salvage:
+            return found, newer
+        other = (
+            "resume with replay.skip_damaged=true to go on without those rows"
+            if found
+            else "move them away to train this seed from the start"
+        )
+        raise InputError(
+            "\n".join([f"Every checkpoint in {self.folder} is damaged.", *dict.fromkeys(damaged.values())])
+            + f"\nRestore the files from a copy, or {other}."
+        )
+
+    def _first_sound(self, **options: Any) -> tuple[Checkpoint | None, dict[Path, str]]:
         damaged: dict[Path, str] = {}
         for checkpoint in self.newest_first():
-            damage = checkpoint.damage(only=only)
-            if damage is None:
+            if (damage := checkpoint.damage(**options)) is None:
                 return checkpoint, damaged
             damaged[checkpoint.path] = damage
-        if damaged:
-            raise InputError(
-                "\n".join([f"Every checkpoint in {self.folder} is damaged.", *damaged.values()])
-                + "\nRestore one from a copy, or move them away to train this seed from the start."
-            )
-        return None, {}
+        return None, damaged
 
     def at(self, step: int | str, *, only: str = "") -> Checkpoint:
         """The checkpoint for a step, or `best`."""

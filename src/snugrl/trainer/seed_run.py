@@ -8,9 +8,11 @@ env: it waits for the episode's end, where borrowing costs training nothing.
 from __future__ import annotations
 
 import math
+import shutil
 from time import perf_counter
 from typing import Any
 
+from snugrl.config.units import format_size
 from snugrl.errors import FaultError
 from snugrl.pools.pool import Pool
 from snugrl.runners.loop import Loop
@@ -48,7 +50,7 @@ class SeedRun:
     def run(self, start: Checkpoint | None) -> bool:
         """True once the seed has finished; False if a signal stopped it, with a checkpoint written."""
         try:
-            self._state.begin(self._loop, start)
+            self._state.begin(self._loop, self._blueprint.layout, start)
             self._clock = self._saved_at = perf_counter()
             while not self._finished():
                 if self._link.stopping():
@@ -76,10 +78,19 @@ class SeedRun:
                 raise diverged(name)
         if not self._spills and loop.stored.spilled_bytes:
             self._spills = True
-            self._link.note("The replay has outgrown its planned memory, so its oldest part now spills to the disk.")
+            self._warn_of_spilling()
         self._count_time()
         if self._clock - self._shown_at > _SLICE_SECONDS / 2:
             self._show("training")
+
+    def _warn_of_spilling(self) -> None:
+        most, free = self._blueprint.layout.total_bytes, shutil.disk_usage(self._state.spill_folder).free
+        message = (
+            "The replay takes more than the env's first steps suggested, so its oldest part now spills to the disk, "
+            f"where it may pass the plan. At the very most, the spill and each checkpoint take {format_size(most)}; "
+            f"{format_size(free)} is free."
+        )
+        self._link.finding("spill", "env", message)
 
     def _due(self) -> tuple[float, float, float]:
         """The steps of the next checkpoint, evaluation and row of metrics."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,11 @@ from snugrl.compiling import named_arrays
 from snugrl.config.settings import Settings
 from snugrl.errors import FaultError
 from snugrl.files import FORMAT, write_json
+from snugrl.replay.layout import Layout
+from snugrl.replay.pieces import Piece, SavedStore
 from snugrl.runners.loop import Loop
 from snugrl.runners.programs import Programs
+from snugrl.runners.salvage import with_gaps_masked
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.metrics import MetricsLog, Tally
@@ -57,7 +61,7 @@ class SeedState:
             message = f"{damage} The run goes on from step {start.step:,}, and the damaged one is kept as {kept.name}."
             self._link.finding("damaged_checkpoint", "learner", message)
 
-    def begin(self, loop: Loop, start: Checkpoint | None) -> None:
+    def begin(self, loop: Loop, layout: Layout, start: Checkpoint | None) -> None:
         if start is None:
             self.log.rewind(0, Tally())
             loop.start()
@@ -71,8 +75,7 @@ class SeedState:
             message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
             self._link.finding("inexact_resume", "learner", message)
         self.progress = Progress(**{name: manifest[name] for name in asdict(Progress())})
-        self._store = start.store
-        if lost := loop.restore(start.read(STATE), self._store.read()):
+        if lost := loop.restore(start.read(STATE), self._pieces(start.store, layout)):
             message = (
                 f"At step {start.step:,} of seed {self.seed}, replaying the actions of envs {lost} did not reproduce "
                 "their episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
@@ -117,6 +120,19 @@ class SeedState:
         self.log.sync()
         result = {"format": FORMAT, "step": step, "eval": eval_terms(self._settings), "eval_return": score}
         write_json(self._folder.result(self.seed), result)
+
+    def _pieces(self, store: SavedStore, layout: Layout) -> Iterator[Piece]:
+        replay = self._settings.replay
+        lost = list(filter(store.damage_of, store.entries)) if replay and replay.skip_damaged else []
+        if not lost:
+            self._store = store
+            return store.read()
+        # The next checkpoint writes all of the replay again, since the rows beside a gap change too.
+        gaps = [range(entry["start"], entry["stop"]) for entry in lost]
+        rows = sum(map(len, gaps)) * layout.envs
+        message = f"Seed {self.seed} goes on without {rows:,} rows of its replay, whose files are damaged."
+        self._link.finding("inexact_resume", "learner", message)
+        return with_gaps_masked(store.read(without=lost), layout, gaps)
 
     def _header(self, loop: Loop, policy: dict[str, Any]) -> dict[str, Any]:
         ticks, steps, _ = loop.position
