@@ -50,7 +50,7 @@ ROWS = {
         100_400,
         "envs=8 net.hidden=[512] algo.batch_size=32 replay.capacity=100k algo.learning_starts=100k memory=1GiB",
     ),
-    "rainbow-atari": ("rainbow", "ALE/Seaquest-v5", 30_200, "replay.capacity=30k algo.learning_starts=30k"),
+    "rainbow-atari": ("rainbow", "ALE/Seaquest-v5", 20_200, "replay.capacity=20k algo.learning_starts=20k"),
     "r2d2-atari": (
         "r2d2",
         "ALE/Breakout-v5",
@@ -111,7 +111,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             run = f"{scratch}/run"
             commands = (
-                ["train", algo, env, f"steps={steps}", *settings.split(), "--out", run],
+                ["train", algo, env, f"steps={steps}", *settings.split(), "eval.max_steps=200", "--out", run],
                 ["resume", run, f"steps={steps + 1000}"],
             )
             peaks = [measure(command, Path(scratch)) for command in commands]
