@@ -70,13 +70,8 @@ def estimate(
 
     learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
     add("learner", device, learner, "weights and optimiser state")
-    size = stored.memory if stored else layout.total_bytes
-    add(
-        "replay" if settings.replay else "rollout",
-        device if blueprint.fused else "host",
-        size,
-        replay_detail(layout, stored),
-    )
+    name, size = "replay" if settings.replay else "rollout", stored.memory if stored else layout.total_bytes
+    add(name, device if blueprint.fused else "host", size, replay_detail(layout, stored))
 
     if probe.jax_env:
         env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
@@ -108,17 +103,22 @@ def estimate(
     excess = parent + measured.compile_peak - Estimate(items, 0).total("host")
     add("compiling", "host", excess, "how far compiling peaks above training")
 
-    policy = tree_bytes(blueprint.weights)
-    checkpoint = learner + policy + env_state + layout.tree_bytes
+    return Estimate(items, _disk_bytes(blueprint, stored, learner + env_state), stored)
+
+
+def _disk_bytes(blueprint: Blueprint, stored: Footprint | None, state_bytes: int) -> int:
+    settings, layout, policy = blueprint.settings, blueprint.layout, tree_bytes(blueprint.weights)
+    unshared = state_bytes + policy + layout.tree_bytes
     if not settings.replay and not blueprint.fused:
-        checkpoint += layout.total_bytes
+        unshared += layout.total_bytes
+
+    def checkpoints(count: int) -> int:
+        row_bytes = stored.saved_row_bytes if stored else layout.row_bytes
+        return count * unshared + round(_saved_rows(blueprint, count) * row_bytes)
+
     # A new checkpoint is written before the oldest is deleted.
-    keep, row_bytes = settings.checkpoint_keep, stored.saved_row_bytes if stored else layout.row_bytes
-    kept, writing = (
-        checkpoint * count + round(_saved_rows(blueprint, count) * row_bytes) for count in (keep, keep + 1)
-    )
-    disk = (settings.seeds - 1) * kept + writing + settings.seeds * (policy + _LOG_BYTES)
-    return Estimate(items, disk + (stored.spill if stored else 0), stored)
+    kept = (settings.seeds - 1) * checkpoints(settings.checkpoint_keep) + checkpoints(settings.checkpoint_keep + 1)
+    return kept + settings.seeds * (policy + _LOG_BYTES) + (stored.spill if stored else 0)
 
 
 def _saved_rows(blueprint: Blueprint, checkpoints: int) -> int:
