@@ -92,6 +92,16 @@ def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_wi
     assert snugrl.resume("run", steps=140, replay={"skip_damaged": False}).summary["findings"] == findings
 
 
+@pytest.mark.parametrize("step", [None, 100])
+def test_a_branch_can_go_without_a_lost_chunk_too(step):
+    train("memory", 100, checkpoint_every=50, out="run")
+    min(STORE.glob("rows-*")).unlink()
+    with pytest.raises(snugrl.InputError, match="damaged"):
+        snugrl.resume("run", from_step=step, out="branch", steps=120)
+    branch = snugrl.resume("run", from_step=step, out="branch", steps=120, replay={"skip_damaged": True})
+    assert ["goes on without" in each["message"] for each in branch.summary["findings"]] == [True]
+
+
 def test_a_replay_that_outgrows_the_estimate_spills_and_that_is_said(monkeypatch):
     monkeypatch.setattr(forms, "_PACKED_MARGIN", 0.1)
     assert [finding["kind"] for finding in train("compressed").summary["findings"]] == ["spill"]

@@ -57,7 +57,7 @@ def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 def branch(path: Path, changes: Mapping[str, Any], step: int | None, out: Path) -> dict[str, Any]:
     source, folder = RunFolder(path), RunFolder(out)
     settings = resumed_settings(source.read_settings(), changes, branching=True)
-    points, passed_over = branch_points(source, settings.seed_list, step)
+    points, passed_over = branch_points(source, settings, step)
     resources = grant(settings, out)
     if any(settings.steps < point.step and not point.answers_to(settings.steps) for point in points.values()):
         raise InputError(f"steps={settings.steps} is the branch's total, and it starts later than that. Raise it.")

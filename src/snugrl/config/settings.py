@@ -158,6 +158,10 @@ class Settings(EnvSettings):
         return self.envs * (algo.window + algo.window_stride - 1) if isinstance(algo, OffPolicySettings) else 0
 
     @property
+    def salvages(self) -> bool:
+        return self.replay is not None and self.replay.skip_damaged
+
+    @property
     def seed_list(self) -> range:
         return range(self.seed, self.seed + self.seeds)
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable
+from pathlib import Path
 
+from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.files import as_lines, read_rows, write_atomically
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.folder import RunFolder
 
 
-def branch_points(source: RunFolder, seeds: Iterable[int], step: int | None) -> tuple[dict[int, Checkpoint], list[str]]:
+def branch_points(source: RunFolder, settings: Settings, step: int | None) -> tuple[dict[int, Checkpoint], list[str]]:
     """Each started seed's checkpoint at `step`, or its latest sound one, and what is wrong with any passed over."""
     points: dict[int, Checkpoint] = {}
     passed: list[str] = []
-    for seed in seeds:
-        checkpoints = source.checkpoints(seed)
+    for seed in settings.seed_list:
+        checkpoints, salvage = source.checkpoints(seed), settings.salvages
         if checkpoints.newest_first():
-            point, damaged = checkpoints.latest() if step is None else (checkpoints.at(step), {})
+            point, damaged = (
+                checkpoints.latest(salvage=salvage) if step is None else (checkpoints.at(step, salvage=salvage), {})
+            )
             assert point is not None
             points[seed] = point
             passed += [f"{damage} The branch starts from step {point.step:,}." for damage in damaged.values()]
@@ -32,7 +35,7 @@ def copy_past(source: RunFolder, target: RunFolder, points: dict[int, Checkpoint
         best = [kept for kept in source.checkpoints(seed).newest_first("best") if kept.tick <= point.tick]
         pieces = target.checkpoints(seed).empty_store.folder
         pieces.mkdir(parents=True)
-        for piece in point.store.paths:
+        for piece in filter(Path.exists, point.store.paths):  # replay.skip_damaged goes on without the others.
             shutil.copyfile(piece, pieces / piece.name)
         for checkpoint in (point, *best):
             shutil.copytree(checkpoint.path, target.checkpoints(seed).folder / checkpoint.path.name)

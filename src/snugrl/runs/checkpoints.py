@@ -127,7 +127,7 @@ class Checkpoints:
             damaged[checkpoint.path] = damage
         return None, damaged
 
-    def at(self, step: int | str, *, only: str = "") -> Checkpoint:
+    def at(self, step: int | str, *, only: str = "", salvage: bool = False) -> Checkpoint:
         """The checkpoint for a step, or `best`."""
         kept = self.newest_first("best" if step == "best" else "step")
         found = next((each for each in kept if isinstance(step, str) or each.answers_to(step)), None)
@@ -139,7 +139,7 @@ class Checkpoints:
                 f"{self.folder} has no checkpoint at step {step}. It has: {steps}.\n"
                 "To keep more, at the same steps for every seed, train with checkpoint_every=STEPS checkpoint_keep=N."
             )
-        if damage := found.damage(only=only):
+        if damage := found.damage(only=only, ignoring_rows=salvage):
             raise InputError(f"The checkpoint at step {found.step} is damaged. {damage} Pick another step.")
         return found
 

@@ -122,8 +122,7 @@ class SeedState:
         write_json(self._folder.result(self.seed), result)
 
     def _pieces(self, store: SavedStore, layout: Layout) -> Iterator[Piece]:
-        replay = self._settings.replay
-        lost = list(filter(store.damage_of, store.entries)) if replay and replay.skip_damaged else []
+        lost = list(filter(store.damage_of, store.entries)) if self._settings.salvages else []
         if not lost:
             self._store = store
             return store.read()

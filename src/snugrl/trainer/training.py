@@ -47,8 +47,7 @@ def train(settings: Settings, code: UserCode, resources: Resources, path: Path, 
     if programs is None:
         raise RefusedError(str(made), details=made.as_dict())
     # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
-    salvage = settings.replay is not None and settings.replay.skip_damaged
-    starts = {seed: folder.checkpoints(seed).latest(salvage=salvage) for seed in settings.seed_list}
+    starts = {seed: folder.checkpoints(seed).latest(salvage=settings.salvages) for seed in settings.seed_list}
     link.emit("plan", made.as_dict())
     write_spec(folder, probe.spec)
     if settings.supervise and not resources.gpu:
