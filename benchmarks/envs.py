@@ -1,5 +1,7 @@
 """Envs that the benchmarks need and no library ships."""
 
+import time
+
 import gymnasium
 import numpy as np
 
@@ -37,3 +39,16 @@ class Heavy(gymnasium.Wrapper):
     def __init__(self):
         super().__init__(gymnasium.make("CartPole-v1"))
         self.scene = np.ones(60 * 2**20, np.uint8)
+
+
+class Burning(gymnasium.Wrapper):
+    """CartPole that keeps a core busy for 2 ms a step."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action):
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)

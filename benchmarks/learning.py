@@ -38,6 +38,7 @@ ROWS = {
     "ppo-gru": Row("ppo", HIDDEN_VELOCITY, 300_000, 400, recurrent="gru"),
     "ppo-lstm": Row("ppo", HIDDEN_VELOCITY, 300_000, 400, recurrent="lstm"),
     "a2c-cartpole": Row("a2c", "CartPole-v1", 500_000, 450),
+    "impala-cartpole": Row("impala", "CartPole-v1", 500_000, 450),
     "pg-cartpole": Row("pg", "CartPole-v1", 500_000, 400),
     "dqn-cartpole": Row("dqn", "CartPole-v1", 100_000, 450),
     "dqn-acrobot": Row("dqn", "Acrobot-v1", 100_000, -95),

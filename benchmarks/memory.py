@@ -1,10 +1,12 @@
 """Holds the plan to the peak that is measured from outside, with the replay full and the compile cache cold.
 
-    python benchmarks/memory.py [ROW ...]
+    python benchmarks/memory.py [ROW ...] [--gpu]
 
 The peak is the largest summed PSS of the command's process tree, read about 50 times a second. Each row trains, then
 resumes for a few more steps with the cache that the first run left. Both must hold: measured <= planned <= 1.2 x
 measured + 100 MiB, and within any `memory` that the row sets.
+
+With --gpu the rows train on a GPU, and what NVML says that the tree holds there must be within the plan as well.
 """
 
 import argparse
@@ -18,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pynvml
 
 from snugrl.config.units import parse_size
 
@@ -28,8 +31,11 @@ ROWS = {
     "ppo": ("ppo", "CartPole-v1", 30_000, "preset=none envs=8 algo.rollout_steps=128 algo.batch_size=256"),
     "ppo-lstm": ("ppo", "CartPole-v1", 10_000, "net.recurrent=lstm net.hidden=[256]"),
     "ppo-pixels": ("ppo", f"{ENVS}:Pixels", 2_000, "net.hidden=[512] algo.epochs=1 eval.episodes=2"),
-    "ppo-heavy-envs": ("ppo", f"{ENVS}:Heavy", 10_000, "eval.every=5000 eval.episodes=4"),
+    "ppo-heavy-envs": ("ppo", f"{ENVS}:Heavy", 10_000, "workers=0 eval.every=5000 eval.episodes=4"),
     "ppo-fused": ("ppo", "gymnax/Breakout-MinAtar", 30_000, "seeds=2 net.cnn=true"),
+    "ppo-workers": ("ppo", f"{ENVS}:Heavy", 10_000, "workers=4 eval.every=5000 eval.episodes=4"),
+    "impala": ("impala", "CartPole-v1", 30_000, "workers=2"),
+    "impala-atari": ("impala", "ALE/Pong-v5", 4_000, "envs=8 workers=4 algo.lag=2 eval.episodes=2"),
     "dqn": ("dqn", "CartPole-v1", 10_000, "replay.capacity=10k"),
     "dqn-pixels": (
         "dqn",
@@ -80,27 +86,41 @@ def tree_pss(root: psutil.Process) -> int:
     return total
 
 
-def measure(arguments: list[str], scratch: Path) -> tuple[int, int]:
-    """The measured and the planned peak of one command."""
-    command = [sys.executable, "-m", "snugrl", *arguments, "--json"]
+def tree_gpu_bytes(root: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        pids = {process.pid for process in root.children(recursive=True)}
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        users = (user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
+        return sum(user.usedGpuMemory for user in users if user.pid in pids)
+    return 0
+
+
+def measure(arguments: list[str], scratch: Path, gpu: bool) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The measured and the planned peak of one command, on the host and on the GPU."""
+    command = [sys.executable, "-m", "snugrl", *arguments, f"device={'gpu' if gpu else 'cpu'}", "--json"]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(scratch / "cache")}
     with (scratch / "answer").open("w+") as answer:
         process = subprocess.Popen(command, stdout=answer, stderr=subprocess.DEVNULL, env=environment)
-        root, peak = psutil.Process(process.pid), 0
+        root, peak, gpu_peak = psutil.Process(process.pid), 0, 0
         while process.poll() is None:
-            peak = max(peak, tree_pss(root))
+            peak, gpu_peak = max(peak, tree_pss(root)), max(gpu_peak, tree_gpu_bytes(root) if gpu else 0)
             time.sleep(0.02)
         answer.seek(0)
         summary = json.load(answer)
     if process.returncode:
         sys.exit(summary["error"])
-    return peak, summary["memory"]["planned_bytes"]
+    cards = json.loads((scratch / "run" / "plan.json").read_text())["gpus"]
+    return (peak, summary["memory"]["planned_bytes"]), (gpu_peak, sum(card["planned_bytes"] for card in cards))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
-    names = parser.parse_args().rows or list(ROWS)
+    parser.add_argument("--gpu", action="store_true", help="train on a GPU, and measure its memory too")
+    arguments = parser.parse_args()
+    names, gpu = arguments.rows or list(ROWS), arguments.gpu
+    if gpu:
+        pynvml.nvmlInit()
     if unknown := set(names) - set(ROWS):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
 
@@ -114,14 +134,18 @@ def main() -> int:
                 ["train", algo, env, f"steps={steps}", *settings.split(), "eval.max_steps=200", "--out", run],
                 ["resume", run, f"steps={steps + 1000}"],
             )
-            peaks = [measure(command, Path(scratch)) for command in commands]
+            peaks, gpu_peaks = zip(*(measure(command, Path(scratch), gpu) for command in commands), strict=True)
         holds = all(measured <= planned <= 1.2 * measured + 100 * MIB for measured, planned in peaks)
         budgets = [parse_size(word.partition("=")[2]) for word in settings.split() if word.startswith("memory=")]
         holds &= all(measured <= budget for measured, _ in peaks for budget in budgets)
-        holds &= name != "ppo" or peaks[0][0] <= PPO_TREE_MARK
-        missed |= not holds
-        cells = " | ".join(f"{size / MIB:,.0f} MiB" for pair in peaks for size in pair)
-        print(f"| {name} | {cells} | {'yes' if holds else '**no**'} |", flush=True)
+        holds &= name != "ppo" or gpu or peaks[0][0] <= PPO_TREE_MARK
+        lines = {name: (peaks, holds)}
+        if gpu:
+            lines[f"{name}, GPU"] = gpu_peaks, all(0 < measured <= planned for measured, planned in gpu_peaks)
+        for title, (pairs, held) in lines.items():
+            missed |= not held
+            cells = " | ".join(f"{size / MIB:,.0f} MiB" for pair in pairs for size in pair)
+            print(f"| {title} | {cells} | {'yes' if held else '**no**'} |", flush=True)
     return int(missed)
 
 

@@ -22,6 +22,7 @@ from snugrl.machine.usage import pss, release_freed_memory
 from snugrl.planner.probe import probe_env
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
+from snugrl.pools.pool import advance
 from snugrl.replay.forms import Form, footprint
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.layout import Layout, columns_of
@@ -43,7 +44,7 @@ def random_play(game: str, spec) -> Iterator[dict]:
         while True:
             action = spec.actions.random(rng, ENVS, None)
             yield {name: column.copy() for name, column in (step_columns(pool.current) | action).items()}
-            pool.advance(action)
+            advance(pool, action)
 
 
 def empty_store(probe, capacity: int) -> HostStore:

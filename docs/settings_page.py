@@ -14,6 +14,7 @@ SECTIONS = {
     "Evaluation": ("eval.", settings.EvalSettings),
     "Every algorithm": ("algo.", algorithms.AlgoSettings),
     "ppo, a2c and pg": ("algo.", algorithms.PolicyGradientSettings),
+    "impala": ("algo.", algorithms.ImpalaSettings),
     "Every algorithm with a replay": ("algo.", algorithms.OffPolicySettings),
     "dqn, rainbow and r2d2": ("algo.", algorithms.QSettings),
     "dqn and rainbow": ("algo.", algorithms.DqnSettings),

@@ -1,9 +1,11 @@
 """Ways to run snugrl from a test: a bare loop, a whole run in this process, and the real command."""
 
 import json
+import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
 from snugrl.config.resolve import resolve
 from snugrl.envs.factory import build_env
+from snugrl.files import read_rows
 from snugrl.heartbeat import Heartbeat
 from snugrl.planner.storage import loops_for
 from snugrl.pools.inline import InlinePool
@@ -27,8 +30,11 @@ SMALL = {
     "ppo": {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16, "algo.epochs": 1, "algo.minibatches": 1},
     "dqn": {"envs": 2, "net.hidden": [8], "algo.batch_size": 8, "algo.learning_starts": 20, "replay.capacity": 150},
 }
+SMALL["impala"] = {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16}
 SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
 SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "algo.n_step": 2}
+# XLA rounds layers this wide differently with another number of threads.
+WIDE = {"net.hidden": [256, 256], "envs": 4, "steps": 600}
 COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
 
 
@@ -94,6 +100,10 @@ def without_time(rows):
     return [{key: value for key, value in row.items() if key != "time"} for row in rows]
 
 
+def rows(folder):
+    return without_time(read_rows(Path(folder, "metrics.jsonl")))
+
+
 def contents(folder):
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -149,3 +159,18 @@ def alive(pid):
 
 def trainer_of(process):
     return next(child for child in psutil.Process(process.pid).children() if "snugrl.trainer.main" in child.cmdline())
+
+
+def workers_of(pid):
+    """The live workers under a process, the oldest first."""
+    workers = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            workers += [child] * ("snugrl.processes.serve" in child.cmdline())
+    return sorted(workers, key=lambda worker: (worker.create_time(), worker.pid))
+
+
+def with_fake_gpus(free="8000,8000", **variables):
+    """Variables under which processes find cards with these MiB free. Learners note what they take in `taken`."""
+    fake = {"PYTHONPATH": str(HERE / "fake_gpus"), "FAKE_GPUS": free, "FAKE_GPU_LOG": str(Path("taken").resolve())}
+    return {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | fake | variables

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium
@@ -86,6 +87,39 @@ class Noisy(Plain):
 class Unseeded(Plain):
     def observe(self):
         return np.random.default_rng().normal(size=4).astype(np.float32)
+
+
+class FaultyUnseeded(Unseeded):
+    def step(self, action):
+        if self.calls == 24:  # Longer than the probe, and than an evaluation.
+            raise ValueError("the simulator broke")
+        return super().step(action)
+
+
+class Spawning(Plain):
+    def __init__(self):
+        super().__init__()
+        self.child = subprocess.Popen(["sleep", "600"])
+
+
+class Showing(Plain):
+    """Writes the cards that it may see into the file `seen`."""
+
+    def __init__(self, seen="seen"):
+        super().__init__()
+        with Path(seen).open("a") as file:
+            print(os.environ.get("CUDA_VISIBLE_DEVICES"), file=file)
+
+
+class Rendering(Showing):
+    """Fails unless CUDA shows its process a card. It may then help itself to another."""
+
+    def __init__(self, takes=None):
+        if ctypes.CDLL("libcuda.so.1").cuInit(0):
+            raise RuntimeError("no CUDA-capable device is detected")
+        super().__init__()
+        if takes is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(takes)
 
 
 class Leaky(Plain):
@@ -181,7 +215,7 @@ class Nested(gymnasium.Env):
     """Every kind of leaf at once. It raises for an action outside its space."""
 
     def __init__(self, discrete=False):
-        self.observation_space, self.action_space = OBSERVATIONS, DISCRETE_ACTIONS if discrete else ACTIONS
+        self.observation_space, self.action_space = deepcopy(OBSERVATIONS), DISCRETE_ACTIONS if discrete else ACTIONS
 
     def reset(self, *, seed=None, options=None):
         self.observation_space.seed(seed)

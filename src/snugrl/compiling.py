@@ -27,6 +27,11 @@ def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple
     return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 
 
+def wait_for_each_call() -> None:
+    """Set before JAX starts. A loop that waits for every action gains nothing by a hand-off to another thread."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def in_place(tree: Any) -> Any:
     """Arguments that show what the NumPy arrays of `tree` hold at each later call.
 

@@ -24,7 +24,7 @@ def values(learned, observations):
     next(iter(step.obs.values()))[:] = observations
     if blueprint.settings.replay:
         return np.asarray(jax.jit(lambda obs: weights.net(weights.normalizer, obs))(step.obs)).max(1)
-    return np.asarray(jax.jit(blueprint.algorithm.look)(weights, (), step)[2])
+    return np.asarray(jax.jit(weights.look)((), step)[2])
 
 
 def late_return(learned):

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from snugrl.machine import inspect_machine, jax_has_cuda
 from tests.helpers import cli, finish, odd, small, words
 
 PPO = words(small("ppo"))
-HAS_GPU = bool(inspect_machine(Path()).gpus) and jax_has_cuda()
 
 
 def test_train_then_resume_then_eval():
@@ -65,15 +63,6 @@ def test_a_gpu_that_is_not_there_is_refused():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and JAX's CUDA plugin")
-@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/Breakout-MinAtar"])
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_a_gpu_that_is_there_is_used_and_resumed_on(algo, env):
-    assert cli("train", algo, env, *words(small(algo)), "steps=300", "device=gpu", "--out", "run").code == 0
-    assert cli("resume", "run", "steps=600", "--json").json["device"] == "gpu"
-
-
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -84,6 +73,8 @@ def test_a_gpu_that_is_there_is_used_and_resumed_on(algo, env):
         (["train", "ppo", "Nope-v0"], "Gymnasium has no env"),
         (["check", "CartPole-v1", "steps=5"], "does not apply to check"),
         (["resume", "nowhere"], "is not a run"),
+        (["train", "a3c", "CartPole-v1"], "Use impala"),
+        (["train", "ppo", "CartPole-v1", "envs=2", "workers=3"], "Use workers=2, or envs=3"),
         (["fly"], "No such command"),
     ],
 )

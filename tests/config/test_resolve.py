@@ -8,7 +8,7 @@ import snugrl
 from snugrl import InputError
 from snugrl.config.algorithms import ALGORITHMS
 from snugrl.config.keys import flatten
-from snugrl.config.resolve import keys_of, parse_assignments, resolve, validate
+from snugrl.config.resolve import changed, keys_of, parse_assignments, resolve, resolve_with_reasons, validate
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.yaml_file import dump_yaml, read_yaml
 
@@ -139,3 +139,22 @@ def test_resuming_refuses_by_name_what_would_change_the_experiment():
     with pytest.raises(InputError, match=r"(?s)net\.hidden is .*algo\.lr is .*Branch"):
         resumed_settings(stored, {"net.hidden": [3], "algo.lr": 0.5, "envs": stored.envs}, branching=False)
     assert resumed_settings(stored, {"algo.lr": 0.5}, branching=True).algo.lr == 0.5
+
+
+@pytest.mark.parametrize(("given", "stored"), [("0.25", 0.25), ("1", 1.0), ("2GiB", 2**31), ("1.5g", 3 * 2**29)])
+def test_a_part_of_a_gpu_is_a_fraction_or_a_size_and_reads_back_the_same(given, stored):
+    settings = resolve(parse_assignments(["algo=ppo", "env=x", f"gpu_memory={given}", f"env_gpu_memory={given}"]))
+    for part in (settings.gpu_memory, changed(settings, {}).env_gpu_memory):
+        assert (part, type(part)) == (stored, type(stored))
+
+
+@pytest.mark.parametrize("word", ["gpu_memory=2", "gpu_memory=0", "env_gpu_memory=true", "cluster=x", "device=gpu:0,0"])
+def test_devices_that_make_no_sense_are_errors_by_key(word):
+    with pytest.raises(InputError, match=word.partition("=")[0]):
+        resolve(parse_assignments(["algo=ppo", "env=x", word]))
+
+
+def test_workers_raise_envs_only_when_that_is_not_set():
+    settings, reasons = resolve_with_reasons({"algo.name": "ppo", "env": "x", "workers": 12}, None)
+    assert (settings.envs, list(reasons)) == (12, ["envs"])
+    assert resolve({"algo.name": "ppo", "env": "x", "workers": 3}).envs == 8

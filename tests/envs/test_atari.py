@@ -7,6 +7,7 @@ from snugrl.envs.factory import build_env
 from snugrl.heartbeat import Heartbeat
 from snugrl.planner.probe import probe_env
 from snugrl.pools.inline import InlinePool
+from snugrl.pools.pool import advance
 from snugrl.replay.stacks import Stack
 from tests.helpers import hashes, pool_of, settings_of, train_here
 
@@ -14,7 +15,7 @@ from tests.helpers import hashes, pool_of, settings_of, train_here
 def play(pool, ticks, seed=0):
     rng = np.random.default_rng(seed)
     for _ in range(ticks):
-        pool.advance(pool._spec.actions.random(rng, len(pool.current.last), None))
+        advance(pool, pool._spec.actions.random(rng, len(pool.current.last), None))
         yield pool.current.obs["obs"].tobytes(), float(pool.current.reward[0])
 
 
@@ -53,15 +54,17 @@ def test_a_fresh_copy_goes_on_exactly_from_a_later_game():
 
 
 def test_games_that_step_at_the_same_time_give_what_they_do_in_turn():
-    def rows(threads):
+    def rows(threaded):
         slow = pool_of(settings_of("dqn", "ALE/Breakout-v5", envs=3))
-        pool = InlinePool(slow._envs, slow._spec, Heartbeat(), threads)
+        for env in () if threaded else slow._envs:
+            env.begin_step = None
+        pool = InlinePool(slow._envs, slow._spec, Heartbeat())
         pool.start(0, "env")
         return list(play(pool, 300)), pool.finished
 
-    together, episodes = rows(2)
+    together, episodes = rows(True)
     assert episodes
-    assert (together, episodes) == rows(1)
+    assert (together, episodes) == rows(False)
 
 
 def test_its_stack_is_found_and_compresses():

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from snugrl.errors import RefusedError
-from snugrl.machine import Gpu, Limit, Machine, choose_gpu, jax_has_cuda
+from snugrl.machine import Gpu, Limit, Machine, choose_gpus, jax_has_cuda
 from snugrl.machine.gpus import NO_DRIVER, nvml_inventory, visible_gpus
 
 CARDS = (Gpu(0, "GPU-aa11", "Busy", 80, 5), Gpu(1, "GPU-aa22", "Idle", 24, 20), Gpu(2, "GPU-bb33", "Small", 8, 8))
@@ -31,8 +31,8 @@ def test_cards_are_visible_in_the_order_of_the_variable_up_to_an_invalid_entry(v
 @pytest.mark.parametrize("variable", ["", "-1", "3", "none,0", "GPU-aa", "0,0"])
 def test_a_variable_that_hides_every_card_is_quoted(variable):
     assert machine(variable).gpus == ()
-    gpu, note = choose_gpu("auto", machine(variable), jax_has_cuda=True)
-    assert gpu is None
+    gpu, note = choose_gpus("auto", machine(variable), jax_has_cuda=True)
+    assert gpu == ()
     assert f"CUDA_VISIBLE_DEVICES={variable!r}" in note
 
 
@@ -41,19 +41,19 @@ def test_a_variable_that_hides_every_card_is_quoted(variable):
     [("auto", None, CARDS[1]), ("gpu", "0,2", CARDS[2]), ("gpu:1", "2,0", CARDS[0]), ("cpu", None, None)],
 )
 def test_the_learner_gets_the_numbered_visible_card_or_else_the_freest(device, variable, card):
-    assert choose_gpu(device, machine(variable), jax_has_cuda=True) == (card, "")
+    assert choose_gpus(device, machine(variable), jax_has_cuda=True) == ((card,) if card else (), "")
 
 
 def test_auto_says_when_a_cpu_only_jax_leaves_a_gpu_idle():
-    gpu, note = choose_gpu("auto", machine(), jax_has_cuda=False)
-    assert gpu is None
+    gpu, note = choose_gpus("auto", machine(), jax_has_cuda=False)
+    assert gpu == ()
     assert "CPU-only" in note
     assert INSTALL in note
 
 
 def test_auto_mentions_a_missing_driver_only_if_jax_was_installed_for_one():
-    assert choose_gpu("auto", machine(cards=()), jax_has_cuda=False) == (None, "")
-    assert NO_DRIVER in choose_gpu("auto", machine(cards=()), jax_has_cuda=True)[1]
+    assert choose_gpus("auto", machine(cards=()), jax_has_cuda=False) == ((), "")
+    assert NO_DRIVER in choose_gpus("auto", machine(cards=()), jax_has_cuda=True)[1]
 
 
 @pytest.mark.parametrize(
@@ -62,14 +62,14 @@ def test_auto_mentions_a_missing_driver_only_if_jax_was_installed_for_one():
         ("gpu", machine(cards=()), False, [NO_DRIVER, "Available: none", "device=cpu"]),
         ("gpu", machine("0", cards=()), True, [NO_DRIVER, "CUDA_VISIBLE_DEVICES='0'"]),
         ("gpu", machine(""), True, ["CUDA_VISIBLE_DEVICES=''"]),
-        ("gpu:1", machine("2"), True, ["gpu:0 (Small)", "CUDA_VISIBLE_DEVICES='2'"]),
+        ("gpu:1", machine("2"), True, ["gpu:0 (Small", "CUDA_VISIBLE_DEVICES='2'"]),
         ("gpu", machine(), False, ["CPU-only"]),
-        ("gpu:0,1", machine(), True, ["a run uses one GPU"]),
+        ("gpu:0,3", machine(), True, ["asks for 2 GPUs", "gpu:2"]),
     ],
 )
 def test_a_gpu_that_cannot_be_had_is_refused(device, where, cuda, words):
     with pytest.raises(RefusedError) as caught:
-        choose_gpu(device, where, jax_has_cuda=cuda)
+        choose_gpus(device, where, jax_has_cuda=cuda)
     for word in [f"device={device} asks", *words]:
         assert word in str(caught.value)
     assert (INSTALL in str(caught.value)) == (not cuda)

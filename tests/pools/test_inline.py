@@ -4,6 +4,7 @@ import pytest
 from snugrl import InputError, RunError
 from snugrl.envs.step import step_columns
 from snugrl.pools import action_log
+from snugrl.pools.pool import advance
 from tests.helpers import odd, pool_of, probe, settings_of
 
 
@@ -16,7 +17,7 @@ def started(env, envs=2, seed=0, **arguments):
 def play(pool, ticks, seed=0):
     rng, seen = np.random.default_rng(seed), []
     for _ in range(ticks):
-        pool.advance(pool._spec.actions.random(rng, len(pool.current.last), pool.current.legal))
+        advance(pool, pool._spec.actions.random(rng, len(pool.current.last), pool.current.legal))
         seen.append({name: column.tolist() for name, column in step_columns(pool.current).items()})
     return seen
 

@@ -10,14 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from snugrl.files import read_rows
-from tests.helpers import alive, cli, finish, hashes, odd, small, start, trainer_of, wait_for, without_time, words
+from tests.helpers import alive, cli, finish, hashes, odd, rows, small, start, trainer_of, wait_for, words
 
 PPO = words(small("ppo"))
-
-
-def rows(folder):
-    return without_time(read_rows(Path(folder, "metrics.jsonl")))
 
 
 def free_port():
@@ -108,8 +103,9 @@ def survivors():
     return [pid for pid in map(int, Path("pids").read_text().split()) if alive(pid)]
 
 
-def test_a_simulator_that_can_exist_once_trains_evaluates_and_leaves_no_process():
-    done = finish(simulator("steps=100", "seeds=2", "eval.every=40"))
+@pytest.mark.parametrize("workers", ["auto", pytest.param(1, marks=pytest.mark.slow)])
+def test_a_simulator_that_can_exist_once_trains_evaluates_and_leaves_no_process(workers):
+    done = finish(simulator("steps=100", "seeds=2", "eval.every=40", f"workers={workers}"))
     assert (done.code, done.json["eval_return"], done.json["findings"]) == (0, 9, [])
     wait_for(lambda: not survivors(), 10)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
@@ -83,3 +84,11 @@ class DiscreteAlgorithm(Algorithm, Protocol):
 
     def probabilities(self, weights: Any, carry: Any, step: Step) -> Float[Array, "batch mask"]:
         """The chance of each discrete option when a trained policy samples."""
+
+
+@runtime_checkable
+class LaggedAlgorithm(Algorithm, Protocol):
+    """One that knows the weights of some rollouts ahead, so that actors can collect them while it learns."""
+
+    def upcoming(self, state: Any) -> Sequence[Any]:
+        """The weights for the next rollout, which are those of `weights`, and for each after it that is known."""

@@ -11,27 +11,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from snugrl.algos.algorithm import Batch, Clock, Rollout
-from snugrl.algos.learning import Optimizer, outcomes_of
-from snugrl.algos.returns import advantages, masked_mean, rewards_so_far, starts_transition
+from snugrl.algos.learning import Optimizer
+from snugrl.algos.on_policy import Weights, scaled_outcomes
+from snugrl.algos.returns import advantages, masked_mean, starts_transition
 from snugrl.config.algorithms import PolicyGradientSettings
 from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.nets.actor_critic import ActorCritic, Carry, initial_carry
-from snugrl.nets.heads import Distribution
 from snugrl.nets.normalizer import Normalizer
-
-
-class Weights(NamedTuple):
-    net: ActorCritic
-    normalizer: Normalizer
 
 
 class State(NamedTuple):
     weights: Weights
     optimizer: Any
     running_return: Float[Array, " envs"]
-    """Each env's discounted rewards so far, whose size scales the rewards."""
 
 
 class Targets(NamedTuple):
@@ -70,9 +64,8 @@ class PolicyGradient:
         )
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
-        net = ActorCritic(spec, self._net, key)
-        normalizer = Normalizer.build(spec, obs=self._settings.normalize_obs, reward=self._settings.normalize_reward)
-        return State(Weights(net, normalizer), self._optimizer.init(net), jnp.zeros(self._envs))
+        weights = Weights.build(spec, self._net, self._settings, key)
+        return State(weights, self._optimizer.init(weights.net), jnp.zeros(self._envs))
 
     def weights(self, state: State) -> Weights:
         return state.weights
@@ -83,30 +76,19 @@ class PolicyGradient:
     def act(
         self, weights: Weights, carry: Carry, step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
     ) -> tuple[Carry, Arrays, Arrays]:
-        carry, policy, _ = self.look(weights, carry, step)
+        carry, policy, _ = weights.look(carry, step)
         return carry, policy.choose(key, greedy=greedy), {}
 
     def probabilities(self, weights: Weights, carry: Carry, step: Step) -> Float[Array, "batch mask"]:
-        log_probs = self.look(weights, carry, step)[1].log_probs
-        assert log_probs is not None
-        return weights.net.policy.side_by_side(jnp.exp(log_probs))
-
-    def look(self, weights: Weights, carry: Carry, step: Step) -> tuple[Carry, Distribution, Float[Array, " batch"]]:
-        """The next carry, the policy and the value at one tick."""
-        outputs = weights.net(weights.normalizer, carry, jax.tree.map(lambda x: x[None], step))
-        return jax.tree.map(lambda x: x[0], outputs)  # type: ignore[no-any-return]
+        return weights.probabilities(carry, step)
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, None, Arrays]:
         settings, step = self._settings, batch.rows.step
-        outcomes, counted = outcomes_of(step, settings), starts_transition(step.last[:-1])
-        per_env = partial(jax.vmap, out_axes=1)
-
-        running = per_env(partial(rewards_so_far, gamma=settings.gamma), (1, 0))(outcomes, state.running_return)
-        normalizer = state.weights.normalizer.including_returns(running, counted)
-        outcomes = outcomes._replace(reward=normalizer.scale(outcomes.reward))
+        outcomes, normalizer, running = scaled_outcomes(step, state.weights.normalizer, state.running_return, settings)
+        counted = starts_transition(step.last[:-1])
 
         carries, log_prob, values = self._review(state.weights, batch)
-        advantage = per_env(partial(advantages, gamma=settings.gamma, lam=settings.gae_lambda), 1)(outcomes, values)
+        advantage = jax.vmap(partial(advantages, gamma=settings.gamma, lam=settings.gae_lambda), 1, 1)(outcomes, values)
         targets = Targets(log_prob[:-1], advantage, advantage + values[:-1], counted)
 
         def learn(learner: tuple[ActorCritic, Any], windows: Int[Array, " batch"]) -> tuple[Any, Arrays]:
@@ -120,10 +102,7 @@ class PolicyGradient:
             return self._optimizer.step(*learner, gradients, clock), metrics
 
         (net, optimizer), metrics = jax.lax.scan(learn, (state.weights.net, state.optimizer), self._shuffle(key))
-        # Only now, so that the whole update saw observations as the policy did when it acted.
-        seen = jax.tree.map(lambda x: x[:-1], step.obs)
-        normalizer = normalizer.including_obs(seen, jnp.ones_like(counted))
-        state = State(Weights(net, normalizer), optimizer, jnp.where(outcomes.last[-1], 0.0, running[-1]))
+        state = State(Weights(net, normalizer).having_seen(step), optimizer, running)
         return state, None, jax.tree.map(jnp.mean, metrics)
 
     def _review(self, weights: Weights, batch: Batch) -> tuple[Carry, Array, Array]:

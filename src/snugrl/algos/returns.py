@@ -39,6 +39,35 @@ def advantages(outcomes: Outcomes, values: Float[Array, " rows"], *, gamma: floa
     return jax.lax.scan(backwards, jnp.zeros(()), (errors, outcomes.last), reverse=True)[1]
 
 
+def v_trace(
+    outcomes: Outcomes,
+    values: Float[Array, " rows"],
+    log_ratio: Float[Array, " time"],
+    *,
+    gamma: float,
+    lam: float,
+    rho_clip: float,
+    trace_clip: float,
+) -> tuple[Float[Array, " time"], Float[Array, " time"]]:
+    """Value targets and policy advantages from another policy's actions (Espeholt et al. 2018).
+
+    `log_ratio` is of the learner's chance of each action to the actor's.
+    """
+    ratio = jnp.exp(log_ratio)
+    rho, trace = jnp.minimum(ratio, rho_clip), lam * jnp.minimum(ratio, trace_clip)
+    errors = outcomes.reward + gamma * jnp.where(outcomes.terminal, 0.0, values[1:]) - values[:-1]
+
+    def backwards(later: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        error, rho, trace, last = inputs
+        later = gamma * jnp.where(last, 0.0, later)
+        correction = rho * error + trace * later
+        return correction, (correction, rho * (error + later))
+
+    inputs = errors, rho, trace, outcomes.last
+    correction, advantage = jax.lax.scan(backwards, jnp.zeros(()), inputs, reverse=True)[1]
+    return values[:-1] + correction, advantage
+
+
 def n_step_return(outcomes: Outcomes, *, gamma: float) -> tuple[Float[Array, ""], Float[Array, ""], Int[Array, ""]]:
     """The discounted rewards to the window's or the episode's end, the discount left there, and that row's index."""
     ends_before = jnp.cumsum(outcomes.last) - outcomes.last

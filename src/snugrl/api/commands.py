@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snugrl.api import training
 from snugrl.api.objects import hand_over
 from snugrl.api.sitting import Sitting
-from snugrl.config.resolve import changed, resolve, resolve_env
+from snugrl.config.resolve import changed, resolve_env, resolve_with_reasons
+from snugrl.config.resuming import resumed_settings
 from snugrl.config.units import parse_count
 from snugrl.errors import InputError
-from snugrl.planner.resources import cpu_environment, grant
+from snugrl.machine import inspect_machine
+from snugrl.planner import variables
+from snugrl.planner.resources import gpu_for_envs, grant
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
@@ -20,15 +24,24 @@ from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
 
 def plan(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
     given, code = hand_over(given, config)
-    settings = resolve(given, config)
-    resources = grant(settings, Path("runs"))
-    with Sitting.opened() as here:
+    settings, reasons = resolve_with_reasons(given, config)
+    resources = replace(grant(settings, Path("runs")), reasons=reasons)
+    with Sitting.opened(settings.cores) as here:
         return here.answer(PlanJob(settings, code, resources), resources.environment())
+
+
+def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What `resume` would need."""
+    folder = RunFolder(path)
+    settings = resumed_settings(folder.read_settings(), changes, branching=False)
+    resources = grant(settings, path)
+    with Sitting.opened(settings.cores) as here:
+        return here.answer(PlanJob(settings, stored_code(folder.code)[0], resources, path), resources.environment())
 
 
 def train(given: Mapping[str, Any], config: Path | None, out: Path | None) -> dict[str, Any]:
     given, code = hand_over(given, config)
-    return training.train(resolve(given, config), code, out)
+    return training.train(*resolve_with_reasons(given, config), code, out)
 
 
 def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | None) -> dict[str, Any]:
@@ -45,16 +58,17 @@ def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | Non
 def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: object) -> dict[str, Any]:
     folder = RunFolder(path)
     stored = folder.read_settings()
-    allowed = ("eval.episodes", "eval.max_steps", "eval.greedy", "device", "timeout", "supervise")
+    allowed = ("eval.episodes", "eval.max_steps", "eval.greedy", "device", "env_gpu_memory", "timeout", "supervise")
     if others := [key for key in changes if key not in allowed]:
         raise InputError(f"{others[0]} does not apply to eval, which takes {', '.join(allowed)}.")
     # A policy trained on a GPU can be scored anywhere.
-    settings = changed(stored, {"eval.episodes": stored.eval.episodes or 10, "device": "auto", **changes})
+    here_alone = {"device": "auto", "gpu_memory": "auto", "workers": 0, "cluster": "none"}
+    settings = changed(stored, {"eval.episodes": stored.eval.episodes or 10, **here_alone, **changes})
     if not settings.eval.episodes:
         raise InputError("Evaluating needs at least one episode. Give --episodes 1 or more.")
     resources = grant(settings, path)
     code, edited = stored_code(folder.code)
-    with Sitting.opened() as here:
+    with Sitting.opened(settings.cores) as here:
         for file in edited:
             here.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
         return here.answer(EvalJob(settings, code, resources, path, seed, read_step(step)), resources.environment())
@@ -62,8 +76,10 @@ def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: obj
 
 def check(given: Mapping[str, Any]) -> dict[str, Any]:
     given, code = hand_over(given, None)
+    settings, machine = resolve_env(given), inspect_machine(Path())
+    environment = variables.on_cpu(machine.cores.amount, gpu_for_envs(settings, machine))
     with Sitting.opened() as here:
-        return here.answer(CheckJob(resolve_env(given), code), cpu_environment())
+        return here.answer(CheckJob(settings, code), environment)
 
 
 def read_step(step: object) -> int | str | None:

@@ -11,25 +11,31 @@ from typing import Any
 
 from snugrl.errors import SnugError, StoppedError
 from snugrl.heartbeat import Heartbeat
+from snugrl.machine.affinity import held_to
 from snugrl.planner.plan import Plan
 from snugrl.planner.resources import PARENT_SHARE
+from snugrl.processes.faults import unexpected
 from snugrl.report.display import Display
 from snugrl.stopping import StopRequests
 from snugrl.supervisor.supervisor import Listener, Supervisor
-from snugrl.trainer.job import CheckJob, Link, PlanJob
-from snugrl.trainer.main import unexpected
+from snugrl.trainer.job import Job, Link
 
 
 class Sitting:
     def __init__(self, display: Display, stop: StopRequests) -> None:
         self.display, self.stop = display, stop
-        self.peak_bytes = 0
+        self._peaks: dict[int, int] = {}
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self._peaks.values())
 
     @classmethod
     @contextmanager
-    def opened(cls) -> Iterator[Sitting]:
+    def opened(cls, cores: int | None = None) -> Iterator[Sitting]:
+        """Holds this thread, and all that it starts, to `cores`."""
         stop = StopRequests()
-        with Display() as display, stop.listening():
+        with Display() as display, stop.listening(), held_to(cores):
             yield cls(display, stop)
 
     def show(self, event: str, data: dict[str, Any]) -> None:
@@ -42,7 +48,7 @@ class Sitting:
         else:
             self.display.say(f"{data['kind']}: {data['message']}" if event == "finding" else data["message"])
 
-    def answer(self, job: CheckJob | PlanJob, environment: Mapping[str, str]) -> dict[str, Any]:
+    def answer(self, job: Job, environment: Mapping[str, str]) -> dict[str, Any]:
         """The result of a job that saves nothing, and so stops at once for a signal."""
         result = self.run(job, environment, self.show)
         if result is None or self.stop.signals:
@@ -50,22 +56,27 @@ class Sitting:
         return result
 
     def run(
-        self, job: CheckJob | PlanJob, environment: Mapping[str, str], listener: Listener, inherit: tuple[int, ...] = ()
+        self,
+        job: Job,
+        environment: Mapping[str, str],
+        listener: Listener,
+        inherit: tuple[int, ...] = (),
+        trainer: int = 0,
     ) -> dict[str, Any] | None:
-        """The job's result, or None if a signal ended it first."""
-        supervisor = Supervisor(listener, self.stop, job.settings.timeout, PARENT_SHARE)
+        """The job's result, or None if a signal ended it first. Each `trainer` may call from its own thread."""
+        supervisor = Supervisor(listener, self.stop, job.settings.timeout, 0 if trainer else PARENT_SHARE)
         try:
             if job.settings.supervise:
                 return supervisor.run(job, environment, inherit)
             return self._run_here(job, environment, listener, supervisor)
         finally:
-            self.peak_bytes = max(self.peak_bytes, supervisor.memory.peak)
+            self._peaks[trainer] = max(self._peaks.get(trainer, 0), supervisor.memory.peak)
 
     def stopped(self, message: str, details: dict[str, Any] | None = None) -> StoppedError:
         return StoppedError(message, signal=(self.stop.signals or [signal.SIGINT])[0], details=details)
 
     def _run_here(
-        self, job: CheckJob | PlanJob, environment: Mapping[str, str], listener: Listener, supervisor: Supervisor
+        self, job: Job, environment: Mapping[str, str], listener: Listener, supervisor: Supervisor
     ) -> dict[str, Any] | None:
         def emit(event: str, data: dict[str, Any]) -> None:
             if event == "plan":

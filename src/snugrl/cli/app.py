@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 import snugrl
-from snugrl.errors import RefusedError
+from snugrl.errors import InputError, RefusedError
 
 
 class Answer(NamedTuple):
@@ -30,7 +30,7 @@ Experiment = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
-        help="ALGO is ppo, a2c, pg, dqn, rainbow, r2d2, ddpg, td3 or sac. "
+        help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3 or sac. "
         "ENV is a Gymnasium id, gymnax/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
     ),
@@ -89,12 +89,37 @@ def resume(
     json: Json = False,
     debug: Debug = False,
 ) -> Answer:
-    """Go on with a run, extend it, or branch from it."""
+    """Go on with a run or a sweep, extend it, or branch from a run."""
     from snugrl.api import commands
-    from snugrl.report.text import summary_text
+    from snugrl.report.text import summary_text, sweep_text
+    from snugrl.sweeps import grid, sweep
 
+    if grid.Sweep.is_at(folder):
+        if step or out:
+            raise InputError(f"{folder} is a sweep. To branch, give the folder of one of its runs.")
+        result = sweep.resume(folder, _settings(words))
+        return Answer(result, sweep_text(result))
     summary = commands.resume(folder, _settings(words), step, out)
     return Answer(summary, summary_text(summary))
+
+
+@app.command()
+def sweep(
+    words: Experiment = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=[A,B,C]", help="A setting's values. Give it once for each setting.")
+    ] = None,
+    config: Config = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The sweep's folder.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Train a grid of settings, as many at once as fit, and rank them."""
+    from snugrl.report.text import sweep_text
+    from snugrl.sweeps import sweep
+
+    result = sweep.sweep(_settings(words, "algo.name", "env"), vary or [], config, out)
+    return Answer(result, sweep_text(result))
 
 
 @app.command("eval")
@@ -128,6 +153,20 @@ def check(
 
     result = commands.check(_settings(words, "env"))
     return Answer(result, check_text(result))
+
+
+@app.command()
+def doctor(
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="Another interpreter to look at too.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Show what this machine has and what processes see of it, with the fix for each problem."""
+    from snugrl.doctor.examination import examine
+    from snugrl.report.text import doctor_text
+
+    result = examine(python)
+    return Answer(result, doctor_text(result))
 
 
 def _settings(words: list[str] | None, *leading: str) -> dict[str, Any]:

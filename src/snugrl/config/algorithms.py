@@ -86,6 +86,27 @@ class PolicyGradientSettings(AlgoSettings):
         return Batching(rows, windows, min(self.batch_size or math.ceil(windows / self.minibatches), windows))
 
 
+class ImpalaSettings(AlgoSettings):
+    """Settings of `impala`."""
+
+    lr: Positive = 6e-4
+    """Learning rate at the start."""
+    rollout_steps: PositiveCount = 20
+    """Rows per env in a rollout. Each update takes one rollout from every env."""
+    lag: Annotated[Count, Field(le=64)] = 1
+    """Updates by which the actors' weights are behind. That many rollouts are collected while the learner trains."""
+    rho_clip: Positive = 1.0
+    """V-trace's bound on the probability ratio that weighs each error."""
+    trace_clip: Positive = 1.0
+    """Its bound on the ratio by which later errors reach earlier steps."""
+    gae_lambda: Share = 1.0
+    """Weight of longer returns in the targets."""
+    entropy_coef: NonNegative = 0.01
+    """Weight of the entropy bonus."""
+    value_coef: NonNegative = 0.5
+    """Weight of the critic's squared error."""
+
+
 class OffPolicySettings(AlgoSettings):
     """What every algorithm with a replay has."""
 
@@ -206,6 +227,7 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "ppo": PolicyGradientSettings,
     "a2c": PolicyGradientSettings,
     "pg": PolicyGradientSettings,
+    "impala": ImpalaSettings,
     "dqn": DqnSettings,
     "rainbow": DqnSettings,
     "r2d2": R2d2Settings,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from snugrl.config.units import parse_count, parse_size
 
@@ -41,7 +41,28 @@ def _as_list(value: object) -> object:
 
 def _device(value: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu(:\d+(,\d+)*)?", value):
-        raise ValueError("expected auto, cpu, gpu or gpu:INDEX")
+        raise ValueError("expected auto, cpu, gpu, gpu:1 or gpu:0,1")
+    if len(numbers := re.findall(r"\d+", value)) > len(set(map(int, numbers))):
+        raise ValueError("a GPU is named twice")
+    return value
+
+
+def _gpu_part(value: object) -> float | int:
+    """A fraction as a float, and a size as an int."""
+    try:
+        fraction = float(_number(value))  # type: ignore[arg-type]
+    except (ValueError, TypeError):
+        if size := parse_size(value):
+            return size
+        fraction = 0.0
+    if not 0 < fraction <= 1:
+        raise ValueError("expected a fraction of one GPU, above 0 and up to 1, or a size with its unit, such as 2GiB")
+    return fraction
+
+
+def _address(value: object) -> object:
+    if not re.fullmatch(r"[\w.-]+:\d{1,5}|\[[\da-fA-F:]+\]:\d{1,5}", str(value)):
+        raise ValueError("expected HOST:PORT, as `ray start --head` prints it")
     return value
 
 
@@ -76,5 +97,11 @@ _Layers = Annotated[
 ]
 Convolutions = Annotated[_Layers | None, _or_word("auto", _lower)]
 Device = Annotated[str, AfterValidator(_device), Name]
-Workers = Annotated[Literal[0] | None, _or_word("auto", parse_count)]
+Workers = Annotated[Annotated[int, Field(ge=0, le=4096)] | None, _or_word("auto", parse_count)]
 Threads = Annotated[Annotated[int, Field(ge=1, le=4096)] | None, _or_word("auto", parse_count)]
+_GpuPart = Annotated[
+    int | float | None, PlainSerializer(lambda part: f"{part}B" if isinstance(part, int) else part, when_used="json")
+]
+AutoGpuPart = Annotated[_GpuPart, _or_word("auto", _gpu_part)]
+OptionalGpuPart = Annotated[_GpuPart, _or_word("none", _gpu_part)]
+Address = Annotated[str | None, _or_word("none", _address)]

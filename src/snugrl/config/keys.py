@@ -12,7 +12,11 @@ GROUPS = ("algo", "net", "eval", "replay", "env_args")
 
 _PEER_NAMES = {
     "workers": "num_workers num_env_runners num_rollout_workers n_workers",
-    "device": "num_gpus num_gpus_per_learner cuda cuda_idx gpu",
+    "device": "num_gpus cuda cuda_idx gpu",
+    "gpu_memory": "num_gpus_per_learner gpu_fraction",
+    "env_gpu_memory": "num_gpus_per_worker num_gpus_per_env_runner",
+    "cluster": "ray_address address",
+    "algo.rho_clip": "vtrace_clip_rho_threshold",
     "cores": "num_cpus n_cpu_core",
     "envs": "num_envs n_envs batch_b num_envs_per_worker num_envs_per_env_runner",
     "steps": "total_timesteps timesteps n_timesteps timesteps_total",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,10 +21,12 @@ from snugrl.config.settings import (
     ReplaySettings,
     Settings,
 )
+from snugrl.config.units import parse_count
 from snugrl.config.yaml_file import parse_value, read_yaml
 from snugrl.errors import InputError
 
 GroupT = TypeVar("GroupT", bound=Group)
+_ENVS = Settings.model_fields["envs"].default
 
 
 def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
@@ -43,8 +46,16 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
 
 def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
     """The settings of a new run, from dotted keys over the file `config`."""
-    flat = anchored(flatten(read_yaml(config)), config.parent) if config else {}
-    flat |= anchored(given, Path.cwd())
+    return resolve_with_reasons(given, config)[0]
+
+
+def layered(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
+    return (anchored(flatten(read_yaml(config)), config.parent) if config else {}) | anchored(given, Path.cwd())
+
+
+def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple[Settings, dict[str, str]]:
+    """Also why any setting is not what was given or preset, by key."""
+    flat = layered(given, config)
     name = _algorithm(flat)
     if "env" not in flat:
         raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")
@@ -54,11 +65,17 @@ def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
     defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent)
     if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
+    reasons = {}
+    if "workers" in flat and "envs" not in flat:
+        with suppress(ValueError):  # Left for `validate` to explain.
+            envs, workers = (parse_count(n) for n in (defaults.get("envs", _ENVS), flat["workers"]))
+            if workers > envs:
+                flat["envs"], reasons["envs"] = workers, f"raised from {envs}, so that each worker has an env"
     settings = validate(defaults | flat)
     # Fixed now, so that extending the run moves neither.
     schedule = settings.algo.schedule_steps or settings.steps
     log_every = settings.log_every or max(1, settings.steps // 100)
-    return changed(settings, {"algo.schedule_steps": schedule, "log_every": log_every})
+    return changed(settings, {"algo.schedule_steps": schedule, "log_every": log_every}), reasons
 
 
 def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
@@ -103,6 +120,8 @@ def _algorithm(flat: Mapping[str, Any]) -> str:
     if "algo.name" not in flat:
         raise InputError(f"No algorithm is named. Give one of {choices}, first or as `algo.name` in the file.")
     name = str(flat["algo.name"]).strip().lower()
+    if name == "a3c":
+        raise InputError("snugrl has no a3c, whose runs do not repeat. Use impala: its actors also run in parallel.")
     if name not in ALGORITHMS:
         raise InputError(f"{flat['algo.name']!r} is not an algorithm. Choose one of {choices}.")
     return name
@@ -131,9 +150,7 @@ def _explain(key: str, value: object, message: str) -> str:
     message = message.removeprefix("Value error, ").replace("Input should be", "expected a value that is")
     if not key:
         return message
-    if key == "workers":
-        message = "envs step in the trainer's own process. Use workers=0, and envs=N for more copies"
-    elif key.startswith("env_args."):
+    if key.startswith("env_args."):
         message = "env_args are stored as plain data. Pass other objects from inside a function that builds the env"
     return f"{key}={value!r:.80}: {message.rstrip('.')}."
 

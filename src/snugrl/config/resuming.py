@@ -15,6 +15,7 @@ from snugrl.errors import InputError
 _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
     | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage", "replay.skip_damaged"}
+    | {"cluster", "gpu_memory", "env_gpu_memory"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
 )
 # These would change the shape or meaning of what a checkpoint holds.
@@ -22,7 +23,7 @@ _FIXED_ALGO = frozenset(
     f"algo.{name}"
     for name in (
         *("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling", "critics"),
-        *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values"),
+        *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values", "lag"),
     )
 )
 
@@ -44,7 +45,14 @@ def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching:
             problems.append(f"{was}, and cannot change once it has started. Start a new run for {after.get(key)}.")
         elif key == "seeds" and settings.seeds < stored.seeds and not branching:
             problems.append(f"{was}, and can only grow.")
+        elif key in ("workers", "cluster") and _swaps_actors(stored, settings):
+            problems.append(f"{was}, and {stored.algo.name} cannot move from the trainer to actors. Leave it out.")
     if problems:
         raise InputError("\n".join(problems))
     kept = {key: before[key] for key in ("algo.schedule_steps", "log_every") if after[key] is None}
     return changed(settings, kept)
+
+
+def _swaps_actors(stored: Settings, settings: Settings) -> bool:
+    """A trainer that acts may checkpoint inside a rollout, which actors cannot take up."""
+    return stored.has_actors and stored.workers == 0 and settings.workers != 0

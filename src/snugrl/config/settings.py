@@ -6,10 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 
-from snugrl.config.algorithms import AlgoSettings, OffPolicySettings, PolicyGradientSettings, R2d2Settings
+from snugrl.config.algorithms import (
+    AlgoSettings,
+    ImpalaSettings,
+    OffPolicySettings,
+    PolicyGradientSettings,
+    R2d2Settings,
+)
 from snugrl.config.fields import (
+    Address,
     AutoBool,
     AutoCount,
+    AutoGpuPart,
     AutoSize,
     Convolutions,
     Count,
@@ -18,6 +26,7 @@ from snugrl.config.fields import (
     Listed,
     Name,
     OptionalCount,
+    OptionalGpuPart,
     Positive,
     PositiveCount,
     Share,
@@ -82,6 +91,8 @@ class EnvSettings(Group):
     """Passed to the env's constructor, with `{index}` replaced by the copy's number."""
     wrappers: Annotated[tuple[str, ...], Listed] = ()
     """Functions or classes, as `file.py:name`, applied to each env in order."""
+    env_gpu_memory: OptionalGpuPart = None
+    """Each env copy's part of a GPU: a fraction up to 1, or a size. Without it, envs get no GPU."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
     """The first seed."""
     timeout: Positive = 300.0
@@ -103,13 +114,17 @@ class Settings(EnvSettings):
     envs: Annotated[PositiveCount, Field(lt=2**24)] = 8
     """Env copies per seed."""
     workers: Workers = None
-    """Env processes besides the trainer. Envs step in the trainer, so this is `auto` or 0."""
+    """Env processes besides the trainer; 0 steps envs in the trainer. `auto` times the env and chooses."""
+    cluster: Address = None
+    """The `HOST:PORT` of a Ray cluster, on whose nodes the workers run."""
     cores: AutoCount = None
-    """Cores for the run. `auto` is what the machine, container or job allows."""
+    """Cores for the whole process tree. `auto` is what the machine, container or job allows."""
     threads: Threads = None
     """The learner's threads. `auto` is `cores`. It is kept on resume, because it changes rounding."""
     device: Device = "auto"
-    """`auto`, `cpu`, `gpu` or `gpu:INDEX`. A GPU that is asked for is used, or the run is refused."""
+    """`auto`, `cpu`, `gpu`, `gpu:1`, or `gpu:0,1` for a seed on each at once. A GPU is used or the run is refused."""
+    gpu_memory: AutoGpuPart = None
+    """A cap on the learner's part of its GPU: a fraction up to 1, or a size. `auto` is what the plan needs."""
     memory: AutoSize = None
     """Budget for the whole process tree. `auto` is what is free, less 5%."""
     max_restarts: Count = 3
@@ -129,6 +144,13 @@ class Settings(EnvSettings):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         algo = self.algo
+        if self.workers and self.workers > self.envs:
+            raise ValueError(
+                f"workers={self.workers} is more than envs={self.envs}, and each worker needs an env. "
+                f"Use workers={self.envs}, or envs={self.workers} in a new run."
+            )
+        if self.cluster and self.workers == 0:
+            raise ValueError("cluster is where workers run, and workers=0 has none. Use workers=auto or cluster=none.")
         recurrent = self.net.recurrent != "none"
         if isinstance(algo, OffPolicySettings):
             if isinstance(algo, R2d2Settings) and not recurrent:
@@ -156,6 +178,21 @@ class Settings(EnvSettings):
         """Rows that always give every env one whole window."""
         algo = self.algo
         return self.envs * (algo.window + algo.window_stride - 1) if isinstance(algo, OffPolicySettings) else 0
+
+    @property
+    def inline(self) -> bool:
+        """Whether envs step in the trainer, whatever they turn out to be."""
+        return self.workers == 0 or (self.workers is None and not self.supervise and not self.cluster)
+
+    @property
+    def needs_workers(self) -> bool:
+        """Whether they step in workers, whatever they turn out to be."""
+        return not self.inline and bool(self.workers or self.cluster or self.env_gpu_memory)
+
+    @property
+    def has_actors(self) -> bool:
+        """Whether any workers act as well."""
+        return isinstance(self.algo, ImpalaSettings)
 
     @property
     def salvages(self) -> bool:

@@ -87,6 +87,10 @@ class Spec:
         mask = f", mask from {self.mask}" if self.mask else ""
         return f"{spaces.describe(self.observation_space)} -> {spaces.describe(self.action_space)}{mask}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickled dtypes are copies, which would fail the quick check of every observation.
+        return Spec.from_json, (self.to_json(),)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "observation_space": spaces.to_json(self.observation_space),

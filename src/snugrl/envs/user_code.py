@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import os
 import pickle
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -15,6 +17,7 @@ from snugrl.config.references import OBJECT_PREFIX, Reference, UserCode
 from snugrl.errors import InputError
 
 _PACKAGE = str(Path(__file__).parents[1])
+_GPU_WORDS = re.compile(r"cuda|cudnn|cublas|cuinit|gpu|nvidia|nvml|\begl|opengl|vulkan", re.IGNORECASE)
 
 
 def user_traceback(error: BaseException) -> str:
@@ -22,7 +25,13 @@ def user_traceback(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in summary.stack if not frame.filename.startswith((_PACKAGE, "<frozen"))]
     summary.stack = traceback.StackSummary.from_list(frames)
-    return "".join(summary.format()).rstrip()
+    text = "".join(summary.format()).rstrip()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and _GPU_WORDS.search(f"{type(error).__name__} {error}"):
+        text += (
+            "\nThis process sees no GPU (CUDA_VISIBLE_DEVICES=''). If the env needs one, grant each copy a part: "
+            "env_gpu_memory=1GiB."
+        )
+    return text
 
 
 def load_object(text: str, code: UserCode) -> Any:

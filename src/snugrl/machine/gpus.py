@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
 from snugrl.machine.records import Gpu, Machine
 
@@ -15,7 +16,7 @@ Inventory = tuple[Sequence[Gpu], str]
 """Every card in the machine, and the reason if there is none."""
 
 NO_DRIVER = "no NVIDIA driver was found"
-_INSTALL = 'run `pip install ".[cuda]"` in the snugrl checkout'
+INSTALL = 'run `pip install ".[cuda]"` in the snugrl checkout'
 
 
 def jax_has_cuda() -> bool:
@@ -23,41 +24,40 @@ def jax_has_cuda() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13, 14))
 
 
-def choose_gpu(device: str, machine: Machine, *, jax_has_cuda: bool) -> tuple[Gpu | None, str]:
-    """The learner's card, or None for the CPU, and a note for the plan. A GPU that is asked for is given or refused."""
+def choose_gpus(device: str, machine: Machine, *, jax_has_cuda: bool) -> tuple[tuple[Gpu, ...], str]:
+    """The learners' cards, none for the CPU, and a note for the plan. A GPU that is asked for is given or refused."""
     if device == "cpu":
-        return None, ""
+        return (), ""
     gpus = machine.gpus
-    freest = max(gpus, key=lambda gpu: gpu.free_bytes, default=None)
+    freest = tuple(sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1])
     if device == "auto":
-        if freest is None:
+        if not gpus:
             # A machine with no trace of a GPU is not worth a note.
             expected = machine.gpu_note and (jax_has_cuda or machine.gpu_note != NO_DRIVER)
-            return None, f"Training on the CPU: {machine.gpu_note}." if expected else ""
+            return (), f"Training on the CPU: {machine.gpu_note}." if expected else ""
         if not jax_has_cuda:
-            return None, f"Training on the CPU: this JAX is CPU-only. To use the {freest.name}, {_INSTALL}."
+            return (), f"Training on the CPU: this JAX is CPU-only. To use the {freest[0].name}, {INSTALL}."
         return freest, ""
 
     numbers = [int(number) for number in re.findall(r"\d+", device)]
-    several = len(numbers) > 1
     missing = not gpus or any(number >= len(gpus) for number in numbers)
-    if jax_has_cuda and not several and not missing:
-        return gpus[numbers[0]] if numbers else freest, ""
+    if jax_has_cuda and not missing:
+        return tuple(gpus[number] for number in numbers) or freest, ""
+    asked = f"{len(numbers)} GPUs" if len(numbers) > 1 else "a GPU"
+    lines = [f"device={device} asks for {asked} that {'this process does not have' if missing else 'JAX cannot use'}."]
+    lines += available_gpus(machine, cuda=jax_has_cuda)
+    raise RefusedError("\n".join([*lines, f"It runs with:  device={'gpu' if gpus and jax_has_cuda else 'cpu'}"]))
 
-    cards = ", ".join(f"gpu:{number} ({gpu.name})" for number, gpu in enumerate(gpus))
-    available = f"Available: {cards or 'none'}" + (f"; {machine.gpu_note}." if machine.gpu_note else ".")
-    if several:
-        lines = [f"device={device} asks for {len(numbers)} GPUs, and a run uses one GPU.", available]
-    elif missing:
-        lines = [f"device={device} asks for a GPU that this process does not have.", available]
-    else:
-        lines = [f"device={device} asks for a GPU that JAX cannot use.", available]
+
+def available_gpus(machine: Machine, *, cuda: bool = True) -> list[str]:
+    """The lines of a refusal that say what there is."""
+    cards = ", ".join(
+        f"gpu:{number} ({gpu.name}, {format_size(gpu.free_bytes)} free)" for number, gpu in enumerate(machine.gpus)
+    )
+    lines = [f"Available: {cards or 'none'}" + (f"; {machine.gpu_note}." if machine.gpu_note else ".")]
     if machine.visible_devices is not None and "CUDA_VISIBLE_DEVICES" not in machine.gpu_note:
         lines.append(f"CUDA_VISIBLE_DEVICES={machine.visible_devices!r} is set, and gpu:N counts the cards it leaves.")
-    if not jax_has_cuda:
-        lines.append(f"This JAX is CPU-only. For its CUDA build, {_INSTALL}.")
-    lines.append(f"It runs with:  device={'gpu' if gpus and jax_has_cuda else 'cpu'}")
-    raise RefusedError("\n".join(lines))
+    return lines + ([] if cuda else [f"This JAX is CPU-only. For its CUDA build, {INSTALL}."])
 
 
 def visible_gpus(inventory: Inventory, visible_devices: str | None) -> tuple[tuple[Gpu, ...], str]:
@@ -100,7 +100,7 @@ def nvml_inventory() -> Inventory:
                 for handle in _usable_parts(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)):
                     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
                     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                    cards.append(Gpu(index, uuid, name, memory.total, memory.free))
+                    cards.append(Gpu(index, uuid, name, memory.total, memory.free, _reserved(pynvml, handle)))
             except pynvml.NVMLError as error:
                 reason = f"the NVIDIA driver cannot read GPU {index} ({error})"
     except pynvml.NVMLError as error:
@@ -108,6 +108,19 @@ def nvml_inventory() -> Inventory:
     finally:
         pynvml.nvmlShutdown()
     return cards, "" if cards else reason
+
+
+def driver_version() -> str | None:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+            return f"NVIDIA {pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}"
+        finally:
+            pynvml.nvmlShutdown()
+    return None
 
 
 def _usable_parts(nvml: Any, card: Any) -> list[Any]:
@@ -118,3 +131,9 @@ def _usable_parts(nvml: Any, card: Any) -> list[Any]:
             with suppress(nvml.NVMLError):  # An empty slot.
                 instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
     return instances or [card]
+
+
+def _reserved(nvml: Any, card: Any) -> int:
+    with suppress(nvml.NVMLError, TypeError, AttributeError):  # Older drivers and bindings do not say.
+        return int(nvml.nvmlDeviceGetMemoryInfo(card, version=nvml.nvmlMemory_v2).reserved)
+    return 0

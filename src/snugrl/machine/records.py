@@ -20,6 +20,12 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    reserved_bytes: int = 0
+    """What the driver keeps even of an idle card."""
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.total_bytes - self.reserved_bytes
 
 
 @dataclass(frozen=True)

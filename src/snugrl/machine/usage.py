@@ -29,6 +29,13 @@ def pss(pid: int) -> int:
     return _rss(pid)
 
 
+def own_and_shared() -> tuple[int, int]:
+    """What each copy of this process would add, and its part of the files that all of them would map."""
+    fields = read_fields(_PROC / "self/smaps_rollup")
+    own = fields.get("Anonymous") or _rss(os.getpid())
+    return own, max(0, fields.get("Pss", 0) - own)
+
+
 def tree_pss(pid: int) -> int:
     """The PSS of a process and its descendants. The kernel walks every page for it, so ask sparingly."""
     return sum(map(pss, process_tree(pid)))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from snugrl.compiling import tree_bytes
-from snugrl.config.settings import Settings
+from snugrl.config.algorithms import ImpalaSettings
 from snugrl.config.units import format_size
-from snugrl.planner.plan import Item
+from snugrl.machine import Gpu
+from snugrl.planner.plan import GRANTS, Item
 from snugrl.planner.probe import Probe
-from snugrl.planner.resources import PARENT_SHARE, Resources
+from snugrl.planner.resources import CUDA_CONTEXT, PARENT_SHARE, Resources
+from snugrl.planner.staffing import Post, extra_eval_envs, posts_of
 from snugrl.planner.storage import replay_detail
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.jax_pool import batch_shapes
+from snugrl.pools.standing import shared_bytes
 from snugrl.replay.forms import Footprint
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.evaluation import evaluation_envs
@@ -20,7 +25,10 @@ from snugrl.runners.evaluation import evaluation_envs
 # Running touches code pages, thread stacks and allocator slack that compiling did not.
 _RUNTIME_BYTES = 40 * 2**20
 RUNTIME_SHARE = 0.02
-_CUDA_CONTEXT = 768 * 2**20
+_WORKER_RUNTIME_BYTES = 4 * 2**20
+# What the pool of GPU memory loses between its blocks, and what the compiler tries kernels in.
+_POOL_BYTES = 128 * 2**20
+_POOL_SHARE = 0.05
 _LOG_BYTES = 2**20
 
 
@@ -39,6 +47,11 @@ class Estimate(NamedTuple):
     disk_bytes: int
     stored: Footprint | None = None
     """The form of a replay on the host."""
+    posts: Sequence[Post] = ()
+    cards: Mapping[Gpu, int] = MappingProxyType({})
+    """What the run takes of each GPU."""
+    worker_bytes: int = 0
+    """The largest worker, with its envs."""
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -47,14 +60,8 @@ class Estimate(NamedTuple):
         return sum(item.bytes for item in self.items if item.name == name)
 
 
-def extra_eval_envs(settings: Settings, probe: Probe) -> int:
-    """Copies of a host env kept for evaluating during the run. Otherwise evaluation borrows the training envs."""
-    separate = probe.jax_env is None and settings.eval.every is not None and settings.envs > 1
-    return evaluation_envs(settings, jax_env=False) if separate else 0
-
-
 def estimate(
-    blueprint: Blueprint, probe: Probe, resources: Resources, measured: Measured, stored: Footprint | None
+    blueprint: Blueprint, probe: Probe, resources: Resources, workers: int, measured: Measured, stored: Footprint | None
 ) -> Estimate:
     settings, layout = blueprint.settings, blueprint.layout
     device: Literal["host", "gpu"] = "gpu" if resources.gpu else "host"
@@ -64,15 +71,15 @@ def estimate(
         if size > 0:
             items.append(Item(name=name, where=where, bytes=size, detail=detail))
 
-    add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
     add("trainer", "host", measured.process, "Python, JAX and the compiled programs")
-    add("CUDA", "gpu", _CUDA_CONTEXT if resources.gpu else 0, "the driver's context and kernels")
+    add("CUDA", "gpu", CUDA_CONTEXT if resources.gpu else 0, "the driver's context and kernels")
 
     learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
     add("learner", device, learner, "weights and optimiser state")
     name, size = "replay" if settings.replay else "rollout", stored.memory if stored else layout.total_bytes
     add(name, device if blueprint.fused else "host", size, replay_detail(layout, stored))
 
+    worker_bytes = 0
     if probe.jax_env:
         env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
         add("envs", device, env_state, f"{settings.envs:,} x {format_size(env_state // settings.envs)}")
@@ -80,11 +87,18 @@ def estimate(
         # A pool keeps each env's step, and its actions for replaying on resume. Evaluation has a pool too.
         logged = ActionLog.rows(probe.spec) * tree_bytes(probe.spec.actions.zeros()) + layout.row_bytes
         env_state, extra = logged * settings.envs, extra_eval_envs(settings, probe)
-        size = (
-            (settings.envs + extra) * probe.copy_bytes + env_state + logged * evaluation_envs(settings, jax_env=False)
-        )
+        size = env_state + logged * evaluation_envs(settings, jax_env=False)
+        copy = probe.copy_bytes + logged * bool(workers)
         copies = f"{settings.envs:,}" + (f" and {extra:,} for evaluation," if extra else "")
-        add("envs", "host", size, f"{copies} x {format_size(probe.copy_bytes + logged)}")
+        size += 0 if settings.cluster else (settings.envs + extra) * copy
+        add("envs", "host", size, "their actions" if settings.cluster else f"{copies} x {format_size(copy + logged)}")
+        if workers:
+            share = -(-settings.envs // workers)
+            each = _worker_bytes(blueprint, probe, share)
+            worker_bytes = each + probe.library_bytes + share * (2 if extra else 1) * copy
+            size = 0 if settings.cluster else workers * each + probe.library_bytes
+            add("workers", "host", size, f"{workers:,} x {format_size(each)}, without their envs")
+            add("transport", "host", *_transport(blueprint, workers))
 
     # The fused loop builds its rollout among its temporaries. The host loop's batch is copied to a GPU.
     if blueprint.fused:
@@ -99,14 +113,49 @@ def estimate(
 
     on_host = Estimate(items, 0).total("host")
     add("runtime", "host", _RUNTIME_BYTES + int(RUNTIME_SHARE * on_host), "threads and allocator slack")
-    parent = PARENT_SHARE if settings.supervise else 0
-    excess = parent + measured.compile_peak - Estimate(items, 0).total("host")
-    add("compiling", "host", excess, "how far compiling peaks above training")
+    add(
+        "compiling", "host", measured.compile_peak - Estimate(items, 0).total("host"), "how far it peaks above training"
+    )
+    if resources.gpu:
+        pool = Estimate(items, 0).total("gpu") - CUDA_CONTEXT
+        add("allocator", "gpu", _POOL_BYTES + int(_POOL_SHARE * pool), "gaps between blocks, and trying kernels")
+    if settings.gpu_memory and resources.gpu_cap:
+        add("spare", "gpu", resources.gpu_cap - Estimate(items, 0).total("gpu"), "the rest of gpu_memory")
 
-    return Estimate(items, _disk_bytes(blueprint, stored, learner + env_state), stored)
+    posts, cards = posts_of(settings, probe, resources, workers, Estimate(items, 0).total("gpu"))
+    granted = cards.total() - len(resources.gpus) * Estimate(items, 0).total("gpu")
+    items[:] = [_for_each_trainer(item, resources.trainers) for item in items]
+    add(GRANTS, "gpu", granted, "env_gpu_memory for each copy")
+    add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
+    disk = _disk_bytes(blueprint, stored, learner + env_state, resources.trainers)
+    return Estimate(items, disk, stored, posts, cards, worker_bytes)
 
 
-def _disk_bytes(blueprint: Blueprint, stored: Footprint | None, state_bytes: int) -> int:
+def _for_each_trainer(item: Item, trainers: int) -> Item:
+    """What is on a GPU is given for one card."""
+    if trainers == 1 or item.where == "gpu":
+        return item
+    return item.model_copy(update={"bytes": trainers * item.bytes, "detail": f"{trainers} trainers: {item.detail}"})
+
+
+def _worker_bytes(blueprint: Blueprint, probe: Probe, envs: int) -> int:
+    size = probe.worker_bytes + _WORKER_RUNTIME_BYTES + shared_bytes(probe.spec, envs)
+    if blueprint.settings.has_actors:
+        # Weights and rollouts are each held as arrays, as a message, and once more in between.
+        rollout = blueprint.layout.total_bytes * envs // blueprint.settings.envs
+        size += _RUNTIME_BYTES // 2 + 3 * (tree_bytes(blueprint.weights) + rollout)
+    return size
+
+
+def _transport(blueprint: Blueprint, workers: int) -> tuple[int, str]:
+    algo, steps = blueprint.settings.algo, shared_bytes(blueprint.spec, blueprint.settings.envs)
+    if not isinstance(algo, ImpalaSettings):
+        return steps * (3 if blueprint.settings.cluster else 1), "a tick's steps"
+    weights, rollouts = tree_bytes(blueprint.weights), blueprint.layout.total_bytes
+    return steps + (algo.lag + 3) * rollouts + (algo.lag + 1 + workers) * weights, "rollouts and weights on their way"
+
+
+def _disk_bytes(blueprint: Blueprint, stored: Footprint | None, state_bytes: int, trainers: int) -> int:
     settings, layout, policy = blueprint.settings, blueprint.layout, tree_bytes(blueprint.weights)
     unshared = state_bytes + policy + layout.tree_bytes
     if not settings.replay and not blueprint.fused:
@@ -117,8 +166,9 @@ def _disk_bytes(blueprint: Blueprint, stored: Footprint | None, state_bytes: int
         return count * unshared + round(_saved_rows(blueprint, count) * row_bytes)
 
     # A new checkpoint is written before the oldest is deleted.
-    kept = (settings.seeds - 1) * checkpoints(settings.checkpoint_keep) + checkpoints(settings.checkpoint_keep + 1)
-    return kept + settings.seeds * (policy + _LOG_BYTES) + (stored.spill if stored else 0)
+    keep = settings.checkpoint_keep
+    kept = (settings.seeds - trainers) * checkpoints(keep) + trainers * checkpoints(keep + 1)
+    return kept + settings.seeds * (policy + _LOG_BYTES) + trainers * (stored.spill if stored else 0)
 
 
 def _saved_rows(blueprint: Blueprint, checkpoints: int) -> int:

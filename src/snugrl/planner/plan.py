@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from snugrl.config.units import format_size
+
+GRANTS = "env grants"
+SMALL_SHM = 64 * 2**20
+"""What Docker gives by default."""
 
 
 class Item(BaseModel):
@@ -25,6 +30,14 @@ class Memory(BaseModel):
     """Where the budget comes from."""
     items: list[Item]
 
+    @property
+    def learner_gpu_bytes(self) -> int:
+        return learner_gpu_bytes(self.items)
+
+
+def learner_gpu_bytes(items: Iterable[Item]) -> int:
+    return sum(item.bytes for item in items if item.where == "gpu" and item.name != GRANTS)
+
 
 class Disk(BaseModel):
     free_bytes: int
@@ -36,6 +49,16 @@ class Process(BaseModel):
     envs: int
     threads: int
     gpu: int | None
+    gpu_bytes: int = 0
+    node: str | None = None
+    """Of the cluster, where Ray picks the GPU."""
+
+    def __str__(self) -> str:
+        gpu = "no GPU" if self.gpu is None else f"GPU {self.gpu}"
+        if self.gpu_bytes:
+            gpu = f"{format_size(self.gpu_bytes)} of {'a GPU' if self.gpu is None else gpu}"
+        parts = (counted(self.envs, "env"), counted(self.threads, "thread"), gpu, self.node and f"on {self.node}")
+        return ", ".join(filter(None, parts))
 
 
 class GpuUse(BaseModel):
@@ -82,12 +105,17 @@ class Plan(BaseModel):
     def __str__(self) -> str:
         if self.error:
             return self.error
-        memory, trainer = self.memory, self.processes[0]
+        memory, roles, numbered = self.memory, Counter(each.role for each in self.processes), Counter[str]()
+        processes = {}
+        for each in self.processes:
+            processes[f"  {each.role} {numbered[each.role]}" if roles[each.role] > 1 else f"  {each.role}"] = str(each)
+            numbered[each.role] += 1
         rows = {
             **self.spaces,
             "updates": self.updates,
-            "trainer": f"{self.loop} loop on the {self.device.upper()}, {counted(trainer.envs, 'env')}, "
-            f"{counted(trainer.threads, 'thread')} on {counted(self.cores, 'core')} (limit: {self.cores_limit})",
+            "processes": f"{self.loop} loop on the {self.device.upper()}, {counted(self.cores, 'core')} "
+            f"(limit: {self.cores_limit})",
+            **processes,
             "disk": f"up to {format_size(self.disk.planned_bytes)} of {format_size(self.disk.free_bytes)} free",
             **{
                 f"GPU {gpu.index}": f"up to {format_size(gpu.planned_bytes)} of {format_size(gpu.free_bytes)} free"

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from snugrl.config.algorithms import QSettings
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
-from snugrl.config.units import format_size
 from snugrl.machine import Limit
 from snugrl.machine.usage import address_space_room, peak_rss, release_freed_memory, tree_rss
-from snugrl.planner.estimate import RUNTIME_SHARE, Estimate, Measured, estimate, extra_eval_envs
-from snugrl.planner.plan import Disk, GpuUse, Memory, Plan, Process, counted, item_lines
+from snugrl.planner.estimate import RUNTIME_SHARE, Estimate, Measured, estimate
+from snugrl.planner.plan import GRANTS, Plan
 from snugrl.planner.probe import Probe
 from snugrl.planner.resources import Resources
-from snugrl.planner.storage import Past, loops_for, storage_choice, storages_for
+from snugrl.planner.staffing import Post, Staff, on_cluster
+from snugrl.planner.storage import Past, loops_for, storages_for
 from snugrl.planner.suggestions import Shortfall, smaller_settings
-from snugrl.replay.capacity import other_programs
+from snugrl.planner.wording import describe, refusal
 from snugrl.replay.forms import Survey, footprint
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.programs import Programs
@@ -27,36 +28,53 @@ from snugrl.runners.programs import Programs
 # A suggestion is tried by another process at another moment, which measures a little differently.
 _SLACK_BYTES = 24 * 2**20
 _SLACK_SHARE = 0.01
-_MANY_ROWS = 10_000
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    programs: Programs | None
+    """To train with, if it fits."""
+    posts: list[Post]
+    """This trainer's workers."""
 
 
 class Planner:
-    def __init__(self, probe: Probe, resources: Resources, past: Past | None = None) -> None:
+    def __init__(
+        self, probe: Probe, resources: Resources, past: Past | None = None, staff: Staff | None = None
+    ) -> None:
         """A run that has a `past` cannot be made smaller."""
         self._probe, self._resources, self._past = probe, resources, past
+        self._staff = staff or Staff(0)
         self._disk = resources.machine.disk_bytes + (past.bytes if past else 0)
         self._process: Measured | None = None
         self._compiled: dict[str, Measured] = {}
 
-    def plan(self, settings: Settings) -> tuple[Plan, Programs | None]:
-        """The plan, and the programs to train with if it fits."""
-        first, *others = (self._blueprint(settings, fused) for fused in self._loops(settings))
-        blueprint, programs = first, None
-        needs = self._estimate(first, self._uncompiled())
-        if not self._host_may_help(needs, others) and self._within_reach(needs):
-            programs, needs = self._compile(first)
-        if self._host_may_help(needs, others):
-            on_host = self._estimate(others[0], self._uncompiled())
-            if self._within_reach(on_host):
-                blueprint, programs, self._process = others[0], None, None
-                programs, needs = self._compile(blueprint)
-        plan = self._describe(blueprint, needs, left_device=blueprint is not first)
+    def plan(self, settings: Settings) -> Planned:
+        fused, *others = self._loops(settings)
+        blueprint, programs = self._blueprint(settings, fused), None
+        on_host = cache(partial(self._blueprint, settings, False)) if others else None
+        needs = self._staffed(blueprint, self._uncompiled())
+        if not self._host_may_help(needs, on_host) and self._within_reach(needs):
+            programs, needs = self._compile(blueprint)
+        if (
+            on_host
+            and self._host_may_help(needs, on_host)
+            and self._within_reach(self._estimate(on_host(), self._uncompiled()))
+        ):
+            blueprint, programs, self._process = on_host(), None, None
+            programs, needs = self._compile(blueprint)
+        if settings.cluster:
+            needs = needs._replace(posts=on_cluster(settings, needs.posts, needs.worker_bytes, self._resources.nodes))
+        plan = describe(
+            blueprint, self._probe, self._resources, self._staff, needs, self._disk, left_device=fused > blueprint.fused
+        )
         missing = self._shortfall(needs, self._resources.budget.amount)
         if missing is None:
-            return plan, programs
+            first = self._resources.trainer * plan.workers
+            return Planned(plan, programs, list(needs.posts[first : first + plan.workers]))
         suggestions = self._suggest(settings, needs if programs else None)
-        error = self._refusal(missing, suggestions, exact=programs is not None)
-        return plan.model_copy(update={"fits": False, "error": error, "suggestions": suggestions}), None
+        error = refusal(missing, suggestions, self._resources, self._disk, exact=programs is not None)
+        return Planned(plan.model_copy(update={"fits": False, "error": error, "suggestions": suggestions}), None, [])
 
     def _loops(self, settings: Settings) -> list[bool]:
         return loops_for(settings, self._past, jax_env=self._probe.jax_env is not None)
@@ -66,21 +84,35 @@ class Planner:
 
     def _compile(self, blueprint: Blueprint) -> tuple[Programs, Estimate]:
         programs = Programs(blueprint)
-        needs = self._estimate(blueprint, self._measure(programs))
+        needs = self._staffed(blueprint, self._measure(programs))
         programs.form = needs.stored.form if needs.stored else programs.form
         return programs, needs
 
-    def _host_may_help(self, needs: Estimate, others: list[Blueprint]) -> bool:
+    def _host_may_help(self, needs: Estimate, on_host: Callable[[], Blueprint] | None) -> bool:
         """Whether the device's replay is what does not fit, and at least its small columns would on the host."""
         budget = self._resources.budget.amount
         missing = self._shortfall(needs, budget)
-        if not others or missing is None or (missing.where != "disk" and missing.bytes > needs.bytes_of("replay")):
+        if not on_host or missing is None or (missing.where != "disk" and missing.bytes > needs.bytes_of("replay")):
             return False
-        return footprint(others[0].layout, Survey(), "disk").fixed < budget
+        return footprint(on_host().layout, Survey(), "disk").fixed < budget
+
+    def _staffed(self, blueprint: Blueprint, measured: Measured) -> Estimate:
+        """The estimate, with fewer workers if they were only chosen for speed and memory is short."""
+        needs = self._estimate(blueprint, measured)
+        while self._staff.can_shrink and self._staff.workers and needs.total("host") > self._resources.budget.amount:
+            fewer = self._staff.workers - 1 if self._staff.workers > 2 else 0
+            self._staff = Staff(fewer, "more would be faster, and do not fit in memory", can_shrink=True)
+            needs = self._estimate(blueprint, measured)
+        return needs
+
+    def _workers(self, settings: Settings) -> int:
+        return min(self._staff.workers, settings.envs) if settings.workers is None else settings.workers
 
     def _estimate(self, blueprint: Blueprint, measured: Measured) -> Estimate:
         """With a replay on the host in the first form that the memory allows, or else in the smallest."""
-        needs_with = partial(estimate, blueprint, self._probe, self._resources, measured)
+        needs_with = partial(
+            estimate, blueprint, self._probe, self._resources, self._workers(blueprint.settings), measured
+        )
         if blueprint.fused or not blueprint.settings.replay:
             return needs_with(None)
         budget, storages = self._resources.budget.amount, storages_for(blueprint.settings)
@@ -89,7 +121,7 @@ class Planner:
         needs = next((needs for needs in options if needs.total("host") <= budget), smallest)
         if needs.stored and needs.stored.form.storage == "disk" and len(storages) > 1:
             room = (budget - _with_slack(needs.total("host"), "host")) * (1 - RUNTIME_SHARE - _SLACK_SHARE)
-            return needs_with(needs.stored.within(needs.stored.memory + int(room)))
+            return needs_with(needs.stored.within(needs.stored.memory + int(room / self._resources.trainers)))
         return needs
 
     def _within_reach(self, needs: Estimate) -> bool:
@@ -115,16 +147,19 @@ class Planner:
         return measured
 
     def _shortfall(self, needs: Estimate, budget: int, *, slack: bool = False) -> Shortfall | None:
-        gpu = self._resources.gpu
-        limits = {"host": budget, "gpu": gpu.free_bytes if gpu else 0, "disk": self._disk}
+        resources, workers = self._resources, len(needs.posts) // self._resources.trainers
+        learner = needs._replace(items=[item for item in needs.items if item.name not in (GRANTS, "spare")])
+        room = min((gpu.free_bytes for gpu in resources.gpus), default=0)
+        cap = resources.gpu_cap if resources.gpu_cap and resources.capped_by_user else room
+        limits = {"host": budget, "gpu": cap, "disk": self._disk}
         for where, limit in limits.items():
-            size = needs.disk_bytes if where == "disk" else needs.total(where)
+            size = needs.disk_bytes if where == "disk" else learner.total(where)
             size = _with_slack(size, where) if slack and size else size
             if size > limit:
-                return Shortfall(
-                    where, size - limit, (1 + _SLACK_SHARE) * (1 + RUNTIME_SHARE * (where == "host")), needs
-                )
-        return None
+                overhead = (1 + _SLACK_SHARE) * (1 + RUNTIME_SHARE * (where == "host"))
+                return Shortfall(where, size - limit, overhead, learner, workers)
+        excess = sum(max(0, size - gpu.free_bytes) for gpu, size in needs.cards.items())
+        return Shortfall("gpu", excess, 1.0, needs, workers) if excess else None
 
     def _try(self, settings: Settings) -> Shortfall | None:
         blueprint = self._blueprint(settings, self._loops(settings)[0])
@@ -140,6 +175,10 @@ class Planner:
         suggestions = []
         if needs and self._shortfall(needs, self._resources.available.amount, slack=True) is None:
             suggestions.append([f"memory={math.ceil(_with_slack(needs.total('host'), 'host') / 2**20)}MiB"])
+        if self._resources.capped_by_user:
+            planner = Planner(self._probe, replace(self._resources, gpu_cap=None), self._past, self._staff)
+            planner._process, planner._compiled = self._process, self._compiled
+            suggestions += [["gpu_memory=auto"]] * (planner._try(settings) is None)
         fewer: list[dict[str, int]] = [{"checkpoint_keep": 1}]
         if settings.replay:
             # Checkpoints that lie close together share most of their replay.
@@ -153,65 +192,6 @@ class Planner:
             suggestions += [smaller] if smaller else []
         return suggestions
 
-    def _refusal(self, missing: Shortfall, suggestions: list[list[str]], *, exact: bool) -> str:
-        resources, needs = self._resources, missing.estimate
-        if missing.where == "disk":
-            spills = " and spilled replay" if needs.stored and needs.stored.spill else ""
-            lines = [
-                f"This run's checkpoints{spills} need up to {format_size(needs.disk_bytes)}, and the disk under its "
-                f"folder has {format_size(self._disk)} free. Free some, or give --out a folder on another disk.",
-                *(f"  replay  {item.detail}" for item in needs.items if item.name == "replay"),
-            ]
-            if spills:
-                budget = resources.budget
-                lines.append(f"It spills because it may use {format_size(budget.amount)} (limit: {budget.source}).")
-                lines += other_programs() if resources.budget == resources.available else []
-        else:
-            size = ("" if exact else "at least ") + format_size(needs.total(missing.where))
-            if missing.where == "gpu" and resources.gpu:
-                has = f"on GPU {resources.gpu.index} and {format_size(resources.gpu.free_bytes)} is free there"
-            else:
-                has = f"and may use {format_size(resources.budget.amount)} (limit: {resources.budget.source})"
-            items = [item for item in needs.items if item.where == missing.where]
-            lines = [f"This run needs {size} {has}.", *item_lines(items)[:5]]
-            if missing.where == "host" and resources.budget == resources.available:
-                lines += other_programs()
-        lines += [f"{'or with:     ' if i else 'It fits with:'}  {' '.join(s)}" for i, s in enumerate(suggestions)]
-        if not suggestions:
-            lines.append("No setting makes it fit here. It needs more room than this machine has free.")
-        return "\n".join(lines)
-
-    def _describe(self, blueprint: Blueprint, needs: Estimate, *, left_device: bool) -> Plan:
-        settings, resources, gpu = blueprint.settings, self._resources, self._resources.gpu
-        envs = settings.envs + extra_eval_envs(settings, self._probe)
-        seeds = f"seed {settings.seed}" if settings.seeds == 1 else f"each of {settings.seeds} seeds, one at a time"
-        processes = [Process(role="trainer", envs=envs, threads=resources.threads, gpu=gpu.index if gpu else None)]
-        if settings.supervise:
-            processes.append(Process(role="parent", envs=0, threads=1, gpu=None))
-        chosen = settings.replay is not None and settings.replay.storage == "auto"
-        return Plan(
-            fits=True,
-            title=f"{settings.algo.name} on {settings.env}: {counted(settings.steps, 'step')} for {seeds}",
-            device="gpu" if gpu else "cpu",
-            loop="fused" if blueprint.fused else "host",
-            cores=resources.cores.amount,
-            cores_limit=resources.cores.source,
-            spaces=blueprint.spec.describe(cnn=settings.net.cnn),
-            updates=blueprint.algorithm.describe(),
-            memory=Memory(
-                budget_bytes=resources.budget.amount,
-                peak_bytes=needs.total("host"),
-                limit=resources.budget.source,
-                items=needs.items,
-            ),
-            disk=Disk(free_bytes=self._disk, planned_bytes=needs.disk_bytes),
-            shm_bytes=resources.machine.shm_bytes,
-            processes=processes,
-            gpus=[GpuUse(index=gpu.index, free_bytes=gpu.free_bytes, planned_bytes=needs.total("gpu"))] if gpu else [],
-            adjustments=[storage_choice(blueprint.layout, needs.stored, left_device=left_device)] if chosen else [],
-            notes=[*resources.notes, *_notes(blueprint, self._probe)],
-        )
-
 
 def _with_slack(size: int, where: str) -> int:
     return int(size * (1 + _SLACK_SHARE)) + (0 if where == "disk" else _SLACK_BYTES)
@@ -219,25 +199,5 @@ def _with_slack(size: int, where: str) -> int:
 
 def _program_key(blueprint: Blueprint) -> str:
     """Settings that differ only in these have the same temporaries."""
-    unused: Any = {"replay": {"capacity"}, "checkpoint_keep": True, "checkpoint_every": True}
+    unused: Any = {"replay": {"capacity"}, "checkpoint_keep": True, "checkpoint_every": True, "workers": True}
     return f"{blueprint.fused} {blueprint.settings.model_dump_json(exclude=unused)}"
-
-
-def _notes(blueprint: Blueprint, probe: Probe) -> list[str]:
-    settings, algo, notes = blueprint.settings, blueprint.settings.algo, []
-    if probe.old_api:
-        notes.append("The env has the old Gym API, and is adapted. TimeLimit.truncated in its info marks a time limit.")
-    if not settings.supervise:
-        notes.append("supervise=false: there are no deadlines and no restarts.")
-    if algo.schedule_steps != settings.steps and (algo.lr_decay_to < 1 or isinstance(algo, QSettings)):
-        notes.append(
-            f"Schedules run over algo.schedule_steps={algo.schedule_steps}, not over steps. From there the learning "
-            f"rate stays at {algo.lr * algo.lr_decay_to:.3g}."
-        )
-    if settings.log_every and settings.steps // settings.log_every > _MANY_ROWS:
-        notes.append(
-            f"log_every={settings.log_every} writes up to {settings.steps // settings.log_every:,} rows a seed."
-        )
-    if blueprint.cadence.idle_rounds * blueprint.cadence.ticks * settings.envs >= settings.steps:
-        notes.append("algo.learning_starts is not below steps, so the run may end before its first update.")
-    return notes

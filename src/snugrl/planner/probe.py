@@ -6,27 +6,31 @@ Never more copies are alive than `envs`.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from time import perf_counter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from snugrl import heartbeat
 from snugrl.config.references import UserCode
-from snugrl.config.settings import EnvSettings
+from snugrl.config.settings import EnvSettings, Settings
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import step_columns
+from snugrl.errors import InputError
 from snugrl.heartbeat import Heartbeat
-from snugrl.machine.usage import release_freed_memory, tree_rss
+from snugrl.machine.cuda import confirm_view
+from snugrl.machine.usage import own_and_shared, release_freed_memory, tree_rss
 from snugrl.pools.env_calls import closing_env, env_call, open_envs
 from snugrl.pools.inline import InlinePool
-from snugrl.pools.pool import Pool
+from snugrl.pools.pool import Pool, advance
 from snugrl.replay import forms
 from snugrl.replay.layout import allocate, columns_of
 from snugrl.replay.stacks import DEEPEST, Stack
@@ -54,6 +58,46 @@ class Probe:
     old_api: bool = False
     survey: Callable[[], forms.Survey] = forms.Survey
     """For a JAX env it compiles, so ask only when the replay may live on the host."""
+    step_seconds: float = 0.0
+    threaded: bool = False
+    """Whether copies step side by side by themselves."""
+    worker_bytes: int = 0
+    """What a worker holds besides its envs, if the probe ran in one."""
+    library_bytes: int = 0
+    """What all workers share."""
+
+
+@dataclass(frozen=True)
+class ProbeService:
+    settings: Settings
+    code: UserCode
+    stacks: Mapping[str, Stack] | None
+
+    @contextmanager
+    def open(self, beat: Heartbeat, shown: object) -> Iterator[SimpleNamespace]:
+        yield SimpleNamespace(probe=partial(self._probe, beat))
+
+    def _probe(self, beat: Heartbeat) -> Probe:
+        settings = self.settings
+        # A second copy needs a second part of the GPU, which the plan has not found room for yet.
+        copies = 1 if settings.env_gpu_memory else settings.envs
+        probe = probe_env(settings, self.code, copies, beat, survey=bool(settings.replay), stacks=self.stacks)
+        if probe.jax_env:
+            raise InputError(
+                f"{settings.env} is a JAX env, which steps inside the trainer's programs and on its device. "
+                "Leave out workers, cluster and env_gpu_memory."
+            )
+        working = 0
+        if settings.has_actors:
+            from snugrl.runners.actor import compile_actor
+            from snugrl.runners.blueprint import Blueprint
+
+            share = range(-(-settings.envs // (settings.workers or 1)))
+            working = compile_actor(Blueprint(settings, probe.spec), share).working_bytes
+        else:
+            release_freed_memory()
+        own, shared = own_and_shared()
+        return replace(probe, worker_bytes=own + working, library_bytes=shared)
 
 
 def probe_env(
@@ -75,7 +119,7 @@ def probe_env(
         with env_call(beat, heartbeat.RESET, 0):
             _, info = env.reset(reset_seed(0, "probe", 0, 0))
         spec = env.spec(info)
-        _play(env, spec, beat)
+        step_seconds, threaded = _play(env, spec, beat), env.begin_step is not None
         copy_bytes, old_api = tree_rss(os.getpid()) - before, env.old_api
         slow = perf_counter() - began > _SLOW_BUILD
         found = _survey(InlinePool([env], spec, beat), spec, stacks) if survey else forms.Survey()
@@ -83,7 +127,8 @@ def probe_env(
     # That figure includes the env's imports, which are paid once. Measure again unless building is slow.
     if not slow or copies > 1:
         copy_bytes = _copy_bytes(settings, code, spec, min(copies, _MOST_COPIES), beat)
-    return Probe(spec, None, max(copy_bytes, 0), old_api, lambda: found)
+    confirm_view()
+    return Probe(spec, None, max(copy_bytes, 0), old_api, partial(replace, found), step_seconds, threaded)
 
 
 def _survey_jax(env: JaxEnv, stacks: Mapping[str, Stack] | None) -> forms.Survey:
@@ -106,7 +151,7 @@ def _survey(pool: Pool, spec: Spec, stacks: Mapping[str, Stack] | None) -> forms
             column[tick] = shown[name]
         if tick >= 7 and perf_counter() > deadline:
             break
-        pool.advance(spec.actions.random(rng, 1, pool.current.legal))
+        advance(pool, spec.actions.random(rng, 1, pool.current.legal))
     return forms.survey(large, {name: column[: tick + 1] for name, column in sample.items()}, stacks)
 
 
@@ -122,13 +167,16 @@ def _copy_bytes(settings: EnvSettings, code: UserCode, spec: Spec, most: int, be
     return grown // (index + 1)
 
 
-def _play(env: HostEnv, spec: Spec, beat: Heartbeat) -> None:
+def _play(env: HostEnv, spec: Spec, beat: Heartbeat) -> float:
+    """Gives the seconds of a typical step."""
     pool, rng, deadline = InlinePool([env], spec, beat), np.random.default_rng(0), perf_counter() + _SECONDS
     pool.start(0, "probe")
-    for _ in range(_TICKS):
-        pool.advance(spec.actions.random(rng, 1, pool.current.legal))
-        if perf_counter() > deadline:
-            break
+    seconds: list[float] = []
+    while not seconds or (len(seconds) < _TICKS and perf_counter() < deadline):
+        action, began = spec.actions.random(rng, 1, pool.current.legal), perf_counter()
+        advance(pool, action)
+        seconds.append(perf_counter() - began)
+    return statistics.median(seconds)
 
 
 def _memory() -> int:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from snugrl.config.algorithms import OffPolicySettings, PolicyGradientSettings
+from snugrl.config.algorithms import ImpalaSettings, OffPolicySettings, PolicyGradientSettings
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.config.units import round_down
 from snugrl.planner.estimate import Estimate
+from snugrl.planner.plan import GRANTS
 
 _TRIES = 24
 _MOST_AT_ONCE = 8
@@ -23,6 +24,7 @@ class Shortfall(NamedTuple):
     overhead: float
     """What one byte of an item costs there, with the allowances that grow with it."""
     estimate: Estimate
+    workers: int = 0
 
 
 def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfall | None]) -> list[str] | None:
@@ -50,6 +52,10 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
         # Its memory may be a small part of it, so it takes all of the disk that the learner's copies do not.
         learner = sizes["learner"] * (settings.seeds * (settings.checkpoint_keep + 1) + 1)
         sizes = {"replay": max(1, estimate.disk_bytes - learner), "learner": learner}
+    if missing.where == "gpu" and estimate.bytes_of(GRANTS):
+        sizes = {"envs": estimate.bytes_of(GRANTS)}
+    elif missing.where == "host" and settings.workers != 0 and estimate.bytes_of("workers"):
+        sizes["workers"] = estimate.bytes_of("workers")
     if "temporaries" in sizes:
         # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
         owner = next((name for name in ("rollout", "learner") if sizes["temporaries"] < 3 * sizes.get(name, 0)), None)
@@ -62,6 +68,11 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
         return {}
     for name, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
         factor = 1 - excess / size
+        if name == "workers":
+            fewest = int(bool(settings.env_gpu_memory) or settings.has_actors)
+            if (fewer := max(fewest, int(missing.workers * factor))) < missing.workers:
+                return {"workers": fewer}
+            continue
         if change := _shrink(settings, name, factor if factor > 0 else _blind_factor(size, sizes)):
             return change
     return {}
@@ -82,7 +93,10 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
     if item == "learner":
         hidden = [min(width, max(8, _power_below(width * math.sqrt(factor)))) for width in settings.net.hidden]
         return {"net.hidden": hidden} if tuple(hidden) != settings.net.hidden else {}
-    if item == "temporaries":
+    if item in ("temporaries", "rollout") and isinstance(algo, ImpalaSettings):
+        if algo.rollout_steps > settings.envs:
+            return {"algo.rollout_steps": _power_below(algo.rollout_steps * factor)}
+    elif item == "temporaries":
         batch = _batch_size(settings)
         return {"algo.batch_size": _power_below(batch * factor)} if batch > 1 else {}
     if item == "rollout" and isinstance(algo, PolicyGradientSettings) and algo.rollout_steps > settings.envs:
@@ -91,7 +105,8 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
             return {"algo.rollout_steps": window * _power_below(algo.rollout_steps / window * factor)}
     if settings.envs > 1:
         cadence = {"algo.rollout_steps": "auto"} if isinstance(algo, OffPolicySettings) and algo.rollout_steps else {}
-        return {"envs": round_down(settings.envs * factor), **cadence}
+        envs = round_down(settings.envs * factor)
+        return {"envs": envs, **cadence, **({"workers": envs} if (settings.workers or 0) > envs else {})}
     return {}
 
 

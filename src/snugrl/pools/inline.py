@@ -10,21 +10,23 @@ import numpy as np
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spec import MaskSource, Spec
-from snugrl.envs.step import Arrays, Episode, step_columns, under, within
+from snugrl.envs.step import Arrays, Episode, step_columns, within
 from snugrl.errors import FaultError, InputError
 from snugrl.heartbeat import RESET, STEP, Heartbeat
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.env_calls import env_call, env_failure
+from snugrl.pools.standing import Standing
 from snugrl.seeding import Role, reset_seed
 
 
 class InlinePool:
     """A Pool over envs that the caller owns."""
 
-    def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat, threads: int = 1) -> None:
-        """Envs that have a thread of their own step up to `threads` at a time."""
-        self._together = threads if all(env.begin_step for env in envs) else 1
-        self._envs, self._spec, self._beat = envs, spec, beat
+    def __init__(self, envs: Sequence[HostEnv], spec: Spec, beat: Heartbeat, offset: int = 0) -> None:
+        """`offset` is the number of the first env, where these are a worker's share."""
+        self._envs, self._spec, self._beat, self._offset = envs, spec, beat, offset
+        self._threaded = all(env.begin_step for env in envs)
+        self._tick: tuple[Any, Sequence[int]] = (), ()
         self._mask, self._everyone = spec.mask, range(len(envs))
         self._log = ActionLog(spec, len(envs))
         self.current = spec.zero_step(len(envs))
@@ -49,35 +51,33 @@ class InlinePool:
         self._seed, self._role = seed, role
         self._episodes = [episode] * len(self._envs)
         for index in range(len(self._envs)):
-            with env_call(self._beat, RESET, index):
+            with env_call(self._beat, RESET, self._offset + index):
                 self._reset(index)
         self._check_finite()
 
-    def advance(self, action: Arrays, active: Sequence[int] | None = None) -> None:
+    def begin(self, action: Arrays, active: Sequence[int] | None = None) -> None:
         self._log.add(action)
-        actions, active = self._spec.actions.for_envs(action), self._everyone if active is None else active
-        if self._together == 1:
-            self._play(actions, active)
-        else:
-            for start in range(0, len(active), self._together):
-                self._play_together(actions, active[start : start + self._together])
+        self._tick = actions, active = self._spec.actions.for_envs(action), self._everyone if active is None else active
+        for index in active if self._threaded else ():
+            if not self._last[index] and (begin := self._envs[index].begin_step):
+                begin(actions[index])
+
+    def finish(self) -> Sequence[int]:
+        self._play(*self._tick)
         self._check_finite()
+        return ()
 
     def returns(self) -> Sequence[float]:
         return self._returns
 
-    def snapshot(self) -> Arrays:
-        return {
-            **under("step", {name: array.copy() for name, array in step_columns(self.current).items()}),
-            **under("actions", self._log.newest(max(self._lengths))),
-            "steps": np.array(self.steps),
-            "episodes": np.array(self._episodes),
-            "lengths": np.array(self._lengths),
-            "returns": np.array(self._returns),
-        }
+    def standing(self) -> Standing:
+        return Standing(self.current, self._episodes, self._lengths, self._returns)
 
-    def restore(self, seed: int, saved: Arrays) -> list[int]:
-        self._seed, self._role = seed, "env"
+    def snapshot(self) -> Arrays:
+        return self.standing().snapshot(self._log, self.steps)
+
+    def restore(self, seed: int, saved: Arrays, role: Role = "env") -> list[int]:
+        self._seed, self._role = seed, role
         self._episodes = saved["episodes"].tolist()
         actions, step, columns = within("actions", saved), within("step", saved), step_columns(self.current)
         logged = self._log.refill(actions)
@@ -98,11 +98,11 @@ class InlinePool:
         self.current.last[lost] = True
         if self.current.legal is not None:
             self.current.legal[lost] = True
-        return lost
+        return [self._offset + index for index in lost]
 
     def _replay(self, index: int, played: Arrays) -> bool:
         """Plays an episode again. False as soon as it is seen to go another way."""
-        with env_call(self._beat, RESET, index):
+        with env_call(self._beat, RESET, self._offset + index):
             self._reset(index)
         for row, action in enumerate(self._spec.actions.for_envs(played)):
             if self._spec.mask and not self._spec.actions.allows(self.current.legal[index], played["discrete"][row]):
@@ -113,7 +113,9 @@ class InlinePool:
         return True
 
     def _reset(self, index: int) -> None:
-        obs, info = self._envs[index].reset(reset_seed(self._seed, self._role, index, self._episodes[index]))
+        obs, info = self._envs[index].reset(
+            reset_seed(self._seed, self._role, self._offset + index, self._episodes[index])
+        )
         step = self.current
         step.first[index], step.last[index], step.terminal[index], step.reward[index] = True, False, False, 0
         self._lengths[index], self._returns[index] = 0, 0.0
@@ -125,11 +127,11 @@ class InlinePool:
         """Steps or resets each active env. One flat loop, since a Python call costs a tenth of a small env's step."""
         envs, enter, write, mask = self._envs, self._beat.enter, self._writer.write, self._mask
         lengths, returns, rewards, first, last = self._lengths, self._returns, self._reward, self._first, self._last
-        index, call = 0, STEP
+        index, call, offset = 0, STEP, self._offset
         try:
             for index in active:
                 call = RESET if last[index] else STEP
-                enter(call, index)
+                enter(call, offset + index)
                 if call == RESET:
                     self._episodes[index] += 1
                     self._reset(index)
@@ -149,21 +151,15 @@ class InlinePool:
                 elif mask:
                     self._write_mask(index, mask, obs, info)
         except (Exception, SystemExit) as error:
-            raise env_failure(error, call, index) from error
+            raise env_failure(error, call, offset + index) from error
         finally:
             self._beat.leave()
-
-    def _play_together(self, actions: Any, active: Sequence[int]) -> None:
-        for index in active:
-            if not self._last[index] and (begin := self._envs[index].begin_step):
-                begin(actions[index])
-        self._play(actions, active)
 
     def _end(self, index: int, *, terminal: bool) -> None:
         self._last[index], self.current.terminal[index] = True, terminal
         if self._mask:
             self.current.legal[index] = True
-        self.finished.append(Episode(self.steps, index, self._returns[index], self._lengths[index]))
+        self.finished.append(Episode(self.steps, self._offset + index, self._returns[index], self._lengths[index]))
 
     def _write_mask(self, index: int, source: MaskSource, obs: Any, info: Any) -> None:
         self.current.legal[index] = self._spec.actions.read_mask(self._envs[index].mask(source, obs, info))
@@ -178,7 +174,8 @@ class InlinePool:
     def _nonfinite(self, index: int, what: str) -> FaultError:
         when = f"at step {self._lengths[index]} of its episode {self._episodes[index]}"
         message = (
-            f"Env {index} returned {what}, {when}. Nothing was learned from it. Fix the env, or clip in a wrapper."
+            f"Env {self._offset + index} returned {what}, {when}. Nothing was learned from it. "
+            "Fix the env, or clip in a wrapper."
         )
         return FaultError(message, kind="nonfinite", source="env")
 

@@ -107,7 +107,7 @@ class JaxPool:
     """A Pool over a JAX env, for evaluation and for runs whose replay lives on the host."""
 
     def __init__(self, env: JaxEnv, count: int) -> None:
-        self._shapes = batch_shapes(env, count)
+        self._shapes = self._batch = batch_shapes(env, count)
         action = shapes_of(env.spec.actions.zeros(), count)
         self._start = compile_program(lambda words: start_envs(env, count, words), key_words(0, "env"))
         self._tick = compile_program(lambda batch, action: tick_envs(env, batch, action), self._shapes, action)
@@ -121,10 +121,14 @@ class JaxPool:
         self._show(self._start.run(key_words(seed, role, episode)))
         read_tally(self._batch.tally, 0)
 
-    def advance(self, action: Arrays, active: Sequence[int] | None = None) -> None:
-        self._show(self._tick.run(self._batch, action))
+    def begin(self, action: Arrays, active: Sequence[int] | None = None) -> None:
+        self._batch = self._tick.run(self._batch, action)
+
+    def finish(self) -> Sequence[int]:
+        self._show(self._batch)
         self.steps, episodes = read_tally(self._batch.tally, self.steps)
         self.finished += episodes
+        return ()
 
     def returns(self) -> Sequence[float]:
         return np.asarray(self._batch.tally.total_reward).tolist()  # type: ignore[no-any-return]

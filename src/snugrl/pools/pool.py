@@ -11,7 +11,7 @@ from snugrl.seeding import Role
 
 class Pool(Protocol):
     current: Step
-    """NumPy arrays that stay the same objects, and that each `advance` overwrites."""
+    """NumPy arrays that stay the same objects, and that each `finish` overwrites."""
     steps: int
     """Real transitions so far."""
     finished: list[Episode]
@@ -20,8 +20,14 @@ class Pool(Protocol):
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
         """Resets every env, and numbers their episodes from `episode`."""
 
-    def advance(self, action: Arrays, active: Sequence[int] | None = None) -> None:
-        """One tick: each env takes its action, or resets if its step was the last. Those not `active` may idle."""
+    def begin(self, action: Arrays, active: Sequence[int] | None = None) -> None:
+        """Starts a tick, in which each env takes its action, or resets if its step was the last.
+
+        Those not `active` may idle. Envs that have a thread or a process of their own get on with it meanwhile.
+        """
+
+    def finish(self) -> Sequence[int]:
+        """Ends the tick. Gives the envs whose episodes were lost with a worker: they have been reset instead."""
 
     def returns(self) -> Sequence[float]:
         """The reward that each env has gathered in its current episode."""
@@ -31,3 +37,9 @@ class Pool(Protocol):
 
     def restore(self, seed: int, saved: Arrays) -> list[int]:
         """Goes back to a snapshot. Returns the envs whose episode could not be reproduced, and ends there instead."""
+
+
+def advance(pool: Pool, action: Arrays, active: Sequence[int] | None = None) -> Sequence[int]:
+    """A whole tick."""
+    pool.begin(action, active)
+    return pool.finish()

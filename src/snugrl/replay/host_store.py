@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,10 @@ class HostStore:
         if self._chunked and self.added % self._chunk == 0:
             self._log.forget_before(min(column.offset_of(self.oldest) for column in self._chunked.values()))
             self._log.spill()
+
+    def end_episodes(self, envs: Sequence[int]) -> None:
+        """Makes the newest row of these envs a final one. No save may have come since it was added."""
+        self._plain["last"].flat[(self.added - 1) % self._ticks * self.layout.envs + np.array(envs)] = True
 
     def sample(self, draws: NDArray[np.uint32], out: Arrays) -> tuple[NDArray[np.int64], NDArray[np.float32] | None]:
         """Fills `out`, from `Layout.batch`, with the windows that `draws` pick. Gives their ids and priorities."""

@@ -21,9 +21,9 @@ class Display:
     def __init__(self) -> None:
         self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
         self._bar: Progress | None = None
-        self._task = TaskID(0)
-        self._seed: int | None = None
-        self._pause, self._line_at = _FIRST_LINE_SECONDS, 0.0
+        self._tasks: dict[str, TaskID] = {}
+        self._line_at: dict[str, float] = {}
+        self._pause = _FIRST_LINE_SECONDS
 
     def __enter__(self) -> Display:
         return self
@@ -42,26 +42,32 @@ class Display:
             else:
                 print(text, file=sys.stderr, flush=True)
 
-    def progress(self, progress: dict[str, Any]) -> None:
-        seed, now = progress["seed"], time.monotonic()
-        label, steps = f"seed {seed}", f"{progress['step']:,}/{progress['steps']:,}"
-        if seed != self._seed:
-            self._seed, self._line_at = seed, now
+    def progress(self, progress: dict[str, Any], label: str = "") -> None:
+        """Each seed, or each `label`, has a bar of its own."""
+        label, now = plain(label) or f"seed {progress['seed']}", time.monotonic()
+        text = f"{progress['step']:,}/{progress['steps']:,}  {progress_text(progress)}"
         if progress["phase"] == "finished":
-            self._clear()
+            self.drop(label)
         elif self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._draw(label, f"{steps}  {progress_text(progress)}", progress)
+            self._draw(label, text, progress)
             return
-        elif now - self._line_at < self._pause:
+        elif now - self._line_at.setdefault(label, now) < self._pause:
             return
         # Lines thin out as the run goes on, so that a night's log stays readable.
-        self._line_at, self._pause = now, min(2 * self._pause, _LINE_SECONDS)
-        self.say(f"{label}  {steps}  {progress_text(progress)}")
+        self._line_at[label], self._pause = now, min(2 * self._pause, _LINE_SECONDS)
+        self.say(f"{label}  {text}")
+
+    def drop(self, label: str) -> None:
+        task = self._tasks.pop(plain(label), None)
+        if self._bar and task is not None:
+            self._bar.remove_task(task)
+        if not self._tasks:
+            self._clear()
 
     def _draw(self, label: str, text: str, progress: dict[str, Any]) -> None:
         if self._bar is None:
             self._bar = Progress(
-                TextColumn(label, table_column=Column(no_wrap=True)),
+                TextColumn("{task.fields[label]}", markup=False, table_column=Column(no_wrap=True)),
                 BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=6)),
                 TimeRemainingColumn(compact=True),
                 TextColumn("{task.description}", markup=False),
@@ -72,10 +78,13 @@ class Display:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._task = self._bar.add_task(text, total=progress["steps"], completed=progress["step"])
             self._bar.start()
+        if label not in self._tasks:
+            self._tasks[label] = self._bar.add_task(
+                text, total=progress["steps"], completed=progress["step"], label=label
+            )
         with suppress(OSError):
-            self._bar.update(self._task, description=text, completed=progress["step"], refresh=True)
+            self._bar.update(self._tasks[label], description=text, completed=progress["step"], refresh=True)
 
     def _clear(self) -> None:
         if self._bar:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 from snugrl.config.units import format_size
@@ -70,6 +71,31 @@ def check_text(result: dict[str, Any]) -> str:
     lines = [_table(f"{result['env']} runs in the {result['loop']} loop.", rows)]
     lines += [f"Note: {note}" for note in result["notes"]]
     lines += [f"Problem ({finding['kind']}): {finding['message']}" for finding in result["findings"]]
+    return "\n".join(lines + ["No problems found."] * result["ok"])
+
+
+def outcome_text(outcome: dict[str, Any]) -> str:
+    """How one run of a sweep ended."""
+    if outcome["status"] != "finished":
+        return f"{outcome['status']}. {outcome.get('error') or ''}".strip()
+    return "finished" + ("" if outcome["eval_return"] is None else f", eval return {score(outcome['eval_return'])}")
+
+
+def sweep_text(result: dict[str, Any]) -> str:
+    rows = [("rank", "eval return", "steps", "settings", "folder")]
+    for rank, run in enumerate(result["runs"], 1):
+        scored = run["status"] == "finished" and run["eval_return"] is not None
+        shown = score(run["eval_return"]) if scored else run["status"]
+        rows.append((str(rank) * scored, shown, f"{run['steps'] or 0:,}", run["label"], Path(run["out"]).name))
+    a, b, c, d, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = (f"  {row[0]:>{a}}  {row[1]:>{b}}  {row[2]:>{c}}  {row[3]:<{d}}  {row[4]}" for row in rows)
+    return "\n".join([f"The runs in {result['out']}, the best first:", *lines])
+
+
+def doctor_text(result: dict[str, Any]) -> str:
+    lines = [_table("This machine:", {check["name"]: check["found"] for check in result["checks"]})]
+    for check in result["checks"]:
+        lines += [f"Problem ({check['name']}): {check['problem']}", f"  Fix: {check['fix']}"] * bool(check["problem"])
     return "\n".join(lines + ["No problems found."] * result["ok"])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt32
 
 from snugrl.algos import build_algorithm
-from snugrl.algos.algorithm import Algorithm, Batch, Replay, Rollout
+from snugrl.algos.algorithm import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
 from snugrl.algos.learning import linear
 from snugrl.compiling import shapes_of
 from snugrl.config.settings import Settings
@@ -102,7 +102,12 @@ class Blueprint:
     def as_batch(self, sampled: Arrays) -> Batch:
         return Batch(as_row(sampled, self.row), as_carry(sampled, self.carry))
 
-    def act(self, weights: Any, carry: Any, step: Step, counters: Counters) -> tuple[Any, Arrays, Arrays]:
+    def act(
+        self, weights: Any, carry: Any, step: Step, counters: Counters, first: Any = 0
+    ) -> tuple[Any, Arrays, Arrays]:
+        """`first` is the number of the batch's first env, where an actor has a share of them."""
+        if isinstance(self.algorithm, LaggedAlgorithm):
+            return count.act_by_env(self.algorithm, weights, carry, step, counters, first)
         return count.act_at(self.algorithm, weights, carry, step, counters, greedy=False)
 
     def update(

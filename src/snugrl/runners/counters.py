@@ -67,3 +67,16 @@ def act_at(
 ) -> tuple[Any, Arrays, Arrays]:
     """The algorithm's `act`, at the clock and with the key that `counters` give."""
     return algorithm.act(weights, carry, step, clock_of(counters), key_of(counters, ACT), greedy)
+
+
+def act_by_env(
+    algorithm: Algorithm, weights: Any, carry: Any, step: Step, counters: Counters, first: Any
+) -> tuple[Any, Arrays, Arrays]:
+    """`act_at` with a key for each env, so that the draws are the same however the envs are shared out."""
+
+    def one(env: Array, inputs: Any) -> Any:
+        key = jax.random.fold_in(key_of(counters, ACT), env)
+        carry, step = jax.tree.map(lambda x: x[None], inputs)
+        return jax.tree.map(lambda x: x[0], algorithm.act(weights, carry, step, clock_of(counters), key, False))
+
+    return jax.vmap(one)(first + jnp.arange(len(step.last)), (carry, step))  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from snugrl.envs.gymnax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step
 from snugrl.pools.jax_pool import JaxPool
-from snugrl.pools.pool import Pool
+from snugrl.pools.pool import Pool, advance
 from snugrl.runners import counters as count
 from snugrl.runners.host import host_action
 
@@ -63,30 +63,30 @@ class Evaluator:
         """Plays the same episodes every time for one seed. None if asked to stop first."""
         leaves, counts = jax.tree.leaves(weights), count.playing_counts(seed)
         step, words = in_place((pool.current, count.as_words(counts)))
-        returns: list[float] = []
-        lengths: list[int] = []
-        cut = 0
+        played: list[tuple[float, int, bool]] = []
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
-        for batch in range(math.ceil(self._episodes / self.envs)):
-            pool.start(seed, "eval env", batch)
-            carry, playing = self._carry, list(range(min(self.envs, self._episodes - len(returns))))
+        while left := self._episodes - len(played):
+            pool.start(seed, "eval env", len(played) // self.envs)
+            carry, playing, before = self._carry, list(range(min(self.envs, left))), len(played)
             for length in range(1, self.limit + 1):
                 if stopping():
                     return None
                 carry, action = self._act.run(leaves, carry, step, words)
-                pool.advance(host_action(action), playing)
+                lost = advance(pool, host_action(action), playing)
                 pool.finished.clear()
+                if set(lost) & set(playing):
+                    del played[before:]
+                    break
                 counts[count.TICKS] += 1
                 last = pool.current.last.tolist()
                 if done := [env for env in playing if last[env] or length == self.limit]:
                     totals = pool.returns()
-                    returns += [totals[env] for env in done]
-                    lengths += [length] * len(done)
-                    cut += sum(not last[env] for env in done)
+                    played += [(totals[env], length, not last[env]) for env in done]
                     playing = [env for env in playing if env not in done]
                     if not playing:
                         break
-        return Scores(returns, lengths, cut)
+        returns, lengths, cut = map(list, zip(*played, strict=True))
+        return Scores(returns, lengths, sum(cut))
 
     def cut_note(self, scores: Scores) -> str:
         return (

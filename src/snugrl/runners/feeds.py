@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,10 +22,10 @@ from snugrl.runners.rows import as_carry, as_row, carry_columns
 class RolloutFeed:
     stored = Stored()
 
-    def __init__(self, blueprint: Blueprint, step: Step) -> None:
-        """`step` holds the arrays in which the pool shows each tick."""
+    def __init__(self, blueprint: Blueprint, step: Step, envs: int | None = None) -> None:
+        """`step` holds the arrays in which the pool shows each tick. An actor has only some `envs`."""
         self._layout = layout = blueprint.layout
-        self._columns = allocate(layout.columns, aligned_zeros, layout.ticks, layout.envs)
+        self._columns = allocate(layout.columns, aligned_zeros, layout.ticks, envs or layout.envs)
         self._copies = [(self._columns[name], shown) for name, shown in step_columns(step).items()]
         self._rows = in_place(as_row(self._columns, blueprint.row))
         self._added, self._first_carry, self._like_carry = 0, (), blueprint.carry
@@ -41,10 +41,26 @@ class RolloutFeed:
             columns[name][row] = value
         self._added = row + 1
 
-    def batch(self) -> tuple[Batch, None]:
-        # The row that the rollout ends on is also the next one's first, where it gets its action.
-        self.add((), {}, {})
+    def end_episodes(self, envs: Sequence[int]) -> None:
+        """Makes the newest row of these envs a final one."""
+        self._columns["last"][self._added - 1, envs] = True
+
+    def fill(self, parts: Sequence[Arrays], carry: Any) -> Arrays:
+        """Takes a whole rollout from the actors' shares of it."""
+        self._first_carry = carry
+        for name, column in self._columns.items():
+            np.concatenate([part[name] for part in parts], 1, out=column)
+        return self._columns
+
+    def closed(self) -> Arrays:
+        """Ends the rollout on the current step, which is also the next one's first row, where it gets its action."""
+        if self._added:
+            self.add((), {}, {})
         self._added = 0
+        return self._columns
+
+    def batch(self) -> tuple[Batch, None]:
+        self.closed()
         return Batch(self._rows, self._first_carry), None
 
     def pieces(self, since: int) -> Iterator[Piece]:
@@ -81,6 +97,9 @@ class ReplayFeed:
         if extras or self._store.layout.carries:
             rows |= under("extras", extras) | carry_columns(carry)
         self._store.add(rows)
+
+    def end_episodes(self, envs: Sequence[int]) -> None:
+        self._store.end_episodes(envs)
 
     def batch(self) -> tuple[Batch, Any]:
         """The next windows, and their priorities if there are any."""

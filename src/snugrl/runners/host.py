@@ -28,11 +28,11 @@ from snugrl.seeding import key_words
 _DRAWS_AHEAD = 64
 
 
-def host_action(action: Arrays) -> Arrays:
+def host_action(action: Arrays, first_env: int = 0) -> Arrays:
     """A policy's action as NumPy arrays, if it is fit to give to an env."""
     action = {name: np.asarray(array) for name, array in action.items()}
     if "continuous" in action and not np.isfinite(action["continuous"]).all():
-        env = np.argwhere(~np.isfinite(action["continuous"]))[0, 0]
+        env = first_env + np.argwhere(~np.isfinite(action["continuous"]))[0, 0]
         message = f"The policy gave env {env} a NaN or infinite action. Lower algo.lr, or set algo.normalize_obs=true."
         raise FaultError(message, kind="nonfinite", source="learner")
     return action
@@ -115,6 +115,7 @@ class HostLoop:
         now = perf_counter()
         deadline = now + seconds
         weights = self._programs.weights(self._leaves)
+        replays, last = isinstance(self._feed, ReplayFeed), pool.current.last
         while ticks < end:
             carry, action, extras = act(weights, self._carry, self._step, words)
             action = host_action(action)
@@ -122,18 +123,24 @@ class HostLoop:
             add(self._carry, action, extras)
             self._carry = carry
             stored = perf_counter()
-            pool.advance(action)
+            pool.begin(action)
             counts[count.TICKS] = ticks = ticks + 1
+            due = ticks % cadence.ticks == 0 and ticks // cadence.ticks > cadence.idle_rounds
+            learning = 0.0
+            if due and replays:
+                # A replay has no use yet for the step that is under way, so its updates need not wait for it.
+                counts[count.STEPS] = pool.steps + len(last) - np.count_nonzero(last)
+                learning = self._learn()
+            if lost := pool.finish():
+                self._feed.end_episodes(lost)
             counts[count.STEPS] = pool.steps
             spent["inference"] += acted - now
             spent["replay"] += stored - acted
             now = perf_counter()
-            spent["env"] += now - stored
-            if ticks % cadence.ticks == 0 and ticks // cadence.ticks > cadence.idle_rounds:
-                for _ in range(cadence.updates):
-                    self._update()
+            spent["env"] += now - stored - learning
+            if due:
+                now += 0.0 if replays else self._learn()
                 weights = self._programs.weights(self._leaves)
-                now = perf_counter()
             if now > deadline:
                 break
         finished, pool.finished = pool.finished, []
@@ -158,6 +165,13 @@ class HostLoop:
         self._counts[:] = saved["counts"]
         self._feed.refill(pieces, int(self._counts[count.TICKS]))
         return self._pool.restore(self._seed, within("pool", saved))
+
+    def _learn(self) -> float:
+        """Makes a round's updates, and gives the seconds that they took."""
+        began = perf_counter()
+        for _ in range(self._blueprint.cadence.updates):
+            self._update()
+        return perf_counter() - began
 
     def _update(self) -> None:
         began = perf_counter()

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from snugrl.pools.jax_pool import JaxPool
 from snugrl.pools.pool import Pool
+from snugrl.pools.workers import WorkerPool
 from snugrl.replay.forms import Form
 from snugrl.replay.host_store import HostStore
+from snugrl.runners.actor_loop import ActorLoop
 from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.evaluation import Evaluator
 from snugrl.runners.fused import FusedLoop, FusedPrograms
@@ -34,5 +36,7 @@ class Programs:
             return FusedLoop(self.blueprint, self.training, seed)
         pool = pool or self._pool
         assert pool is not None
+        if isinstance(pool, WorkerPool) and self.blueprint.settings.has_actors:
+            return ActorLoop(self.blueprint, self.training, pool, seed)
         store = HostStore(self.blueprint.layout, self.form, folder) if self.blueprint.settings.replay else None
         return HostLoop(self.blueprint, self.training, pool, seed, store)

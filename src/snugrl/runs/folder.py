@@ -39,10 +39,10 @@ class RunFolder:
         self._made: list[Path] = []
 
     @classmethod
-    def named_for(cls, settings: Settings) -> RunFolder:
+    def named_for(cls, settings: Settings, prefix: str = "") -> RunFolder:
         """A folder under runs/ that no other run has."""
         env = re.sub(r"[^\w.-]+", "-", settings.env.rpartition("/")[2].replace(".py:", "-"))[:60]
-        name = f"{settings.algo.name}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+        name = "-".join(filter(None, (prefix, settings.algo.name, env, time.strftime("%Y%m%d-%H%M%S"))))
         for attempt in range(1, 10_000):
             folder = cls(Path("runs") / (name if attempt == 1 else f"{name}-{attempt}"))
             if folder._make():
@@ -58,7 +58,11 @@ class RunFolder:
 
     def checkpoint_bytes(self) -> int:
         paths = (path for kind in ("step-*", "store") for path in self.path.glob(f"checkpoints/seed-*/{kind}/*"))
-        return sum(path.stat().st_size for path in paths)
+        total = 0
+        for path in paths:
+            with suppress(FileNotFoundError):  # The run's other trainers may be deleting old ones.
+                total += path.stat().st_size
+        return total
 
     def read_settings(self) -> Settings:
         if not self.config.is_file():
@@ -102,6 +106,13 @@ class RunFolder:
             yield descriptor
         finally:
             os.close(descriptor)
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """For changing a file that the trainers of one run share."""
+        with (self.path / ".turn").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def discard(self) -> None:
         """Undoes `created`, for a run that never started. It removes only what snugrl writes."""

@@ -41,7 +41,7 @@ class MetricsLog:
         if episodes and self._log_episodes:
             names = ("step", "env", "episode_return", "episode_length")
             rows = ({"seed": self._seed, **dict(zip(names, episode, strict=True))} for episode in episodes)
-            append_rows(self._folder.episodes, rows)
+            self._append(self._folder.episodes, rows)
 
     def write(self, step: int, time: float, metrics: dict[str, Any]) -> None:
         """Adds the row for `step`, or adds `metrics` to it if it is there."""
@@ -58,7 +58,7 @@ class MetricsLog:
             "episode_return": tally.new_reward / count if count else None,
             "episode_length": tally.new_length / count if count else None,
         }
-        append_rows(self._folder.metrics, [row | metrics])
+        self._append(self._folder.metrics, [row | metrics])
         self._mark_logged(step)
 
     def rewind(self, step: int, tally: Tally) -> dict[str, Any] | None:
@@ -85,6 +85,11 @@ class MetricsLog:
     def _is_at(self, row: dict[str, Any], step: int) -> bool:
         return (row.get("seed"), row.get("step")) == (self._seed, step)
 
-    @staticmethod
-    def _rewrite(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-        write_atomically(path, as_lines(rows))
+    def _append(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
+        with self._folder.in_turn():
+            append_rows(path, rows)
+
+    def _rewrite(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
+        """`rows` must not read the file until they are asked for."""
+        with self._folder.in_turn():
+            write_atomically(path, as_lines(rows))

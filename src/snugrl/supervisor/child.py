@@ -1,33 +1,18 @@
-"""One trainer process, in a process group that cannot outlive the parent."""
+"""A process that works for the parent, and the events and output that come from it."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import os
-import pickle
 import selectors
-import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
-import psutil
+from snugrl.processes.process import Process
 
-from snugrl import heartbeat
-from snugrl.heartbeat import Heartbeat
-from snugrl.machine.usage import process_tree
-
-# It leads the group, and kills it once the parent's end of the pipe closes. Unlike a death signal, that also reaches
-# the processes that an env started; unlike a thread, it works while an env holds the GIL. Each line that it reads
-# lists the processes that have left the group.
-_REAPER = "trap '' INT TERM HUP; while read line; do strays=$line; done; kill -KILL $strays 0"
-_PACKAGE = Path(__file__).parents[1]
 _EXIT_SECONDS = 5.0
 _LONGEST_LINE = 2**16
 
@@ -37,43 +22,17 @@ class Child:
 
     def __init__(self, job: object, environment: Mapping[str, str], inherit: tuple[int, ...]) -> None:
         """`inherit` are further descriptors that the trainer holds open, such as the run folder's lock."""
-        with ExitStack() as stack:
-            job_file, beat_file, self._stack_file = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
-            pickle.dump((job, sys.path), job_file)
-            job_file.seek(0)
-            beat_file.truncate(heartbeat.SIZE)
-            self.beat = stack.enter_context(Heartbeat(beat_file.fileno()))
-            events, events_end = os.pipe()
-            stack.callback(os.close, events)
-            try:
-                quiet = subprocess.DEVNULL
-                reaper = subprocess.Popen(
-                    ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-                )
-                self._group, self._to_reaper = stack.enter_context(reaper).pid, reaper.stdin
-                files = (job_file.fileno(), events_end, beat_file.fileno(), self._stack_file.fileno())
-                path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
-                if str(_PACKAGE.parent) not in path and _PACKAGE.parent.name not in ("site-packages", "dist-packages"):
-                    path.append(str(_PACKAGE.parent))
-                self._process = subprocess.Popen(
-                    # -P: a user's random.py in the working directory must not stand in for the real one.
-                    [sys.executable, "-P", "-u", "-m", "snugrl.trainer.main", *map(str, files)],
-                    stdin=quiet,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=files + inherit,
-                    process_group=self._group,
-                    env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(path)},
-                )
-            finally:
-                os.close(events_end)
-            self.pid = stack.enter_context(self._process).pid
-            self._strays: set[psutil.Process] = set()
-            stack.callback(self._kill)
-            assert self._process.stdout is not None
+        with ExitStack() as stack, ExitStack() as their_ends:
             self._selector = stack.enter_context(selectors.DefaultSelector())
-            self._selector.register(self._process.stdout, selectors.EVENT_READ, _Lines(events=False))
-            self._selector.register(events, selectors.EVENT_READ, _Lines(events=True))
+            ends = []
+            for events in (True, False):
+                ours, theirs = os.pipe()
+                stack.callback(os.close, ours)
+                their_ends.callback(os.close, theirs)
+                self._selector.register(ours, selectors.EVENT_READ, _Lines(events=events))
+                ends.append(theirs)
+            process = Process("snugrl.trainer.main", job, environment, (ends[0], *inherit), ends[1])
+            self.process = stack.enter_context(process)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Child:
@@ -97,50 +56,13 @@ class Child:
         while self._selector.select(0) and time.monotonic() < deadline:
             yield from self.messages(0)
 
-    def status(self) -> int | None:
-        """Its exit status, minus the signal that ended it, or None while it runs."""
-        return self._process.poll()
-
-    def send(self, number: int) -> None:
-        self._process.send_signal(number)
-
-    def note_strays(self) -> None:
-        """Remembers the processes that have left the group, so that they can still be ended."""
-        strays = {process for process in self._strays if process.is_running()}
-        for pid in process_tree(self.pid) if self.status() is None else ():
-            with suppress(psutil.Error, OSError):
-                if os.getpgid(pid) != self._group:
-                    strays.add(psutil.Process(pid))
-        if strays != self._strays and self._to_reaper:
-            with suppress(OSError):
-                os.write(self._to_reaper.fileno(), f"{' '.join(str(stray.pid) for stray in strays)}\n".encode())
-        self._strays = strays
-
     def let_exit(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Gives a trainer that has reported a moment to run its envs' exit handlers."""
-        self.note_strays()
+        self.process.note_strays()
         deadline = time.monotonic() + _EXIT_SECONDS
-        while self.status() is None and time.monotonic() < deadline:
+        while self.process.status() is None and time.monotonic() < deadline:
             yield from self.messages(0.01)
         yield from self.remaining()
-
-    def stack(self) -> str:
-        """Where the trainer is, or was when it crashed, without snugrl's own frames."""
-        if self.status() is None:
-            self.send(heartbeat.STACK_SIGNAL)
-            time.sleep(0.3)
-        self._stack_file.seek(0)
-        lines = self._stack_file.read().decode(errors="replace").splitlines()
-        frames = [line for line in lines if line.startswith("  File") and str(_PACKAGE) not in line]
-        return "\n".join(line for line in frames[:12] if "<frozen" not in line)
-
-    def _kill(self) -> None:
-        self.note_strays()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._group, signal.SIGKILL)
-        for process in self._strays:
-            with suppress(psutil.Error):
-                process.kill()
 
 
 class _Lines:

@@ -20,7 +20,7 @@ from snugrl.machine.usage import release_freed_memory, tree_rss
 from snugrl.planner.probe import probe_env
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
-from snugrl.pools.pool import Pool
+from snugrl.pools.pool import Pool, advance
 from snugrl.trainer.job import Link
 
 _ROUNDS = 4
@@ -115,7 +115,7 @@ def _play(pool: Pool, spec: Spec, seed: int) -> Play:
                 seen = play.outside.get(name, (np.inf, -np.inf))
                 play.outside[name] = min(seen[0], float(value.min())), max(seen[1], float(value.max()))
         action, began = spec.actions.random(rng, 1, step.legal), perf_counter()
-        pool.advance(action)
+        advance(pool, action)
         play.seconds += perf_counter() - began
     play.steps, play.returns = pool.steps - before, [episode.total_reward for episode in pool.finished]
     pool.finished.clear()

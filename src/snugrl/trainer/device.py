@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import jax
 
+from snugrl.compiling import wait_for_each_call
+from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
 from snugrl.planner.resources import Resources
 
 
 def start_jax(resources: Resources) -> str:
     """The kind of device that JAX really has, if it is the one that was granted."""
-    # The host loop waits for every action, so handing each call to another thread would only double its cost.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    wait_for_each_call()
     wanted = "gpu" if resources.gpu else "cpu"
     try:
         device = jax.devices()[0]
@@ -24,5 +25,11 @@ def start_jax(resources: Resources) -> str:
         raise RefusedError(
             f"This run is planned for the {wanted.upper()}, and JAX has already started on the "
             f"{device.platform.upper()} in this process. Use supervise=true, or device={device.platform}."
+        )
+    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
+    if resources.gpu_cap and limit > resources.gpu_cap:
+        raise RefusedError(
+            f"The learner is capped at {format_size(resources.gpu_cap)} of its GPU, and JAX has started in this "
+            f"process with a limit of {format_size(limit)}. Use supervise=true, or gpu_memory=auto."
         )
     return str(device.device_kind)

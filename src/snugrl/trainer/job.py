@@ -18,7 +18,7 @@ class Link:
     """The trainer's end of its tie to the parent."""
 
     emit: Callable[[str, dict[str, Any]], None]
-    """Sends an event: `plan`, `progress`, `finding` or `note`."""
+    """Sends an event: `plan`, `progress`, `finding`, `restart` or `note`."""
     beat: Heartbeat
     stopping: Callable[[], bool]
     """Whether a signal has asked for a checkpoint and an end."""
@@ -46,27 +46,37 @@ class PlanJob:
     settings: Settings
     code: UserCode
     resources: Resources
+    folder: Path | None = None
+    """Of the run, if it has one already."""
 
     def run(self, link: Link) -> dict[str, Any]:
         from snugrl.trainer.training import plan
 
-        return plan(self.settings, self.code, self.resources, link)
+        return plan(self.settings, self.code, self.resources, self.folder, link)
 
 
 @dataclass(frozen=True)
-class TrainJob(PlanJob):
-    """Brings every seed in the folder to `settings.steps`. Starting, resuming and restarting are all this."""
+class TrainJob:
+    """Brings this trainer's seeds to `settings.steps`. Starting, resuming and restarting are all this."""
 
+    settings: Settings
+    code: UserCode
+    resources: Resources
     folder: Path
+    restarts: int
+    """How many the run has left, for replacing workers."""
 
     def run(self, link: Link) -> dict[str, Any]:
         from snugrl.trainer.training import train
 
-        return train(self.settings, self.code, self.resources, self.folder, link)
+        return train(self.settings, self.code, self.resources, self.folder, self.restarts, link)
 
 
 @dataclass(frozen=True)
-class EvalJob(PlanJob):
+class EvalJob:
+    settings: Settings
+    code: UserCode
+    resources: Resources
     folder: Path
     seed: int | None
     step: int | str | None
@@ -77,3 +87,6 @@ class EvalJob(PlanJob):
 
         start_jax(self.resources)
         return score_run(self.settings, self.code, self.folder, self.seed, self.step, link)
+
+
+Job = CheckJob | PlanJob | TrainJob | EvalJob

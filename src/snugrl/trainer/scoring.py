@@ -34,7 +34,7 @@ def score_run(
     results: list[dict[str, Any]] = []
     for each, checkpoint in policies.items():
         with open_envs(settings, code, range(0 if probe.jax_env else evaluator.envs), link.beat) as envs:
-            pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat, settings.threads or 1)
+            pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat)
             scores = evaluator.score(read_weights(checkpoint, shapes), pool, each, link.stopping)
         if scores is None:
             return {}

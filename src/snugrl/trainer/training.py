@@ -2,89 +2,124 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from snugrl.cluster.connection import joined
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.errors import RefusedError
 from snugrl.machine.usage import release_freed_memory, reuse_freed_blocks
-from snugrl.planner.estimate import extra_eval_envs
-from snugrl.planner.planner import Planner
+from snugrl.planner.planner import Planned, Planner
 from snugrl.planner.probe import Probe, probe_env
 from snugrl.planner.resources import Resources
+from snugrl.planner.staffing import choose_workers, extra_eval_envs
 from snugrl.planner.storage import Past
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
-from snugrl.runners.programs import Programs
+from snugrl.pools.pool import Pool
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import seed_result
 from snugrl.trainer.device import start_jax
+from snugrl.trainer.hiring import Hiring
 from snugrl.trainer.job import Link
 from snugrl.trainer.seed_run import SeedRun
 from snugrl.trainer.seed_state import SeedState
 
 
-def plan(settings: Settings, code: UserCode, resources: Resources, link: Link) -> dict[str, Any]:
-    start_jax(resources)
-    probe = probe_env(settings, code, settings.envs, link.beat, survey=bool(settings.replay))
-    return Planner(probe, resources).plan(settings)[0].as_dict()
+class _Prepared(NamedTuple):
+    planned: Planned
+    probe: Probe
+    hiring: Hiring
+    device: str
 
 
-def train(settings: Settings, code: UserCode, resources: Resources, path: Path, link: Link) -> dict[str, Any]:
-    folder, platform = RunFolder(path), _platform(resources)
-    manifest = next(filter(None, (folder.checkpoints(seed).newest_manifest() for seed in settings.seed_list)), None)
-    past = Past.of(folder.checkpoint_bytes(), manifest) if manifest else None
-    probe = probe_env(
-        settings, code, settings.envs, link.beat, survey=bool(settings.replay), stacks=past.stacks if past else None
-    )
-    if past:
-        require_same_spec(folder, probe.spec)
-    made, programs = Planner(probe, resources, past).plan(settings)
-    if programs is None:
-        raise RefusedError(str(made), details=made.as_dict())
-    # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
-    starts = {seed: folder.checkpoints(seed).latest(salvage=settings.salvages) for seed in settings.seed_list}
-    link.emit("plan", made.as_dict())
-    write_spec(folder, probe.spec)
-    if settings.supervise and not resources.gpu:
-        reuse_freed_blocks(programs.working_bytes)
-    for seed, (start, damaged) in starts.items():
-        state = SeedState(folder, settings, seed, platform, link)
-        state.set_aside(damaged, start)
-        if seed_result(folder, settings, seed) is None:
-            if link.stopping() or not _train_seed(programs, probe, code, state, start, link):
-                return {"finished": False}
-            release_freed_memory()
+def plan(settings: Settings, code: UserCode, resources: Resources, path: Path | None, link: Link) -> dict[str, Any]:
+    with _prepared(settings, code, resources, path, link, 0) as prepared:
+        return prepared.planned.plan.as_dict()
+
+
+def train(
+    settings: Settings, code: UserCode, resources: Resources, path: Path, restarts: int, link: Link
+) -> dict[str, Any]:
+    folder, seeds = RunFolder(path), settings.seed_list[resources.trainer :: resources.trainers]
+    with _prepared(settings, code, resources, path, link, restarts) as prepared:
+        made, programs, _ = prepared.planned
+        if programs is None:
+            raise RefusedError(str(made), details=made.as_dict())
+        # All that must stay the same for a resumed run to give the same bits.
+        platform = {"device": prepared.device, "processor": resources.machine.processor, "threads": resources.threads}
+        platform |= versions() | ({"actors": made.workers} if settings.has_actors else {})
+        # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
+        starts = {seed: folder.checkpoints(seed).latest(salvage=settings.salvages) for seed in seeds}
+        link.emit("plan", made.as_dict())
+        with folder.in_turn():
+            write_spec(folder, prepared.probe.spec)
+        if settings.supervise and not resources.gpu:
+            reuse_freed_blocks(programs.working_bytes)
+        for seed, (start, damaged) in starts.items():
+            state = SeedState(folder, settings, seed, platform, link)
+            state.set_aside(damaged, start)
+            if seed_result(folder, settings, seed) is None:
+                if link.stopping() or not _train_seed(prepared, code, state, start, link):
+                    return {"finished": False}
+                release_freed_memory()
     return {"finished": True}
 
 
-def _train_seed(
-    programs: Programs, probe: Probe, code: UserCode, state: SeedState, start: Checkpoint | None, link: Link
-) -> bool:
+@contextmanager
+def _prepared(
+    settings: Settings, code: UserCode, resources: Resources, path: Path | None, link: Link, restarts: int
+) -> Iterator[_Prepared]:
+    """Probes and plans, for the run in the folder at `path` if there is one."""
+    with ExitStack() as stack:
+        nodes = stack.enter_context(joined(settings.cluster)) if settings.cluster else []
+        resources, device = replace(resources, nodes=tuple(nodes)), start_jax(resources)
+        hiring, past = Hiring(settings, code, resources, link, restarts), _past(settings, path)
+        stacks = past.stacks if past else None
+        if settings.needs_workers:
+            probe = hiring.probe(stacks)
+        else:
+            probe = probe_env(settings, code, settings.envs, link.beat, survey=bool(settings.replay), stacks=stacks)
+        staff = choose_workers(settings, probe, resources)
+        if staff.workers and not settings.needs_workers:
+            probe = hiring.probe(stacks)
+        if past and path:
+            require_same_spec(RunFolder(path), probe.spec)
+        yield _Prepared(Planner(probe, resources, past, staff).plan(settings), probe, hiring, device)
+
+
+def _past(settings: Settings, path: Path | None) -> Past | None:
+    if path is None:
+        return None
+    folder = RunFolder(path)
+    manifest = next(filter(None, (folder.checkpoints(seed).newest_manifest() for seed in settings.seed_list)), None)
+    return Past.of(folder.checkpoint_bytes(), manifest) if manifest else None
+
+
+def _train_seed(prepared: _Prepared, code: UserCode, state: SeedState, start: Checkpoint | None, link: Link) -> bool:
+    (_, programs, posts), probe = prepared.planned, prepared.probe
+    assert programs is not None
     settings, evaluator = programs.blueprint.settings, programs.evaluator
-    if probe.jax_env:
-        loop = programs.loop(state.seed, None, state.spill_folder)
-        return SeedRun(programs, loop, state, link, evaluator.pool if evaluator else None).run(start)
+    pool: Pool | None = None
+    eval_pool: Pool | None = evaluator.pool if evaluator else None
     # Fresh envs for each seed, so that what one seed leaves in them cannot reach the next.
-    copies = settings.envs + extra_eval_envs(settings, probe)
-    with open_envs(settings, code, range(copies), link.beat) as envs:
-        pool = InlinePool(envs[: settings.envs], probe.spec, link.beat, settings.threads or 1)
-        eval_pool = None
-        if evaluator:
-            eval_pool = InlinePool(
-                envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat, settings.threads or 1
-            )
-        lent = pool if copies == settings.envs else None
-        return SeedRun(programs, programs.loop(state.seed, pool, state.spill_folder), state, link, eval_pool, lent).run(
-            start
-        )
-
-
-def _platform(resources: Resources) -> dict[str, Any]:
-    """All that must stay the same for a resumed run to give the same bits."""
-    hardware = {"device": start_jax(resources), "processor": resources.machine.processor}
-    return {**hardware, "threads": resources.threads, **versions()}
+    with ExitStack() as stack:
+        extra = extra_eval_envs(settings, probe)
+        if posts:
+            pool, eval_pool = stack.enter_context(prepared.hiring.pools(probe.spec, posts))
+        elif not probe.jax_env:
+            envs = stack.enter_context(open_envs(settings, code, range(settings.envs + extra), link.beat))
+            pool = InlinePool(envs[: settings.envs], probe.spec, link.beat)
+            if evaluator:
+                eval_pool = InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
+        # Actors are in the middle of later episodes anyway, and play them again after an evaluation.
+        lent = None if extra or (posts and settings.has_actors) else pool
+        loop = programs.loop(state.seed, pool, state.spill_folder)
+        return SeedRun(programs, loop, state, link, eval_pool, lent).run(start)

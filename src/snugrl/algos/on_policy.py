@@ -1,0 +1,59 @@
+"""What the actor-critics that learn from rollouts share: their weights, and rewards as they see them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from snugrl.algos.learning import outcomes_of
+from snugrl.algos.returns import Outcomes, rewards_so_far, starts_transition
+from snugrl.config.algorithms import AlgoSettings
+from snugrl.config.settings import NetSettings
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Step
+from snugrl.nets.actor_critic import ActorCritic, Carry
+from snugrl.nets.heads import Distribution
+from snugrl.nets.normalizer import Normalizer
+
+
+class Weights(NamedTuple):
+    net: ActorCritic
+    normalizer: Normalizer
+
+    @classmethod
+    def build(cls, spec: Spec, net: NetSettings, algo: AlgoSettings, key: PRNGKeyArray) -> Weights:
+        normalizer = Normalizer.build(spec, obs=algo.normalize_obs, reward=algo.normalize_reward)
+        return cls(ActorCritic(spec, net, key), normalizer)
+
+    def look(self, carry: Carry, step: Step) -> tuple[Carry, Distribution, Float[Array, " batch"]]:
+        """The next carry, the policy and the value at one tick."""
+        outputs = self.net(self.normalizer, carry, jax.tree.map(lambda x: x[None], step))
+        return jax.tree.map(lambda x: x[0], outputs)  # type: ignore[no-any-return]
+
+    def probabilities(self, carry: Carry, step: Step) -> Float[Array, "batch mask"]:
+        log_probs = self.look(carry, step)[1].log_probs
+        assert log_probs is not None
+        return self.net.policy.side_by_side(jnp.exp(log_probs))
+
+    def having_seen(self, rollout: Step) -> Weights:
+        """For after an update, so that all of it saw observations alike. The last row comes again in the next."""
+        seen = jax.tree.map(lambda x: x[:-1], rollout)
+        return self._replace(normalizer=self.normalizer.including_obs(seen.obs, jnp.ones_like(seen.last)))
+
+
+def scaled_outcomes(
+    rollout: Step, normalizer: Normalizer, before: Float[Array, " envs"], settings: AlgoSettings
+) -> tuple[Outcomes, Normalizer, Float[Array, " envs"]]:
+    """The outcomes, the normaliser that scaled their rewards, and each env's discounted rewards so far.
+
+    Those go on from `before`, and their size is the scale.
+    """
+    outcomes = outcomes_of(rollout, settings)
+    running = jax.vmap(partial(rewards_so_far, gamma=settings.gamma), (1, 0), 1)(outcomes, before)
+    normalizer = normalizer.including_returns(running, starts_transition(rollout.last[:-1]))
+    after = jnp.where(outcomes.last[-1], 0.0, running[-1])
+    return outcomes._replace(reward=normalizer.scale(outcomes.reward)), normalizer, after

@@ -1,0 +1,159 @@
+"""The parent's side of training: it owns the run folder's records, and restarts a trainer after a fault."""
+
+from __future__ import annotations
+
+import shlex
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from snugrl.api.sitting import Sitting
+from snugrl.config.references import UserCode
+from snugrl.config.resolve import changed
+from snugrl.config.settings import Settings
+from snugrl.errors import FaultError, RefusedError, RunError, SnugError, StoppedError
+from snugrl.files import append_rows, read_json, write_json
+from snugrl.planner.plan import Plan
+from snugrl.planner.resources import Resources
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.provenance import sitting
+from snugrl.runs.summary import summarize
+from snugrl.trainer.job import PlanJob, TrainJob
+
+
+class Training:
+    def __init__(
+        self, here: Sitting, folder: RunFolder, settings: Settings, resources: Resources, lock: int, *, new: bool
+    ) -> None:
+        self._here, self._folder, self._resources, self._lock, self._new = here, folder, resources, lock, new
+        self.settings = changed(settings, {"threads": resources.threads})
+        self._started = False
+        self._edited: list[str] = []
+        self._restarts = 0
+        self._turn = threading.RLock()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A run that is refused, or has bad input, before it starts leaves the folder as it was."""
+        try:
+            try:
+                yield
+            except OSError as error:
+                raise RunError(f"Writing in {self._folder.path} failed: {error}. Free some disk space.") from error
+        except SnugError as error:
+            if self._started or isinstance(error, FaultError | StoppedError):
+                error.details = self._summary(error.status, str(error))
+            elif self._new:
+                self._folder.discard()
+            raise
+
+    def run(self, code: UserCode, edited: Sequence[str] = ()) -> dict[str, Any]:
+        self._edited = list(edited)
+        for original, copy in code.copies.items():
+            self._here.display.say(f"Note: {original} is gone, so its copy is used: {copy}")
+        settings, resources = self.settings, self._resources
+        if resources.gpu and settings.supervise and (resources.trainers > 1 or not resources.gpu_cap):
+            settings, resources = self._sized(code)
+        train = partial(self._train, settings, code)
+        if resources.trainers == 1:
+            results = [train(resources)]
+        else:
+            # A trainer that fails for good leaves the others to finish their seeds.
+            with ThreadPoolExecutor(resources.trainers) as threads:
+                started = [threads.submit(train, replace(resources, trainer=n)) for n in range(resources.trainers)]
+            results = [each.result() for each in started]
+        if not all(result and result["finished"] for result in results):
+            raise self._stopped(saved=all(results))
+        return self._summary("finished")
+
+    def _sized(self, code: UserCode) -> tuple[Settings, Resources]:
+        """Plans in a process of its own, since JAX takes its cap on a GPU before anything can be compiled."""
+        resources = self._resources
+        job = PlanJob(self.settings, code, resources, self._folder.path.resolve())
+        made = self._see_through(lambda: self._here.run(job, resources.environment(), self._listen))
+        if made is None or self._here.stop.signals:
+            raise self._stopped(saved=False)
+        plan = Plan.model_validate(made)
+        if not plan.fits:
+            raise RefusedError(str(plan), details=made)
+        reasons = {**resources.reasons, **{each.key: each.why for each in plan.adjustments if each.key == "workers"}}
+        resources = replace(resources, reasons=reasons, gpu_cap=resources.gpu_cap or plan.memory.learner_gpu_bytes)
+        return changed(self.settings, {"workers": plan.workers}), resources
+
+    def _train(self, settings: Settings, code: UserCode, resources: Resources) -> dict[str, Any] | None:
+        def attempt() -> dict[str, Any] | None:
+            left = max(0, settings.max_restarts - self._restarts)
+            job = TrainJob(settings, code, resources, self._folder.path.resolve(), left)
+            environment = resources.environment(reserve=True)
+            return self._here.run(job, environment, self._listen, (self._lock,), resources.trainer)
+
+        return self._see_through(attempt)
+
+    def _see_through(self, attempt: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+        while True:
+            try:
+                return attempt()
+            except FaultError as fault:
+                with self._turn:
+                    finding = {"kind": fault.kind, "source": fault.source, "message": str(fault)}
+                    left = self.settings.supervise and self._restarts < self.settings.max_restarts
+                    if fault.retry and left and not self._here.stop.signals:
+                        self._listen("restart", finding)
+                        continue
+                    with suppress(OSError):
+                        append_rows(self._folder.findings, [finding | {"restarted": False}])
+                    if self._restarts:
+                        fault.args = (f"{fault}\nThis came after {self._restarts} restarts.",)
+                    raise
+
+    def _stopped(self, *, saved: bool) -> StoppedError:
+        how = "with a checkpoint" if saved else "with no new checkpoint"
+        return self._here.stopped(f"Stopped {how}. To go on: snugrl resume {shlex.quote(str(self._folder.path))}")
+
+    def record(self, kind: str, source: str, message: str) -> None:
+        self._listen("finding", {"kind": kind, "source": source, "message": message})
+
+    def _listen(self, event: str, data: dict[str, Any]) -> None:
+        with self._turn:
+            if event == "restart":
+                self._restarts += 1
+                with suppress(OSError):
+                    append_rows(self._folder.findings, [data | {"restarted": True}])
+                self._here.display.say(f"{data['message']}\nRestart {self._restarts} of {self.settings.max_restarts}.")
+                return
+            if event == "finding":
+                append_rows(self._folder.findings, [data])
+            if event != "plan" or not self._started:
+                self._here.show(event, data)
+            if event == "plan" and not self._started:
+                self._start(data)
+
+    def _start(self, plan: dict[str, Any]) -> None:
+        folder, self._started = self._folder, True
+        write_json(folder.plan, plan)
+        if self.settings.has_actors and self.settings.workers is None:
+            # Like the threads, it is kept, because it changes rounding.
+            self.settings = changed(self.settings, {"workers": plan["workers"]})
+            folder.write_settings(self.settings)
+        if not self._new:
+            provenance = read_json(folder.provenance)
+            resumes = [*provenance.get("resumes", []), sitting(self._resources.machine)]
+            write_json(folder.provenance, provenance | {"resumes": resumes})
+            folder.summary.unlink(missing_ok=True)
+            folder.write_settings(self.settings)
+        for file in self._edited:
+            self.record("inexact_resume", "env", f"{file} has changed since the run began. The changed file is used.")
+        self._here.display.say(f"Run folder: {folder.path}")
+
+    def _summary(self, status: str, error: str | None = None) -> dict[str, Any]:
+        summary = summarize(self._folder, self.settings, status, self._here.peak_bytes)
+        summary |= {"error": error} if error else {}
+        # A resume that never started leaves the earlier summary. After a failure the disk may be what failed.
+        if self._started or self._new:
+            with suppress(OSError) if error else nullcontext():
+                write_json(self._folder.summary, summary)
+        return summary

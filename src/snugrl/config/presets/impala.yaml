@@ -1,0 +1,15 @@
+presets:
+  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
+    settings:
+      steps: 500k
+      algo: {rollout_steps: 16, lr: 1e-3, lr_decay_to: 0.05, entropy_coef: 0.001, normalize_reward: true}
+  # Espeholt et al. 2018.
+  - envs: ["ALE/*"]
+    settings:
+      steps: 50M
+      envs: 32
+      net: {hidden: [512], activation: relu}
+      algo: {lr_decay_to: 0, clip_reward: 1}
+  - envs: ["*"]
+    settings:
+      algo: {normalize_obs: true, normalize_reward: true}

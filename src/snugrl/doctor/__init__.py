@@ -1,0 +1,1 @@
+"""Private: `snugrl doctor`. Imports no JAX: each library is asked in a process of its own."""

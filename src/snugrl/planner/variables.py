@@ -1,0 +1,68 @@
+"""The environment variables that hold a process to its threads and its GPU. They count only before JAX starts."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from snugrl.machine import Gpu
+from snugrl.machine.cuda import view_of
+
+_CACHE_BYTES = 512 * 2**20
+_LEAST_POOL = 64 * 2**20
+
+
+def on_cpu(threads: int, env_gpu: Gpu | None) -> dict[str, str]:
+    """For a process whose JAX, if it has one, works on the CPU. Its envs may have a card."""
+    cache = cache_folder()
+    return {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_X64": "false",
+        "JAX_DEFAULT_PRNG_IMPL": "threefry2x32",
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        **({} if cache_is_writable() else {"JAX_ENABLE_COMPILATION_CACHE": "false"}),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES)),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        # XLA sizes its thread pool by the first, and ignores the usual ones.
+        **dict.fromkeys(("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
+        "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+        **view_of(env_gpu),
+    }
+
+
+def on_gpu(threads: int, gpu: Gpu, pool: int, *, reserve: bool, by_number: bool) -> dict[str, str]:
+    """For a process whose JAX may take `pool` bytes of this card."""
+    # Setting both of the share's names is an error.
+    share = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    share = share if os.environ.get(share) else "XLA_CLIENT_MEM_FRACTION"
+    return {
+        **on_cpu(threads, gpu),
+        **view_of(gpu, by_number=by_number),
+        # "cuda,cpu" would fall back to the CPU without a word.
+        "JAX_PLATFORMS": "cuda",
+        share: f"{max(pool, _LEAST_POOL) / gpu.total_bytes:.9f}",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": str(reserve).lower(),
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc",  # The others keep to no limit.
+        # Without it, kernels are chosen by timing them and sums run in any order, so no run would repeat.
+        "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}".strip(),
+    }
+
+
+def for_worker(threads: int, gpu: Gpu | None, gpu_bytes: int, *, actor: bool) -> dict[str, str]:
+    if gpu is None or actor:
+        return on_cpu(threads, gpu)
+    # An env that uses JAX itself picks its own backend, and keeps to its part.
+    return on_gpu(threads, gpu, gpu_bytes, reserve=False, by_number=True) | {"JAX_PLATFORMS": ""}
+
+
+def cache_folder() -> str:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snugrl"
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(default)
+
+
+def cache_is_writable() -> bool:
+    folder = Path(cache_folder())
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.is_dir() and os.access(folder, os.W_OK)

@@ -1,0 +1,51 @@
+"""Where a pool's envs stand: in a snapshot, and in the memory that a worker shares with its trainer."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays, Step, step_columns, under
+from snugrl.pools.action_log import ActionLog
+
+_ALIGNMENT = 64
+
+
+class Standing(NamedTuple):
+    step: Step
+    episodes: Any
+    """The number of each env's episode, from which its seed comes."""
+    lengths: Any
+    returns: Any
+
+    @classmethod
+    def zeros(cls, spec: Spec, envs: int) -> Standing:
+        return cls(spec.zero_step(envs), np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros(envs))
+
+    def columns(self) -> Arrays:
+        tallies = {"episodes": self.episodes, "lengths": self.lengths, "returns": self.returns}
+        return under("step", step_columns(self.step)) | tallies
+
+    def snapshot(self, log: ActionLog, steps: int, envs: slice = slice(None)) -> Arrays:
+        columns = {name: np.array(column[envs]) for name, column in self.columns().items()}
+        actions = {name: column[:, envs] for name, column in log.newest(int(columns["lengths"].max())).items()}
+        return columns | under("actions", actions) | {"steps": np.array(steps)}
+
+
+def shared_bytes(spec: Spec, envs: int) -> int:
+    return sum(_padded(envs * column.nbytes) for column in Standing.zeros(spec, 1).columns().values())
+
+
+def shared_columns(spec: Spec, envs: int, memory: Any) -> Arrays:
+    """The columns of a Standing, laid out in `shared_bytes` of `memory`."""
+    columns, start = {}, 0
+    for name, one in Standing.zeros(spec, 1).columns().items():
+        columns[name] = np.ndarray((envs, *one.shape[1:]), one.dtype, memory, start)
+        start += _padded(envs * one.nbytes)
+    return columns
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT

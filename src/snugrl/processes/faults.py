@@ -1,0 +1,92 @@
+"""Noticing that a process has hung or died, and carrying its errors to the process that waits for it."""
+
+from __future__ import annotations
+
+import signal
+import time
+import traceback
+from typing import Any
+
+from snugrl import heartbeat
+from snugrl.errors import FaultError, InputError, RefusedError, RunError, SnugError
+from snugrl.processes.process import Process
+
+_CENSUS_SECONDS = 0.25
+
+
+class Lookout:
+    """Keeps the deadline on a process's env calls. Call `look` several times a second while waiting for it."""
+
+    def __init__(self, process: Process, timeout: float) -> None:
+        self._process, self._timeout = process, timeout
+        self._beat, self._waited = process.beat.read(), 0.0
+        self._looked = self._counted = time.monotonic()
+
+    def look(self) -> None:
+        now, latest = time.monotonic(), self._process.beat.read()
+        _, call, env = latest
+        stuck = latest == self._beat and call != heartbeat.OWN_WORK
+        # Time that the whole job spent suspended is not time that the env took.
+        self._waited = self._waited + min(now - self._looked, 1.0) if stuck else 0.0
+        self._beat, self._looked = latest, now
+        if self._waited > self._timeout:
+            message = (
+                f"Env {env}, in {heartbeat.CALLS[call]}, did not return within {self._timeout:g} s. "
+                f"It was at (innermost first):\n{self._process.stack()}\nIf it is only slow, raise timeout=SECONDS."
+            )
+            raise FaultError(message, kind="hang", source="env", retry=True)
+        if now - self._counted > _CENSUS_SECONDS:
+            self._counted = now
+            self._process.note_strays()
+
+
+def death(process: Process, status: int, name: str, source: str) -> FaultError:
+    """`source` takes the blame if no env call was under way."""
+    _, call, env = process.beat.read()
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by {next((s.name for s in signal.Signals if s == -status), f'signal {-status}')}"
+    where = f" while env {env} was in {heartbeat.CALLS[call]}" if call else ""
+    lines = [f"{name} {how}{where}.", process.stack()]
+    if status == -signal.SIGKILL:
+        lines.append("If nobody killed it, the system may have run out of memory.")
+    return FaultError("\n".join(filter(None, lines)), kind="crash", source="env" if call else source, retry=True)
+
+
+def unexpected(error: Exception, name: str = "The trainer") -> FaultError:
+    """An error of the system's, or of snugrl's own, in a few lines."""
+    if isinstance(error, OSError):
+        message = f"{error}.\nThe last checkpoint is intact. If the disk is full, free some space and resume the run."
+        return FaultError(message, kind="crash", source="logger")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"{name} raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {str(error)[:600]}"
+    return FaultError(f"{message}\nAdd --debug for the traceback.", kind="crash", source="learner", retry=True)
+
+
+def described(error: Exception, name: str = "The trainer") -> dict[str, Any]:
+    """The error as plain data."""
+    trace = "".join(traceback.format_exception(error))
+    if not isinstance(error, SnugError):
+        error = unexpected(error, name)
+    fault = (
+        {"kind": error.kind, "source": error.source, "retry": error.retry} if isinstance(error, FaultError) else None
+    )
+    return {
+        "exit_code": error.exit_code,
+        "message": str(error),
+        "details": error.details,
+        "fault": fault,
+        "trace": error.trace + trace,
+    }
+
+
+def rebuilt(data: dict[str, Any]) -> SnugError:
+    """The inverse of `described`."""
+    error: SnugError
+    if data["fault"]:
+        error = FaultError(data["message"], **data["fault"])
+    else:
+        kind = {kind.exit_code: kind for kind in (InputError, RefusedError, RunError)}[data["exit_code"]]
+        error = kind(data["message"], details=data["details"])
+    error.trace = data["trace"]
+    return error

@@ -1,0 +1,144 @@
+"""One spawned Python process, in a process group that cannot outlive the process that started it."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from snugrl import heartbeat
+from snugrl.heartbeat import Heartbeat
+from snugrl.machine.usage import process_tree
+
+# It leads the group, and kills it once the starter's end of the pipe closes. Unlike a death signal, that also reaches
+# the processes that an env started; unlike a thread, it works while an env holds the GIL. Each line that it reads
+# lists the processes that have left the group.
+_REAPER = "trap '' INT TERM HUP; while read line; do strays=$line; done; kill -s KILL -- $strays 0"
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Process:
+    """Use as a context manager: leaving it ends the process and all that it started."""
+
+    def __init__(
+        self,
+        module: str,
+        job: object,
+        environment: Mapping[str, str],
+        descriptors: tuple[int, ...],
+        output: int | None = None,
+    ) -> None:
+        """Runs `module`, which gets the job and the descriptors from an Arrival. It prints to `output`, or as we do."""
+        with ExitStack() as stack:
+            job_file, beat_file, self._stack_file = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+            pickle.dump(sys.path, job_file)
+            pickle.dump(job, job_file)
+            job_file.seek(0)
+            beat_file.truncate(heartbeat.SIZE)
+            self.beat = stack.enter_context(Heartbeat(beat_file.fileno()))
+            quiet = subprocess.DEVNULL
+            reaper = subprocess.Popen(
+                ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+            )
+            self._group, self._to_reaper = stack.enter_context(reaper).pid, reaper.stdin
+            files = (job_file.fileno(), beat_file.fileno(), self._stack_file.fileno(), *descriptors)
+            path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
+            if str(_PACKAGE.parent) not in path and _PACKAGE.parent.name not in ("site-packages", "dist-packages"):
+                path.append(str(_PACKAGE.parent))
+            variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(path)}
+            self._process = subprocess.Popen(
+                # -P: a user's random.py in the working directory must not stand in for the real one.
+                [sys.executable, "-P", "-u", "-m", module, *map(str, files)],
+                stdin=quiet,
+                stdout=output,
+                stderr=output,
+                pass_fds=files,
+                process_group=self._group,
+                env=variables,
+            )
+            self.pid = stack.enter_context(self._process).pid
+            self._strays: set[psutil.Process] = set()
+            stack.callback(self.kill)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Process:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def status(self, patience: float = 0.0) -> int | None:
+        """Its exit status, minus the signal that ended it, or None if it still runs after `patience` seconds."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(patience) if patience else self._process.poll()
+        return None
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def note_strays(self) -> None:
+        """Remembers the processes that have left the group, so that they can still be ended."""
+        strays = {process for process in self._strays if process.is_running()}
+        for pid in process_tree(self.pid) if self.status() is None else ():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(pid) != self._group:
+                    strays.add(psutil.Process(pid))
+        if strays != self._strays and self._to_reaper:
+            with suppress(OSError):
+                os.write(self._to_reaper.fileno(), f"{' '.join(map(str, _with_their_groups(strays)))}\n".encode())
+        self._strays = strays
+
+    def stack(self) -> str:
+        """Where the process is, or was when it crashed, without snugrl's own frames."""
+        if self.status() is None:
+            self.send(heartbeat.STACK_SIGNAL)
+            time.sleep(0.3)
+        self._stack_file.seek(0)
+        lines = self._stack_file.read().decode(errors="replace").splitlines()
+        frames = [line for line in lines if line.startswith("  File") and str(_PACKAGE) not in line]
+        return "\n".join(line for line in frames[:12] if "<frozen" not in line)
+
+    def kill(self) -> None:
+        self.note_strays()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._group, signal.SIGKILL)
+        for target in _with_their_groups(self._strays):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(target, signal.SIGKILL)
+
+
+def _with_their_groups(strays: set[psutil.Process]) -> list[int]:
+    """Each process, and any group that it leads, which holds what it has started since it was last seen."""
+    return [target for stray in strays for target in (-stray.pid, stray.pid)]
+
+
+class Arrival:
+    """The spawned process's own side."""
+
+    def __init__(self) -> None:
+        self._job_file, beat_file, stack_file, *self.descriptors = map(int, sys.argv[1:])
+        # JAX warns of every fork, but only a child that uses JAX can hang, and the deadline reports that.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+        # These write from C, so they work while an env holds the GIL.
+        faulthandler.enable(stack_file, all_threads=False)
+        faulthandler.register(heartbeat.STACK_SIGNAL, stack_file, all_threads=False)
+        for descriptor in self.descriptors:
+            os.set_inheritable(descriptor, False)
+        self.beat = Heartbeat(beat_file)
+
+    def job(self) -> Any:
+        with os.fdopen(self._job_file, "rb") as source:
+            sys.path[:] = pickle.load(source)
+            return pickle.load(source)

@@ -1,0 +1,84 @@
+"""An actor's side: a worker that collects whole rollouts from its envs, with the weights that it is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from snugrl.compiling import Program, compile_program, flat, in_place, shapes_of, wait_for_each_call
+from snugrl.envs.step import Arrays, Episode, Step
+from snugrl.pools.inline import InlinePool
+from snugrl.pools.pool import advance
+from snugrl.pools.service import TRAINING, EnvService, Handover, ServedPools
+from snugrl.runners import counters as count
+from snugrl.runners.blueprint import Blueprint
+from snugrl.runners.feeds import RolloutFeed
+from snugrl.runners.host import host_action
+
+
+class Collected(NamedTuple):
+    columns: Arrays
+    """Of the rollout's rows. The last is where its envs now stand."""
+    standing: Arrays
+    carry: Any
+    """After the rollout."""
+    finished: list[tuple[int, Episode]]
+    """With the tick of each."""
+    lost: Sequence[int]
+    env_share: float
+    """Of the actor's time. The rest went to inference."""
+
+
+def compile_actor(blueprint: Blueprint, envs: range) -> Program:
+    wait_for_each_call()
+    leaves, whole = flat(blueprint.weights)
+
+    def act(leaves: list[Any], carry: Any, step: Step, counters: Any, first: Any) -> Any:
+        return blueprint.act(whole(leaves), carry, step, counters, first)
+
+    carry = jax.eval_shape(lambda: blueprint.algorithm.initial_carry(len(envs)))
+    step = shapes_of(blueprint.spec.zero_step(), len(envs))
+    return compile_program(act, leaves, carry, step, count.SHAPE, np.int32(0))
+
+
+@dataclass(frozen=True)
+class ActorService(EnvService):
+    def serve(self, pools: dict[str, InlinePool], shown: Arrays) -> Actor:
+        return Actor(pools, shown, Blueprint(self.settings, self.spec), self.share.training)
+
+
+class Actor(ServedPools):
+    def __init__(self, pools: dict[str, InlinePool], shown: Arrays, blueprint: Blueprint, envs: range) -> None:
+        super().__init__(pools, shown)
+        self._act, self._length = compile_actor(blueprint, envs).run, blueprint.cadence.ticks
+        self._feed = RolloutFeed(blueprint, pools[TRAINING].current, len(envs))
+        self._first = envs.start
+        self._carry: Any = ()
+
+    def rollout(self, weights: list[Any], seed: int, tick: int, carry: Any, handover: Handover | None) -> Collected:
+        """Goes on from its last rollout, unless it is given a `carry` or a `handover`."""
+        pool, counts, lost = self.pools[TRAINING], count.training_counts(seed), self.take_over(TRAINING, handover)
+        step, words = in_place((pool.current, count.as_words(counts)))
+        weights, first, carry = jax.device_put(
+            (weights, np.int32(self._first), self._carry if carry is None else carry)
+        )
+        finished: list[tuple[int, Episode]] = []
+        began, in_envs = perf_counter(), 0.0
+        for row in range(self._length):
+            counts[count.TICKS] = tick + row
+            after, action, extras = self._act(weights, carry, step, words, first)
+            action = host_action(action, self._first)
+            self._feed.add(carry, action, extras)
+            carry, acted = after, perf_counter()
+            advance(pool, action)
+            in_envs += perf_counter() - acted
+            finished += [(row, episode) for episode in pool.finished]
+            pool.finished.clear()
+        self._carry = carry = jax.tree.map(np.asarray, carry)
+        share = in_envs / (perf_counter() - began)
+        return Collected(self._feed.closed(), pool.standing().columns(), carry, finished, lost, share)

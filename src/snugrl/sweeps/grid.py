@@ -1,0 +1,111 @@
+"""A sweep's folder: the grid, and a run folder for each of its points."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snugrl.config.references import UserCode
+from snugrl.config.resolve import changed, parse_assignments, resolve
+from snugrl.config.resuming import resumed_settings
+from snugrl.config.settings import Settings
+from snugrl.errors import InputError
+from snugrl.files import FORMAT, read_json, write_json
+from snugrl.machine import Machine
+from snugrl.runs.code import store_code
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.provenance import new_provenance
+
+SHARED = {"cores": None, "memory": None, "device": "auto", "cluster": None}
+"""The settings that bound the whole sweep, with their defaults."""
+_FILE = "sweep.json"
+_MOST_RUNS = 10_000
+
+
+def read_grid(arguments: Sequence[str], fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every combination of the values of `KEY=[A,B]` arguments."""
+    if not arguments:
+        raise InputError("A sweep needs something to vary, as in --vary algo.lr=[1e-4,3e-4].")
+    axes: dict[str, list[Any]] = {}
+    for key, values in (pair for argument in arguments for pair in parse_assignments([argument]).items()):
+        if not isinstance(values, list) or not values:
+            raise InputError(f"--vary {key} needs a list of values, without spaces: --vary {key}=[A,B].")
+        if key in axes or key in fixed:
+            raise InputError(f"{key} is given twice. Keep one.")
+        if key in SHARED:
+            raise InputError(f"{key} bounds the whole sweep, and cannot be varied. Give it once: {key}=VALUE.")
+        if any(value in values[:place] for place, value in enumerate(values)):
+            raise InputError(f"--vary {key} lists a value twice. For repeats, vary seed or give seeds=N.")
+        axes[key] = values
+    if (size := math.prod(map(len, axes.values()))) > _MOST_RUNS:
+        raise InputError(f"The grid has {size:,} runs, and a sweep takes up to {_MOST_RUNS:,}. Vary less.")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def label_of(varied: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for key, value in varied.items()
+    )
+
+
+def settings_at(fixed: Mapping[str, Any], varied: Mapping[str, Any]) -> Settings:
+    try:
+        return resolve({**fixed, **varied})
+    except InputError as error:
+        raise InputError(f"With {label_of(varied)}: {error}") from None
+
+
+@dataclass
+class Sweep:
+    """What sweep.json holds."""
+
+    fixed: dict[str, Any]
+    runs: dict[str, dict[str, Any]]
+    """What each varies, by the name of its folder."""
+    shared: dict[str, Any]
+    changes: dict[str, Any] = field(default_factory=dict)
+    """What resumes have changed in every run."""
+
+    @classmethod
+    def of(cls, fixed: dict[str, Any], grid: Sequence[dict[str, Any]], shared: dict[str, Any]) -> Sweep:
+        names = (re.sub(r"[^\w.=+-]+", "_", label_of(varied))[:80].strip("_") for varied in grid)
+        width = len(str(len(grid) - 1))
+        return cls(fixed, {f"{n:0{width}d}-{name}": grid[n] for n, name in enumerate(names)}, shared)
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return (path / _FILE).is_file()
+
+    @classmethod
+    def read(cls, path: Path) -> Sweep:
+        data = read_json(path / _FILE)
+        parts: list[Any] = [data.get(name) for name in ("fixed", "runs", "shared", "changes")]
+        sound = all(isinstance(part, dict) for part in parts) and parts[1]
+        if not sound or not all(Path(name).name == name and isinstance(parts[1][name], dict) for name in parts[1]):
+            raise InputError(f"{path / _FILE} is not a sweep's. Restore it from a copy, or resume each run by itself.")
+        return cls(*parts)
+
+    def write(self, path: Path) -> None:
+        write_json(path / _FILE, {"format": FORMAT, **asdict(self)})
+
+    def settings(self, folder: RunFolder) -> Settings:
+        return resumed_settings(folder.read_settings(), self.changes, branching=False)
+
+    def bounds(self, like: Settings) -> Settings:
+        """`like`, with the settings that bound the whole sweep."""
+        return changed(like, {"workers": "auto", **self.shared})
+
+
+def lay_out(folder: RunFolder, settings: Settings, code: UserCode, machine: Machine) -> None:
+    """Makes a run that has not started. Starting it is then the same as resuming it, on whichever node."""
+    with folder.created():
+        store_code(folder.code, settings, code)
+        write_json(folder.provenance, new_provenance(machine))
+        folder.write_settings(settings)

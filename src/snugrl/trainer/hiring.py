@@ -1,0 +1,109 @@
+"""Starts a trainer's workers, here or on a cluster, and gives the pools that they serve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from snugrl.cluster.connection import live_nodes
+from snugrl.cluster.nodes import Ask, place
+from snugrl.cluster.relay import RayChannel
+from snugrl.cluster.shipping import Shipped
+from snugrl.config.references import UserCode
+from snugrl.config.settings import Settings
+from snugrl.envs.spec import Spec
+from snugrl.errors import FaultError
+from snugrl.planner import variables
+from snugrl.planner.probe import Probe, ProbeService
+from snugrl.planner.resources import Resources, gpu_for_envs, part_of
+from snugrl.planner.staffing import Post, on_cluster
+from snugrl.pools.service import EVALUATION, TRAINING, EnvService, Share
+from snugrl.pools.standing import shared_bytes
+from snugrl.pools.workers import WorkerPool
+from snugrl.processes.crew import Crew
+from snugrl.processes.worker import Channel, LocalChannel, Order, Service, Worker
+from snugrl.runners.actor import ActorService
+from snugrl.trainer.job import Link
+
+
+class Hiring:
+    def __init__(self, settings: Settings, code: UserCode, resources: Resources, link: Link, restarts: int) -> None:
+        """`restarts` is how many the run has left."""
+        self._settings, self._code, self._resources, self._link = settings, code, resources, link
+        self._restarts = restarts if settings.supervise else 0
+        self._remote: dict[int, RayChannel] = {}
+        self._lost: set[str] = set()
+
+    def probe(self, stacks: Any) -> Probe:
+        """Probes the env in a worker, which shows what one costs and keeps the env's libraries out of the trainer."""
+        settings, resources = self._settings, self._resources
+        gpu = None if settings.cluster else gpu_for_envs(settings, resources.machine)
+        post = Post(Share(range(1), range(0), False), 1, gpu, part_of(gpu, settings.env_gpu_memory) if gpu else 0)
+        if settings.cluster:
+            post = on_cluster(settings, [post] * (settings.workers or 1), 0, resources.nodes)[0]
+        with Worker(self._channel("The probe's worker", ProbeService(settings, self._code, stacks), post)) as worker:
+            return worker.call("probe")  # type: ignore[no-any-return]
+
+    @contextmanager
+    def pools(self, spec: Spec, posts: list[Post]) -> Iterator[tuple[WorkerPool, WorkerPool | None]]:
+        """For training and for evaluating one seed. A worker that has to move to another node changes `posts`."""
+        service = ActorService if self._settings.has_actors else EnvService
+        shares = [post.share for post in posts]
+
+        def hire(number: int) -> Channel:
+            if (former := self._remote.get(number)) and former.lost:
+                posts[number] = self._moved(posts, number)
+            share = shares[number]
+            job, size = service(self._settings, self._code, spec, share), shared_bytes(spec, len(share.training))
+            channel = self._channel(f"Worker {number}", job, posts[number], size)
+            self._remote |= {number: channel} if isinstance(channel, RayChannel) else {}
+            return channel
+
+        with Crew(len(posts), hire, self._restart) as crew:
+            evaluation = WorkerPool(crew, spec, shares, EVALUATION, lambda _: None) if shares[0].evaluation else None
+            yield WorkerPool(crew, spec, shares, TRAINING, self._report_loss), evaluation
+
+    def _channel(self, name: str, service: Service, post: Post, shown_bytes: int = 1) -> Channel:
+        settings = self._settings
+        environment = variables.for_worker(post.threads, post.gpu, post.gpu_bytes, actor=settings.has_actors)
+        order = Order(name, service, environment, settings.timeout if settings.supervise else math.inf, shown_bytes)
+        if post.node is None or post.ask is None:
+            return LocalChannel(order)
+        return RayChannel(order._replace(service=Shipped.of(service, settings, self._code)), post.node, post.ask)
+
+    def _moved(self, posts: list[Post], number: int) -> Post:
+        """Ray takes a while to declare a node dead, so any other comes first. With no free core, it shares one."""
+        post = posts[number]
+        assert post.node and post.ask
+        self._lost.add(post.node.id)
+        cards = {node.id: node.cards for node in self._resources.nodes}
+        alive = [replace(node, cards=cards.get(node.id, ())) for node in live_nodes()]
+        # Ray has not yet counted the workers that have just moved.
+        for other, channel in self._remote.items():
+            if channel.starting and not channel.lost and (at := posts[other]).node and at.ask:
+                alive = [(node.after(at.ask) or node) if node.id == at.node.id else node for node in alive]
+        others = [node for node in alive if node.id not in self._lost and node.id in cards]
+        for nodes in (others, alive):
+            for ask in (post.ask, Ask(0, *post.ask[1:])):
+                for node in place([ask], nodes):
+                    shared = "" if ask.cores else ", where it shares a core"
+                    self._link.note(f"Worker {number} goes on at node {node.name}{shared}.")
+                    return post._replace(node=node, ask=ask)
+        message = f"Worker {number} was lost, and no node has {post.ask} free. Add one, and resume the run."
+        raise FaultError(message, kind="crash", source="env")
+
+    def _restart(self, fault: FaultError) -> None:
+        if not self._restarts:
+            raise fault
+        self._restarts -= 1
+        self._link.emit("restart", {"kind": fault.kind, "source": fault.source, "message": str(fault)})
+
+    def _report_loss(self, envs: Sequence[int]) -> None:
+        message = (
+            f"Replaying the actions of envs {list(envs)} in a worker did not reproduce their episodes, so they start "
+            "fresh ones. `snugrl check` tells whether an env repeats from its seed."
+        )
+        self._link.finding("inexact_resume", "env", message)

@@ -1,0 +1,60 @@
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from snugrl.cluster.nodes import Ask, Node, place
+from snugrl.cluster.shipping import Shipped
+from snugrl.config.references import UserCode
+from snugrl.machine import Gpu
+from tests.helpers import HERE, settings_of
+
+GIB = 2**30
+OFFLINE = HERE.parent / "benchmarks" / "offline"
+NODES = Node("a", "", 2, 4 * GIB, ()), Node("b", "", 3, GIB, (1.0, 0.5), (Gpu(0, "GPU-a", "A", 8 * GIB, 8 * GIB),))
+
+
+@pytest.mark.parametrize(
+    ("ask", "expected"),
+    [
+        (Ask(1, 0), "babab"),
+        (Ask(4, 0), ""),  # The cluster has five, and no one node has.
+        (Ask(1, GIB), "baa"),
+        (Ask(1, 0, 0.6), "b"),
+        (Ask(1, 0, 3 * GIB), "bbb"),
+        (Ask(1, 0, 9 * GIB), ""),
+    ],
+)
+def test_requests_are_held_against_each_node(ask, expected):
+    assert "".join(node.id for node in place([ask] * 9, NODES)) == expected
+
+
+def test_the_env_file_travels_with_what_it_imports_from_beside_it():
+    Path("parts").mkdir()
+    sources = {"game.py": "import numpy, rules", "rules.py": "from parts import deck", "unused.py": ""}
+    for name, source in (sources | {"parts/__init__.py": "", "parts/deck.py": ""}).items():
+        Path(name).write_text(source)
+    for env in ("game.py:make", "game:make"):
+        files = pickle.loads(pickle.dumps(Shipped.of(None, settings_of("ppo", env), UserCode()))).files
+        assert set(files[Path.cwd()]) == {"game.py", "rules.py", "parts/__init__.py", "parts/deck.py"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["workers", "not workers"])
+def test_on_a_real_cluster(part, tmp_path):
+    """Ray asks cloud metadata addresses at start-up, so its tests run where there is only loopback."""
+    if subprocess.run([OFFLINE, "true"], capture_output=True).returncode:
+        pytest.skip("needs unprivileged user namespaces and ip, for a loopback-only network")
+    command = [OFFLINE, sys.executable, "-m", "pytest", "-q", "-x", HERE / "cluster" / "on_ray.py", "-k", part]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "RAY_"))}
+    done = subprocess.run(
+        [*command, "--basetemp", tmp_path / "inner"],
+        env=environment | {"HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == 0, done.stdout[-8000:]

@@ -1,0 +1,13 @@
+"""A worker's service that only takes a moment."""
+
+import time
+from contextlib import nullcontext
+
+
+class Napping:
+    def open(self, beat, shown):
+        return nullcontext(self)
+
+    def nap(self, changes):
+        time.sleep(0.1)
+        return {"status": "finished"}

@@ -1,0 +1,51 @@
+"""Real processes on the fake cards of tests/fake_gpus."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import cli, hashes, odd, rows, small, with_fake_gpus, words
+
+pytestmark = pytest.mark.slow
+PPO = words(small("ppo", steps=100))
+
+
+def seen():
+    return set(Path("seen").read_text().split())
+
+
+@pytest.mark.parametrize("workers", ["0", "2", "auto"])
+def test_an_env_that_needs_a_gpu_fails_by_name_without_a_grant_and_trains_with_one(workers):
+    command = ["train", "ppo", odd("Rendering"), *PPO, "device=cpu", f"workers={workers}", "--json"]
+    variables = with_fake_gpus("8000,6000,6000", CUDA_VISIBLE_DEVICES="2,1")
+    denied = cli(*command, env=variables)
+    assert (denied.code, "no CUDA-capable device" in denied.err, "env_gpu_memory=" in denied.err) == (2, True, True)
+    assert cli(*command, "env_gpu_memory=1GiB", "--out", "run", env=variables).code == 0
+    assert seen() == ({"2"} if workers == "0" else {"1", "2"})
+    assert cli("eval", "run", "device=cpu", env=variables).code == 0
+
+
+def test_a_process_that_does_not_see_its_card_is_refused_before_the_first_step():
+    variables = with_fake_gpus("8000,6000", FAKE_CUDA_COUNTS_BACKWARDS="1")
+    done = cli("train", "ppo", odd("Rendering"), *PPO, "device=cpu", "env_gpu_memory=0.1", env=variables)
+    assert (done.code, "was granted GPU 0" in done.err, Path("runs").exists()) == (3, True, False)
+    done = cli("check", odd("Rendering"), "env_gpu_memory=0.1", "env_args.takes=1", env=with_fake_gpus("8000,6000"))
+    assert (done.code, "has since become '1'" in done.err) == (3, True)
+
+
+def test_each_gpu_takes_whole_seeds_within_what_the_plan_needs():
+    command = ["train", "ppo", odd("Plain"), *PPO, "seeds=3", "threads=1", "--json", "--out"]
+    alone, spread = cli(*command, "alone", "device=cpu"), cli(*command, "run", "device=gpu:0,1", env=with_fake_gpus())
+    assert (spread.json["device"], hashes(spread.json)) == ("gpu", hashes(alone.json))
+    assert sorted(rows("run"), key=lambda row: row["seed"]) == rows("alone")
+    taken = sorted((each["card"], each["limit"]) for each in map(json.loads, Path("taken").read_text().splitlines()))
+    planned = json.loads(Path("run/plan.json").read_text())["gpus"]
+    assert [card for card, _ in taken] == [gpu["index"] for gpu in planned] == [0, 1]
+    assert all(limit < gpu["planned_bytes"] < 2**31 for (_, limit), gpu in zip(taken, planned, strict=True))
+
+
+def test_a_sweep_gives_each_run_a_card():
+    done = cli("sweep", "ppo", odd("Plain"), *PPO, "--vary", "seed=[0,1]", "--json", env=with_fake_gpus("7900,8000"))
+    assert done.code == 0
+    assert sorted(json.loads(line)["card"] for line in Path("taken").read_text().splitlines()) == [0, 1]
