@@ -101,12 +101,19 @@ class Conv(eqx.Module):
         return _convolve(x, weight.reshape(span, span, -1, outputs))
 
 
-@jax.custom_vjp
 def _convolve(x: Array, weight: Array) -> Array:
-    """With a stride of 1: one matmul for every place of the kernel, then a sum of shifted slices.
+    """With a stride of 1, in the form that moves fewer bytes, which is what a CPU waits for."""
+    span, _, inputs, outputs = weight.shape
+    rows, columns = x.shape[1] - span + 1, x.shape[2] - span + 1
+    if rows * columns * inputs > x.shape[1] * x.shape[2] * outputs:
+        return _by_shifts(x, weight)
+    patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)], -1)
+    return (patches.reshape(-1, span * span * inputs) @ weight.reshape(-1, outputs)).reshape(-1, rows, columns, outputs)
 
-    Copying the input into patches instead moves several times as many bytes, which is what a CPU waits for.
-    """
+
+@jax.custom_vjp
+def _by_shifts(x: Array, weight: Array) -> Array:
+    """One matmul for every place of the kernel, then a sum of shifted slices."""
     span, _, inputs, outputs = weight.shape
     rows, columns = x.shape[1] - span + 1, x.shape[2] - span + 1
     y = x.reshape(-1, inputs) @ weight.transpose(2, 0, 1, 3).reshape(inputs, -1)
@@ -114,7 +121,7 @@ def _convolve(x: Array, weight: Array) -> Array:
     return reduce(jnp.add, (y[:, i : i + rows, j : j + columns, i, j] for i in range(span) for j in range(span)))
 
 
-def _convolve_backwards(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _by_shifts_backwards(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     """Lays the shifted gradients side by side. Left to itself, JAX pads each to the full width and adds them up."""
     x, weight = kept
     (span, _, inputs, outputs), (_, height, width, _) = weight.shape, x.shape
@@ -127,4 +134,4 @@ def _convolve_backwards(kept: tuple[Array, Array], gradient: Array) -> tuple[Arr
     return for_x.reshape(x.shape), for_weight.transpose(1, 2, 0, 3)
 
 
-_convolve.defvjp(lambda x, weight: (_convolve(x, weight), (x, weight)), _convolve_backwards)
+_by_shifts.defvjp(lambda x, weight: (_by_shifts(x, weight), (x, weight)), _by_shifts_backwards)
