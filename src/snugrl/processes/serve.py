@@ -18,6 +18,9 @@ def main() -> None:
     connection, shown = Connection(arrival.descriptors[0]), mmap.mmap(arrival.descriptors[1], 0)
     # The trainer learns of a death from this connection's end, so a process that an env forks must not hold it.
     os.register_at_fork(after_in_child=connection.close)
+    with suppress(OSError, AttributeError):
+        # Or a worker that wakes would push the trainer off its core before it has told the other workers to start.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     name, served = "A worker", None
     # Schedulers signal every process of a job. The trainer needs its workers until it has written a checkpoint.
     with StopRequests().listening(), suppress(EOFError, OSError), ExitStack() as stack:
