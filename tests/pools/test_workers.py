@@ -83,6 +83,13 @@ def test_a_killed_worker_is_replaced_and_nothing_changes():
     assert [("SIGKILL" in event["message"], event["kind"]) for event in events] == [(True, "crash")]
 
 
+def test_a_worker_that_freezes_between_env_calls_is_replaced_too():
+    with both("Plain", timeout=1) as (inline, pool, _, events):
+        workers_of(os.getpid())[1].suspend()
+        assert play(pool, 4) == play(inline, 4)
+    assert [event["message"].partition(" s,")[0] for event in events] == ["Worker 1 did not answer within 1"]
+
+
 def test_workers_outlast_the_signal_that_a_scheduler_sends_to_all():
     with both("Plain") as (inline, pool, _, events):
         for worker in workers_of(os.getpid()):

@@ -15,6 +15,8 @@ from snugrl.machine.records import Gpu, Machine
 Inventory = tuple[Sequence[Gpu], str]
 """Every card in the machine, and the reason if there is none."""
 
+_IDLE_USE = 16 * 2**20
+"""Allowed for, so that a fraction of 1 fits a card that nothing runs on."""
 NO_DRIVER = "no NVIDIA driver was found"
 INSTALL = 'run `pip install ".[cuda]"` in the snugrl checkout'
 
@@ -135,5 +137,5 @@ def _usable_parts(nvml: Any, card: Any) -> list[Any]:
 
 def _reserved(nvml: Any, card: Any) -> int:
     with suppress(nvml.NVMLError, TypeError, AttributeError):  # Older drivers and bindings do not say.
-        return int(nvml.nvmlDeviceGetMemoryInfo(card, version=nvml.nvmlMemory_v2).reserved)
+        return _IDLE_USE + int(nvml.nvmlDeviceGetMemoryInfo(card, version=nvml.nvmlMemory_v2).reserved)
     return 0

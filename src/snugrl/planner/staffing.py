@@ -45,6 +45,12 @@ class Post(NamedTuple):
     ask: Ask | None = None
     """What it takes of that node."""
 
+    @property
+    def gpu_share(self) -> float:
+        if self.node and self.ask:
+            return self.node.share_of(self.ask)
+        return self.gpu_bytes / self.gpu.total_bytes if self.gpu else 0.0
+
 
 def extra_eval_envs(settings: Settings, probe: Probe) -> int:
     """Copies of a host env kept for evaluating during the run. Otherwise evaluation borrows the training envs."""

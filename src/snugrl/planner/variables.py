@@ -33,27 +33,33 @@ def on_cpu(threads: int, env_gpu: Gpu | None) -> dict[str, str]:
 
 def on_gpu(threads: int, gpu: Gpu, pool: int, *, reserve: bool, by_number: bool) -> dict[str, str]:
     """For a process whose JAX may take `pool` bytes of this card."""
-    # Setting both of the share's names is an error.
-    share = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    share = share if os.environ.get(share) else "XLA_CLIENT_MEM_FRACTION"
     return {
         **on_cpu(threads, gpu),
         **view_of(gpu, by_number=by_number),
         # "cuda,cpu" would fall back to the CPU without a word.
         "JAX_PLATFORMS": "cuda",
-        share: f"{max(pool, _LEAST_POOL) / gpu.total_bytes:.9f}",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": str(reserve).lower(),
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc",  # The others keep to no limit.
+        **_jax_share(max(pool, _LEAST_POOL) / gpu.total_bytes, reserve=reserve),
         # Without it, kernels are chosen by timing them and sums run in any order, so no run would repeat.
         "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}".strip(),
     }
 
 
-def for_worker(threads: int, gpu: Gpu | None, gpu_bytes: int, *, actor: bool) -> dict[str, str]:
-    if gpu is None or actor:
+def for_worker(threads: int, gpu: Gpu | None, share: float, *, actor: bool) -> dict[str, str]:
+    """`share` is its envs' fraction of the card. On a cluster that card is not known yet."""
+    if actor or not share:
         return on_cpu(threads, gpu)
     # An env that uses JAX itself picks its own backend, and keeps to its part.
-    return on_gpu(threads, gpu, gpu_bytes, reserve=False, by_number=True) | {"JAX_PLATFORMS": ""}
+    return on_cpu(threads, gpu) | _jax_share(share, reserve=False) | {"JAX_PLATFORMS": ""}
+
+
+def _jax_share(share: float, *, reserve: bool) -> dict[str, str]:
+    old = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return {
+        # Setting both of its names is an error.
+        old if os.environ.get(old) else "XLA_CLIENT_MEM_FRACTION": f"{share:.9f}",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": str(reserve).lower(),
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc",  # The others keep to no limit.
+    }
 
 
 def cache_folder() -> str:

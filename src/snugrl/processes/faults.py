@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 import traceback
@@ -17,27 +18,37 @@ _CENSUS_SECONDS = 0.25
 class Lookout:
     """Keeps the deadline on a process's env calls. Call `look` several times a second while waiting for it."""
 
-    def __init__(self, process: Process, timeout: float) -> None:
-        self._process, self._timeout = process, timeout
+    def __init__(self, process: Process, timeout: float, name: str = "The trainer") -> None:
+        self._process, self._timeout, self._name = process, timeout, name
+        self._own_work = math.inf
         self._beat, self._waited = process.beat.read(), 0.0
         self._looked = self._counted = time.monotonic()
+
+    def expect(self, own_work: float) -> None:
+        """Starts a wait, in which the process may also spend no more than `own_work` seconds between env calls."""
+        self._own_work, self._waited, self._looked = own_work, 0.0, time.monotonic()
 
     def look(self) -> None:
         now, latest = time.monotonic(), self._process.beat.read()
         _, call, env = latest
-        stuck = latest == self._beat and call != heartbeat.OWN_WORK
         # Time that the whole job spent suspended is not time that the env took.
-        self._waited = self._waited + min(now - self._looked, 1.0) if stuck else 0.0
+        self._waited = self._waited + min(now - self._looked, 1.0) if latest == self._beat else 0.0
         self._beat, self._looked = latest, now
-        if self._waited > self._timeout:
-            message = (
-                f"Env {env}, in {heartbeat.CALLS[call]}, did not return within {self._timeout:g} s. "
-                f"It was at (innermost first):\n{self._process.stack()}\nIf it is only slow, raise timeout=SECONDS."
-            )
-            raise FaultError(message, kind="hang", source="env", retry=True)
+        if call == heartbeat.OWN_WORK and self._waited > self._own_work:
+            raise self.silence()
+        if call != heartbeat.OWN_WORK and self._waited > self._timeout:
+            raise self._hang(f"Env {env}, in {heartbeat.CALLS[call]}, did not return within {self._timeout:g} s")
         if now - self._counted > _CENSUS_SECONDS:
             self._counted = now
             self._process.note_strays()
+
+    def silence(self) -> FaultError:
+        return self._hang(f"{self._name} did not answer within {self._own_work:g} s, outside any env call")
+
+    def _hang(self, what: str) -> FaultError:
+        where = f" It was at (innermost first):\n{stack}" if (stack := self._process.stack()) else ""
+        message = f"{what}.{where}\nIf it is only slow, raise timeout=SECONDS."
+        return FaultError(message, kind="hang", source="env", retry=True)
 
 
 def death(process: Process, status: int, name: str, source: str) -> FaultError:

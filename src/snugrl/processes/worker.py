@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import pickle
 import select
 import signal
 import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -23,6 +25,8 @@ from snugrl.processes.process import Process
 POLL_SECONDS = 0.1
 CLOSE = "close"
 _EXIT_SECONDS = 5.0
+_START_SECONDS = 300.0
+"""For imports and compiling, on top of the deadline."""
 
 
 class Service(Protocol):
@@ -116,6 +120,11 @@ class LocalChannel:
         self._name = order.name
         self._ended: bytes | None = None
         ours, theirs = socket.socketpair()
+        self._timeout, self._allowed = order.timeout, order.timeout + _START_SECONDS
+        if math.isfinite(self._allowed):
+            # For a worker that stops halfway through a long message.
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", min(int(self._allowed), 2**30), 0))
         with ExitStack() as stack, theirs, _nameless_file() as shared:
             self._connection = stack.enter_context(Connection(ours.detach()))
             shared.truncate(order.shown_bytes)
@@ -123,11 +132,13 @@ class LocalChannel:
             job, descriptors = (order.name, order.service), (theirs.fileno(), shared.fileno())
             self._process = stack.enter_context(Process("snugrl.processes.serve", job, order.environment, descriptors))
             self._stack = stack.pop_all()
-        self._lookout = Lookout(self._process, order.timeout)
+        self._lookout = Lookout(self._process, order.timeout, order.name)
         self._poll = select.poll()
         self._poll.register(self._connection, select.POLLIN)
 
     def post(self, request: bytes) -> None:
+        self._lookout.expect(self._allowed)
+        self._allowed = self._timeout
         with suppress(OSError):  # `reply` tells how it ended.
             self._connection.send_bytes(request)
 
@@ -141,8 +152,9 @@ class LocalChannel:
             try:
                 return self._connection.recv_bytes()
             except (EOFError, OSError):
-                status = self._process.status(_EXIT_SECONDS)
-                raise death(self._process, status or 0, self._name, "env") from None
+                if (status := self._process.status(_EXIT_SECONDS)) is None:
+                    raise self._lookout.silence() from None
+                raise death(self._process, status, self._name, "env") from None
         except FaultError as fault:
             self._process.kill()
             self._ended = failure(fault, self._name)

@@ -18,7 +18,6 @@ from snugrl.replay.layout import Column
 from snugrl.replay.paged_log import PagedLog
 from snugrl.replay.stacks import Stack, as_bytes
 
-# Higher levels gain little on Atari frames, and differences between frames nothing.
 _ZSTD_LEVEL = 1
 
 

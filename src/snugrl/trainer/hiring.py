@@ -68,7 +68,7 @@ class Hiring:
 
     def _channel(self, name: str, service: Service, post: Post, shown_bytes: int = 1) -> Channel:
         settings = self._settings
-        environment = variables.for_worker(post.threads, post.gpu, post.gpu_bytes, actor=settings.has_actors)
+        environment = variables.for_worker(post.threads, post.gpu, post.gpu_share, actor=settings.has_actors)
         order = Order(name, service, environment, settings.timeout if settings.supervise else math.inf, shown_bytes)
         if post.node is None or post.ask is None:
             return LocalChannel(order)
