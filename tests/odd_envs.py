@@ -57,7 +57,9 @@ class Faulty(Plain):
                 raise ValueError("the simulator broke")
             if self.fault == "exit":
                 sys.exit(0)
-            if self.fault == "segfault":
+            if self.fault == "fork and segfault" and not ctypes.PyDLL(None).fork():
+                ctypes.PyDLL(None).sleep(600)  # It holds every descriptor that its parent had.
+            if self.fault.endswith("segfault"):
                 ctypes.string_at(0)
             if self.fault == "hang":
                 ctypes.PyDLL(None).pause()  # Holds the GIL.
@@ -73,6 +75,12 @@ class Slow(Plain):
     def step(self, action):
         time.sleep(0.001)
         return super().step(action)
+
+
+class SlowReset(Plain):
+    def reset(self, **options):
+        time.sleep(0.02)
+        return super().reset(**options)
 
 
 class Noisy(Plain):
@@ -97,9 +105,9 @@ class FaultyUnseeded(Unseeded):
 
 
 class Spawning(Plain):
-    def __init__(self):
+    def __init__(self, detached=False):
         super().__init__()
-        self.child = subprocess.Popen(["sleep", "600"])
+        self.child = subprocess.Popen(["sleep", "600"], start_new_session=detached)
 
 
 class Showing(Plain):

@@ -34,12 +34,13 @@ def test_requests_are_held_against_each_node(ask, expected):
 
 def test_the_env_file_travels_with_what_it_imports_from_beside_it():
     Path("parts").mkdir()
-    sources = {"game.py": "import numpy, rules", "rules.py": "from parts import deck", "unused.py": ""}
-    for name, source in (sources | {"parts/__init__.py": "", "parts/deck.py": ""}).items():
+    Path("bare").mkdir()
+    sources = {"game.py": "import numpy, rules, bare.cards", "rules.py": "from parts import deck", "unused.py": ""}
+    for name, source in (sources | {"parts/__init__.py": "", "parts/deck.py": "", "bare/cards.py": ""}).items():
         Path(name).write_text(source)
     for env in ("game.py:make", "game:make"):
         files = pickle.loads(pickle.dumps(Shipped.of(None, settings_of("ppo", env), UserCode()))).files
-        assert set(files[Path.cwd()]) == {"game.py", "rules.py", "parts/__init__.py", "parts/deck.py"}
+        assert set(files[Path.cwd()]) == {"game.py", "rules.py", "parts/__init__.py", "parts/deck.py", "bare/cards.py"}
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ class Driver:
 load = ctypes.CDLL
 ctypes.CDLL = lambda name, *rest, **more: Driver() if name == "libcuda.so.1" else load(name, *rest, **more)
 
-if os.environ.get("JAX_PLATFORMS") == "cuda":
+if os.environ.get("JAX_PLATFORMS") == "cuda,cpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 

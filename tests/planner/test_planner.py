@@ -153,7 +153,7 @@ def test_a_gpu_holds_the_learner_and_a_host_envs_replay_stays_on_the_host():
     assert (plan.device, plan.processes[0].gpu, plan.gpus[0].free_bytes) == ("gpu", 1, 2 * GIB)
     assert (items(plan)["learner"].where, items(plan)["replay"].where) == ("gpu", "host")
     environment = grant(dqn(), Path(), on, cuda=True).environment()
-    assert (environment["JAX_PLATFORMS"], environment["CUDA_VISIBLE_DEVICES"]) == ("cuda", "GPU-b")
+    assert (environment["JAX_PLATFORMS"], environment["CUDA_VISIBLE_DEVICES"]) == ("cuda,cpu", "GPU-b")
 
 
 def test_a_gpu_that_jax_cannot_use_is_refused_or_announced():

@@ -15,7 +15,7 @@ from snugrl.planner.planner import Planner
 from snugrl.planner.probe import probe_env
 from snugrl.planner.resources import CUDA_CONTEXT, grant
 from snugrl.planner.staffing import choose_workers
-from tests.helpers import settings_of, small
+from tests.helpers import odd, settings_of, small
 from tests.planner.test_planner import GIB, MIB, _a_trainer_of_known_size, items, machine  # noqa: F401
 
 CARDS = Gpu(0, "GPU-a", "A", 8 * GIB, 3 * GIB), Gpu(1, "GPU-b", "B", 8 * GIB, 8 * GIB)
@@ -74,6 +74,16 @@ def test_workers_that_do_not_fit_are_dropped_if_they_were_chosen_and_else_sugges
     assert plan_of(ppo(workers=2, memory="500MiB"), machine()).suggestions[-1] == ["workers=0"]
 
 
+def test_workers_are_not_suggested_away_if_the_trainer_has_no_room_for_the_envs_libraries():
+    probe, *rest = staffed(settings := ppo(workers=2, memory="500MiB"), machine())
+    assert ["workers=0"] not in Planner(replace(probe, import_bytes=200 * MIB), *rest).plan(settings).plan.suggestions
+
+
+def test_the_probe_counts_a_slow_reset_into_its_steps():
+    settings = settings_of("ppo", odd("SlowReset"), env_args={"length": 4})
+    assert probe_env(settings, UserCode(), 1, Heartbeat()).step_seconds >= 0.02 / 5
+
+
 def test_a_small_dev_shm_is_announced():
     plan = plan_of(ppo(workers=2), replace(machine(), shm_bytes=64 * 10**6))
     assert any("/dev/shm has only 61.0 MiB" in note for note in plan.notes)
@@ -93,7 +103,7 @@ def test_grants_beyond_what_is_free_beside_the_learner_are_refused_with_envs_tha
     assert plan_of(changed(settings, {"device": "cpu"}), on).fits
     plan = plan_of(settings, on)
     assert (plan.fits, "8.9 GiB asked, 8.0 GiB free" in plan.error) == (False, True)
-    assert plan_of(changed(settings, parse_assignments(plan.suggestions[0])), on).fits
+    assert plan_of(changed(settings, parse_assignments(plan.suggestions[-1])), on).fits
 
 
 def test_envs_in_the_trainer_get_its_card_or_the_freest_and_without_a_grant_none():
@@ -121,7 +131,7 @@ def test_gpu_memory_is_the_learners_whole_part(part, monkeypatch):
 
 def test_a_cap_that_is_too_small_is_refused():
     plan = plan_of(ppo(gpu_memory="100MiB"), machine(gpus=CARDS))
-    assert ("limit: gpu_memory" in plan.error, plan.suggestions) == (True, [["gpu_memory=auto"]])
+    assert ("limit: gpu_memory" in plan.error, plan.suggestions) == (True, [["gpu_memory=auto"], ["device=cpu"]])
 
 
 @pytest.mark.parametrize(

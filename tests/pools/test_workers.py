@@ -102,6 +102,7 @@ def test_workers_outlast_the_signal_that_a_scheduler_sends_to_all():
     [
         ("raise", "crash", "ValueError: the simulator broke"),
         ("segfault", "crash", "Worker 0 was ended by SIGSEGV while env 0 was in step"),
+        ("fork and segfault", "crash", "SIGSEGV"),
         ("hang", "hang", "Env 0, in step, did not return within 2 s"),
     ],
 )
@@ -135,8 +136,9 @@ def test_an_episode_that_cannot_be_played_again_is_given_up_and_that_is_said():
     assert [event["kind"] for event in events] == ["crash", "inexact_resume"]
 
 
-def test_what_a_lost_worker_had_started_ends_with_it():
-    with both("Spawning", envs=2) as (inline, pool, _, _):
+@pytest.mark.parametrize("detached", [False, True])
+def test_what_a_lost_worker_had_started_ends_with_it(detached):
+    with both("Spawning", envs=2, detached=detached) as (inline, pool, _, _):
         for env in inline._envs:
             env._env.child.kill()
         worker = workers_of(os.getpid())[0]

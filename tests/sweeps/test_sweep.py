@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from snugrl import InputError
+from snugrl import InputError, RefusedError
 from snugrl.cluster.nodes import Ask
 from snugrl.files import read_json
 from snugrl.stopping import StopRequests
@@ -67,4 +67,12 @@ def test_a_sweep_outlasts_a_signal_and_a_failed_run_and_ranks_the_rest():
     before = contents(best)
     assert cli("sweep", *command, *grid).code == 4
     assert contents(best) == before
+    assert "varies env_args.length" in cli("resume", "grid", "env_args.length=4").err
     assert "holds another sweep" in cli("sweep", *command, "seed=1", *grid).err
+
+
+def test_a_sweep_that_asks_for_a_part_of_a_gpu_is_refused_without_one(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(RefusedError, match="asks for a GPU"):
+        sweep({"algo.name": "ppo", "env": "CartPole-v1"}, ["gpu_memory=[0.1,0.2]"], None, None)
+    assert not list(Path().iterdir())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from snugrl.planner.resources import CUDA_CONTEXT
 from tests.helpers import cli, hashes, odd, rows, small, with_fake_gpus, words
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,7 @@ def test_each_gpu_takes_whole_seeds_within_what_the_plan_needs():
     taken = sorted((each["card"], each["limit"]) for each in map(json.loads, Path("taken").read_text().splitlines()))
     planned = json.loads(Path("run/plan.json").read_text())["gpus"]
     assert [card for card, _ in taken] == [gpu["index"] for gpu in planned] == [0, 1]
-    assert all(limit < gpu["planned_bytes"] < 2**31 for (_, limit), gpu in zip(taken, planned, strict=True))
+    assert [limit + CUDA_CONTEXT for _, limit in taken] == pytest.approx([gpu["planned_bytes"] for gpu in planned])
 
 
 def test_a_sweep_gives_each_run_a_card():

@@ -37,7 +37,7 @@ def test_a_run_on_the_gpu_resumes_to_the_weights_of_an_unbroken_one(algo, env):
     first = cli(*command, "run", "steps=300")
     resumed = cli("resume", "run", "steps=600", "--json").json
     assert (resumed["device"], resumed["findings"], hashes(resumed)) == ("gpu", [], hashes(finish(unbroken).json))
-    assert "cuda" not in first.err.lower().replace("  cuda (gpu)", "")
+    assert "cuda" not in first.err.lower().replace("    cuda ", "")
 
 
 @pytest.mark.parametrize("cap", ["auto", "2GiB"])

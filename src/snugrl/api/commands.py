@@ -16,7 +16,7 @@ from snugrl.config.units import parse_count
 from snugrl.errors import InputError
 from snugrl.machine import inspect_machine
 from snugrl.planner import variables
-from snugrl.planner.resources import gpu_for_envs, grant
+from snugrl.planner.resources import CUDA_CONTEXT, gpu_for_envs, grant, part_of
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
@@ -67,6 +67,13 @@ def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: obj
     if not settings.eval.episodes:
         raise InputError("Evaluating needs at least one episode. Give --episodes 1 or more.")
     resources = grant(settings, path)
+    if resources.env_gpu:
+        # All copies are on one card here, so fewer may play side by side than in training.
+        gpu = resources.gpu or resources.env_gpu
+        room = gpu.free_bytes - (2 * CUDA_CONTEXT if resources.gpu else 0)
+        settings = changed(
+            settings, {"envs": max(1, min(settings.envs, room // part_of(gpu, settings.env_gpu_memory)))}
+        )
     code, edited = stored_code(folder.code)
     with Sitting.opened(settings.cores) as here:
         for file in edited:
@@ -77,7 +84,9 @@ def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: obj
 def check(given: Mapping[str, Any]) -> dict[str, Any]:
     given, code = hand_over(given, None)
     settings, machine = resolve_env(given), inspect_machine(Path())
-    environment = variables.on_cpu(machine.cores.amount, gpu_for_envs(settings, machine))
+    gpu = gpu_for_envs(settings, machine)
+    share = part_of(gpu, settings.env_gpu_memory) / gpu.total_bytes if gpu else 0.0
+    environment = variables.for_worker(machine.cores.amount, gpu, share, actor=False)
     with Sitting.opened() as here:
         return here.answer(CheckJob(settings, code), environment)
 

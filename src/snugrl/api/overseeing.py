@@ -91,12 +91,23 @@ class Training:
             environment = resources.environment(reserve=True)
             return self._here.run(job, environment, self._listen, (self._lock,), resources.trainer)
 
-        return self._see_through(attempt)
+        try:
+            return self._see_through(attempt)
+        except SnugError as error:
+            if resources.gpu and resources.trainers > 1:
+                self._here.display.say(
+                    f"{error}\nThe trainer on GPU {resources.gpu.index} has ended. The others go on."
+                )
+            raise
 
     def _see_through(self, attempt: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
         while True:
             try:
                 return attempt()
+            except RefusedError as error:
+                if self._started and self._restarts:
+                    raise RunError(f"The run could not be restarted. {error}") from error
+                raise
             except FaultError as fault:
                 with self._turn:
                     finding = {"kind": fault.kind, "source": fault.source, "message": str(fault)}

@@ -12,14 +12,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import snugrl
 from snugrl.cluster.nodes import Node
-from snugrl.errors import InputError, RefusedError
+from snugrl.errors import FaultError, InputError, RefusedError
+
+T = TypeVar("T")
 
 _KNOCK_SECONDS = 5.0
 _JOIN_SECONDS = 15.0
@@ -35,7 +38,7 @@ def joined(address: str) -> Iterator[list[Node]]:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, UnicodeError) as error:
         raise _unreachable(address, f"Nothing answers there ({error})") from None
     # Ray's own handler would answer SIGTERM with a stack dump, before the checkpoint.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
@@ -47,15 +50,21 @@ def joined(address: str) -> Iterator[list[Node]]:
     try:
         yield _inspected(live_nodes())
     finally:
-        ray.shutdown()
+        with suppress(TimeoutError):
+            _within(_KNOCK_SECONDS, ray.shutdown)
 
 
 def live_nodes() -> list[Node]:
     import ray
     from ray._private.state import available_resources_per_node
 
-    free, nodes = available_resources_per_node(), []
-    for node in sorted(ray.nodes(), key=lambda node: node["NodeID"]):
+    try:
+        free, listed = _within(_JOIN_SECONDS, lambda: (available_resources_per_node(), ray.nodes()))
+    except (TimeoutError, ray.exceptions.RayError):
+        message = "The cluster's head no longer answers. Start it again, and resume the run."
+        raise FaultError(message, kind="crash", source="env") from None
+    nodes = []
+    for node in sorted(listed, key=lambda node: node["NodeID"]):
         if node["Alive"]:
             has = free.get(node["NodeID"], {})
             gpus = has.get("GPU", 0.0)
@@ -83,20 +92,23 @@ def on_node(node: Node) -> Any:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
 
 
-def _join(ray: Any, address: str) -> None:
-    """On a thread, since `ray.init` retries for minutes, and on the main one would take over SIGTERM."""
-    outcome: Future[None] = Future()
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """On a thread, since Ray retries for minutes, and its `init` would take over SIGTERM on the main one."""
+    outcome: Future[T] = Future()
 
-    def join() -> None:
+    def run() -> None:
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-            outcome.set_result(None)
+            outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=join, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)
+
+
+def _join(ray: Any, address: str) -> None:
     try:
-        outcome.result(_JOIN_SECONDS)
+        _within(_JOIN_SECONDS, partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False))
     except TimeoutError:
         raise _unreachable(address, f"What listens there did not let us join within {_JOIN_SECONDS:g} s") from None
     except Exception as error:

@@ -20,12 +20,29 @@ Files = dict[Path, dict[str, bytes]]
 """By the folder that imports start from, and then by the path inside it."""
 
 
+class _Finder(ModuleFinder):
+    """Also follows imports into folders that have no __init__.py, on which ModuleFinder fails."""
+
+    def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
+        try:
+            return super().find_module(name, path, parent)
+        except AttributeError:
+            return None, next(str(Path(root, name)) for root in path or self.path if Path(root, name).is_dir()), None
+
+    def load_module(self, fqname: str, fp: Any, pathname: str, file_info: Any) -> Any:
+        if file_info is not None:
+            return super().load_module(fqname, fp, pathname, file_info)
+        module: Any = self.add_module(fqname)
+        module.__path__ = [pathname]
+        return module
+
+
 def _files_of(settings: EnvSettings, code: UserCode) -> Files:
     files: Files = {}
     for name in (settings.env, *settings.wrappers):
         reference = Reference.parse(name)
         root = reference.file.parent if reference else Path.cwd()
-        finder, found = ModuleFinder([str(root)]), files.setdefault(root, {})
+        finder, found = _Finder([str(root)]), files.setdefault(root, {})
         # What cannot be read is left for the worker to report, with the user's traceback.
         with suppress(OSError, ImportError, SyntaxError, ValueError):
             if reference:

@@ -25,9 +25,10 @@ def held_to(count: int | None) -> Iterator[None]:
         chosen: list[int] = []
         for core in idlest:
             # A claim is a nameless socket, which goes with its process. Load alone would send two new runs one way.
+            # It is among those that may use the same cores, so that a sweep's claim leaves its runs their own.
             claim = stack.enter_context(socket.socket(socket.AF_UNIX))
             with suppress(OSError):
-                claim.bind(f"\0snugrl-core-{core}")
+                claim.bind(f"\0snugrl-core-{core}-of-{hash(tuple(sorted(allowed)))}")
                 chosen.append(core)
             if len(chosen) == count:
                 break

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
+import subprocess
+import sys
 
 from snugrl.errors import RefusedError
-from snugrl.machine.cuda_driver import cuda_cards
+from snugrl.machine import cuda_driver
 from snugrl.machine.records import Gpu
 
+_DRIVER_SECONDS = 120
 _GRANTED = "SNUGRL_GRANTED_GPU"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -23,10 +27,7 @@ def view_of(gpu: Gpu | None, *, by_number: bool = True) -> dict[str, str]:
 
 
 def confirm_view() -> None:
-    """Refuses if this process does not see the card that `view_of` gave it.
-
-    Call it once the envs are built: they may change the variable, and one that forks must do so before CUDA starts.
-    """
+    """Refuses if this process does not see the card that `view_of` gave it. An env may have changed the variable."""
     name, _, card = os.environ.get(_GRANTED, "").partition(" ")
     if not name:
         return
@@ -37,8 +38,18 @@ def confirm_view() -> None:
             "Remove the line of the env, or of a module that it imports, that changes it."
         )
     # An env that only renders needs no CUDA, and some containers have none.
-    if card and (seen := cuda_cards()) is not None and seen != [card[len("GPU-") :]]:
+    if card and (seen := _cards_of_a_child()) is not None and seen != [card[len("GPU-") :]]:
         raise RefusedError(
             f"This process was granted GPU {name} ({card}), and under {VISIBLE}={now!r} CUDA shows it "
             f"{', '.join(seen) or 'no card'}. `snugrl doctor` tells more."
         )
+
+
+def _cards_of_a_child() -> list[str] | None:
+    """Starting CUDA in this process would make it unusable in any that an env forks later."""
+    command = [sys.executable, "-P", cuda_driver.__file__]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_DRIVER_SECONDS, check=True)
+    except subprocess.SubprocessError as error:
+        raise RefusedError(f"The CUDA driver does not answer ({type(error).__name__}). See `snugrl doctor`.") from None
+    return json.loads(done.stdout.splitlines()[-1])  # type: ignore[no-any-return]

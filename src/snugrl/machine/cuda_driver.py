@@ -1,11 +1,12 @@
 """Asks the CUDA driver which cards this process sees. It makes no context, so it takes no GPU memory.
 
-`doctor` runs this file in other interpreters, so it imports nothing of snugrl's.
+It runs as a script, in other interpreters too, so it imports nothing of snugrl's.
 """
 
 from __future__ import annotations
 
 import ctypes
+import json
 import uuid
 
 
@@ -25,3 +26,7 @@ def cuda_cards() -> list[str] | None:
         getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)(raw, device)
         cards.append(str(uuid.UUID(bytes=raw.raw)))
     return cards
+
+
+if __name__ == "__main__":
+    print(json.dumps(cuda_cards()))

@@ -16,7 +16,7 @@ import psutil
 from snugrl.machine.kernel_files import read_fields, read_text
 
 _PROC = Path("/proc")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _GLIBC_KEEPS = -1, -3, 16 * 2**20
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _GLIBC_KEEPS = -1, -3, 2**20
 
 
 def pss(pid: int) -> int:

@@ -25,6 +25,7 @@ from snugrl.runners.evaluation import evaluation_envs
 # Running touches code pages, thread stacks and allocator slack that compiling did not.
 _RUNTIME_BYTES = 40 * 2**20
 RUNTIME_SHARE = 0.02
+_CUDA_ON_HOST = 512 * 2**20
 _WORKER_RUNTIME_BYTES = 4 * 2**20
 # What the pool of GPU memory loses between its blocks, and what the compiler tries kernels in.
 _POOL_BYTES = 128 * 2**20
@@ -71,7 +72,13 @@ def estimate(
         if size > 0:
             items.append(Item(name=name, where=where, bytes=size, detail=detail))
 
-    add("trainer", "host", measured.process, "Python, JAX and the compiled programs")
+    add(
+        "trainer",
+        "host",
+        measured.process + probe.import_bytes * (settings.workers == 0),
+        "Python, JAX and the compiled programs",
+    )
+    add("CUDA", "host", _CUDA_ON_HOST if resources.gpu else 0, "pinned buffers, and kernels that load when first used")
     add("CUDA", "gpu", CUDA_CONTEXT if resources.gpu else 0, "the driver's context and kernels")
 
     learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
@@ -143,7 +150,7 @@ def _worker_bytes(blueprint: Blueprint, probe: Probe, envs: int) -> int:
     if blueprint.settings.has_actors:
         # Weights and rollouts are each held as arrays, as a message, and once more in between.
         rollout = blueprint.layout.total_bytes * envs // blueprint.settings.envs
-        size += _RUNTIME_BYTES // 2 + 3 * (tree_bytes(blueprint.weights) + rollout)
+        size += _RUNTIME_BYTES + 3 * (tree_bytes(blueprint.weights) + rollout)
     return size
 
 

@@ -171,6 +171,15 @@ class Planner:
             measured = self._measure(Programs(blueprint))
         return self._shortfall(self._estimate(blueprint, measured), self._resources.budget.amount, slack=True)
 
+    def _fits_on_the_cpu(self, settings: Settings) -> bool:
+        """Where the GPU is what is short. This process cannot compile for the CPU, so half the memory is left over."""
+        blueprint, resources = self._blueprint(settings, self._loops(settings)[0]), self._resources
+        missing = self._shortfall(self._estimate(blueprint, self._uncompiled()), resources.budget.amount)
+        on_cpu = replace(resources, gpus=(), gpu_cap=None, capped_by_user=False)
+        planner = Planner(self._probe, on_cpu, self._past, self._staff)
+        needs = planner._estimate(blueprint, self._uncompiled())
+        return bool(missing and missing.where == "gpu") and not planner._shortfall(needs, resources.budget.amount // 2)
+
     def _suggest(self, settings: Settings, needs: Estimate | None) -> list[list[str]]:
         suggestions = []
         if needs and self._shortfall(needs, self._resources.available.amount, slack=True) is None:
@@ -179,6 +188,8 @@ class Planner:
             planner = Planner(self._probe, replace(self._resources, gpu_cap=None), self._past, self._staff)
             planner._process, planner._compiled = self._process, self._compiled
             suggestions += [["gpu_memory=auto"]] * (planner._try(settings) is None)
+        if self._resources.gpus and self._fits_on_the_cpu(settings):
+            suggestions.append(["device=cpu"])
         fewer: list[dict[str, int]] = [{"checkpoint_keep": 1}]
         if settings.replay:
             # Checkpoints that lie close together share most of their replay.

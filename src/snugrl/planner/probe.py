@@ -28,6 +28,7 @@ from snugrl.errors import InputError
 from snugrl.heartbeat import Heartbeat
 from snugrl.machine.cuda import confirm_view
 from snugrl.machine.usage import own_and_shared, release_freed_memory, tree_rss
+from snugrl.planner import variables
 from snugrl.pools.env_calls import closing_env, env_call, open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool, advance
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _TICKS = 20
 _SECONDS = 0.5
+_LONG_EPISODE = 200
 _MOST_COPIES = 16
 _CLEAR_SIGNAL = 16 * 2**20
 _SLOW_BUILD = 5.0
@@ -65,6 +67,8 @@ class Probe:
     """What a worker holds besides its envs, if the probe ran in one."""
     library_bytes: int = 0
     """What all workers share."""
+    import_bytes: int = 0
+    """The most that the env's libraries would add to a trainer that stepped it."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class ProbeService:
     settings: Settings
     code: UserCode
     stacks: Mapping[str, Stack] | None
+    workers: int
+    """As far as that is known yet."""
 
     @contextmanager
     def open(self, beat: Heartbeat, shown: object) -> Iterator[SimpleNamespace]:
@@ -87,17 +93,22 @@ class ProbeService:
                 f"{settings.env} is a JAX env, which steps inside the trainer's programs and on its device. "
                 "Leave out workers, cluster and env_gpu_memory."
             )
-        working = 0
+        # Before any actor's JAX, whose files the trainer maps too, and is counted for.
+        working, (imports, shared) = 0, own_and_shared()
         if settings.has_actors:
             from snugrl.runners.actor import compile_actor
             from snugrl.runners.blueprint import Blueprint
 
-            share = range(-(-settings.envs // (settings.workers or 1)))
-            working = compile_actor(Blueprint(settings, probe.spec), share).working_bytes
-        else:
+            blueprint, sizes = (
+                Blueprint(settings, probe.spec),
+                {settings.envs // self.workers, -(-settings.envs // self.workers)},
+            )
+            working = max(compile_actor(blueprint, size).working_bytes for size in sizes)
+        # Actors find their programs in the cache, and so never hold what compiling them took here.
+        if not settings.has_actors or variables.cache_is_writable():
             release_freed_memory()
-        own, shared = own_and_shared()
-        return replace(probe, worker_bytes=own + working, library_bytes=shared)
+        own = own_and_shared()[0]
+        return replace(probe, worker_bytes=own + working, library_bytes=shared, import_bytes=imports + shared)
 
 
 def probe_env(
@@ -168,15 +179,18 @@ def _copy_bytes(settings: EnvSettings, code: UserCode, spec: Spec, most: int, be
 
 
 def _play(env: HostEnv, spec: Spec, beat: Heartbeat) -> float:
-    """Gives the seconds of a typical step."""
-    pool, rng, deadline = InlinePool([env], spec, beat), np.random.default_rng(0), perf_counter() + _SECONDS
+    """Gives the seconds of a typical step, with its share of a reset."""
+    pool, rng, began = InlinePool([env], spec, beat), np.random.default_rng(0), perf_counter()
     pool.start(0, "probe")
-    seconds: list[float] = []
-    while not seconds or (len(seconds) < _TICKS and perf_counter() < deadline):
-        action, began = spec.actions.random(rng, 1, pool.current.legal), perf_counter()
+    resets, steps = [perf_counter() - began], list[float]()
+    while not steps or (len(steps) + len(resets) <= _TICKS and sum(steps + resets[1:]) < _SECONDS):
+        action, kind = spec.actions.random(rng, 1, pool.current.legal), resets if pool.current.last[0] else steps
+        began = perf_counter()
         advance(pool, action)
-        seconds.append(perf_counter() - began)
-    return statistics.median(seconds)
+        kind.append(perf_counter() - began)
+    length = len(steps) / len(pool.finished) if pool.finished else spec.max_steps or _LONG_EPISODE
+    # Medians, since one interruption would outweigh all the steps of a quick env.
+    return statistics.median(steps) + statistics.median_low(resets) / length
 
 
 def _memory() -> int:

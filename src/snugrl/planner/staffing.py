@@ -139,8 +139,10 @@ def on_cluster(settings: Settings, posts: Sequence[Post], memory: int, nodes: Se
     asked = f"{counted(len(posts), 'worker')}, each with {asks[0]}"
     lines = [f"This run asks for {asked}, and cluster={settings.cluster} has room for {len(placed)}."]
     lines += free_lines(nodes)
+    suggestions = []
     if placed and not settings.env_gpu_memory and len(placed) == sum(int(node.cores) for node in nodes):
+        suggestions.append([f"workers={len(placed)}"])
         lines.append(f"It fits with:  workers={len(placed)}")
     else:
         lines.append("Add nodes, or ask for less: fewer envs, a smaller env_gpu_memory, or cluster=none.")
-    raise RefusedError("\n".join(lines))
+    raise RefusedError("\n".join(lines), details={"fits": False, "suggestions": suggestions})

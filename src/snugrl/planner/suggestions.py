@@ -69,7 +69,7 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
     for name, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
         factor = 1 - excess / size
         if name == "workers":
-            fewest = int(bool(settings.env_gpu_memory) or settings.has_actors)
+            fewest = int(bool(settings.env_gpu_memory))
             if (fewer := max(fewest, int(missing.workers * factor))) < missing.workers:
                 return {"workers": fewer}
             continue

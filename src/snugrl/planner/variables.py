@@ -36,8 +36,8 @@ def on_gpu(threads: int, gpu: Gpu, pool: int, *, reserve: bool, by_number: bool)
     return {
         **on_cpu(threads, gpu),
         **view_of(gpu, by_number=by_number),
-        # "cuda,cpu" would fall back to the CPU without a word.
-        "JAX_PLATFORMS": "cuda",
+        # Callbacks in a JAX env need the CPU too. JAX may then fall back to it, which the trainer refuses.
+        "JAX_PLATFORMS": "cuda,cpu",
         **_jax_share(max(pool, _LEAST_POOL) / gpu.total_bytes, reserve=reserve),
         # Without it, kernels are chosen by timing them and sums run in any order, so no run would repeat.
         "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}".strip(),

@@ -110,6 +110,9 @@ def _process_notes(settings: Settings, probe: Probe, resources: Resources, needs
         notes.append(
             f"/dev/shm has only {format_size(shm)} free. Workers use anonymous shared memory, which it does not limit."
         )
+    if settings.env_gpu_memory and (settings.has_actors or not workers):
+        where = "stays on the CPU" if workers or not resources.gpu else "takes from the learner's part"
+        notes.append(f"The envs share a process with a policy, so one that is itself written in JAX {where}.")
     if resources.trainers > 1 and not probe.jax_env:
         notes.append(
             f"Each of the {resources.trainers} trainers has copies of the env, with the same {{index}} numbers."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import signal
 import time
@@ -38,7 +39,11 @@ class Lookout:
             raise self.silence()
         if call != heartbeat.OWN_WORK and self._waited > self._timeout:
             raise self._hang(f"Env {env}, in {heartbeat.CALLS[call]}, did not return within {self._timeout:g} s")
-        if now - self._counted > _CENSUS_SECONDS:
+        self.count_strays(_CENSUS_SECONDS)
+
+    def count_strays(self, every: float) -> None:
+        """Once a process has died, those that left its group can no longer be told from strangers."""
+        if (now := time.monotonic()) - self._counted >= every:
             self._counted = now
             self._process.note_strays()
 
@@ -66,6 +71,9 @@ def death(process: Process, status: int, name: str, source: str) -> FaultError:
 
 def unexpected(error: Exception, name: str = "The trainer") -> FaultError:
     """An error of the system's, or of snugrl's own, in a few lines."""
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        message = "The run has reached its limit of open files. Raise it with `ulimit -n`, or use fewer workers."
+        return FaultError(message, kind="crash", source="learner")
     if isinstance(error, OSError):
         message = f"{error}.\nThe last checkpoint is intact. If the disk is full, free some space and resume the run."
         return FaultError(message, kind="crash", source="logger")

@@ -25,6 +25,7 @@ from snugrl.processes.process import Process
 POLL_SECONDS = 0.1
 CLOSE = "close"
 _EXIT_SECONDS = 5.0
+_CENSUS_SECONDS = 1.0
 _START_SECONDS = 300.0
 """For imports and compiling, on top of the deadline."""
 
@@ -120,11 +121,11 @@ class LocalChannel:
         self._name = order.name
         self._ended: bytes | None = None
         ours, theirs = socket.socketpair()
-        self._timeout, self._allowed = order.timeout, order.timeout + _START_SECONDS
-        if math.isfinite(self._allowed):
+        self._timeout, self._requests, self._replies = order.timeout, 0, 0
+        if math.isfinite(longest := order.timeout + _START_SECONDS):
             # For a worker that stops halfway through a long message.
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", min(int(self._allowed), 2**30), 0))
+                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", min(int(longest), 2**30), 0))
         with ExitStack() as stack, theirs, _nameless_file() as shared:
             self._connection = stack.enter_context(Connection(ours.detach()))
             shared.truncate(order.shown_bytes)
@@ -137,8 +138,8 @@ class LocalChannel:
         self._poll.register(self._connection, select.POLLIN)
 
     def post(self, request: bytes) -> None:
-        self._lookout.expect(self._allowed)
-        self._allowed = self._timeout
+        self._lookout.expect(self._timeout + (0.0 if self._requests else _START_SECONDS))
+        self._requests += 1
         with suppress(OSError):  # `reply` tells how it ended.
             self._connection.send_bytes(request)
 
@@ -147,9 +148,15 @@ class LocalChannel:
             return self._ended
         try:
             if not self._poll.poll(patience * 1000):
+                # A process that an env forked from C may keep the connection open after the worker has died.
+                if (status := self._process.status()) is not None:
+                    raise death(self._process, status, self._name, "env")
                 self._lookout.look()
                 return None
             try:
+                # The first reply follows the envs' constructors, which start most of their processes.
+                self._lookout.count_strays(_CENSUS_SECONDS if self._replies else 0.0)
+                self._replies += 1
                 return self._connection.recv_bytes()
             except (EOFError, OSError):
                 if (status := self._process.status(_EXIT_SECONDS)) is None:
@@ -166,9 +173,10 @@ class LocalChannel:
     def close(self) -> None:
         with self._stack:
             self._process.note_strays()
-            # A worker exits when its connection closes, and this gives its envs' exit handlers a moment.
+            # An idle worker exits when its connection closes, and this gives its envs' exit handlers a moment.
             self._connection.close()
-            self._process.status(_EXIT_SECONDS)
+            if self._replies == self._requests:
+                self._process.status(_EXIT_SECONDS)
 
 
 def _nameless_file() -> BinaryIO:

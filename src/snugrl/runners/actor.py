@@ -34,15 +34,15 @@ class Collected(NamedTuple):
     """Of the actor's time. The rest went to inference."""
 
 
-def compile_actor(blueprint: Blueprint, envs: range) -> Program:
+def compile_actor(blueprint: Blueprint, envs: int) -> Program:
     wait_for_each_call()
     leaves, whole = flat(blueprint.weights)
 
     def act(leaves: list[Any], carry: Any, step: Step, counters: Any, first: Any) -> Any:
         return blueprint.act(whole(leaves), carry, step, counters, first)
 
-    carry = jax.eval_shape(lambda: blueprint.algorithm.initial_carry(len(envs)))
-    step = shapes_of(blueprint.spec.zero_step(), len(envs))
+    carry = jax.eval_shape(lambda: blueprint.algorithm.initial_carry(envs))
+    step = shapes_of(blueprint.spec.zero_step(), envs)
     return compile_program(act, leaves, carry, step, count.SHAPE, np.int32(0))
 
 
@@ -55,7 +55,7 @@ class ActorService(EnvService):
 class Actor(ServedPools):
     def __init__(self, pools: dict[str, InlinePool], shown: Arrays, blueprint: Blueprint, envs: range) -> None:
         super().__init__(pools, shown)
-        self._act, self._length = compile_actor(blueprint, envs).run, blueprint.cadence.ticks
+        self._act, self._length = compile_actor(blueprint, len(envs)).run, blueprint.cadence.ticks
         self._feed = RolloutFeed(blueprint, pools[TRAINING].current, len(envs))
         self._first = envs.start
         self._carry: Any = ()

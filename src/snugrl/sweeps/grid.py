@@ -98,9 +98,11 @@ class Sweep:
     def settings(self, folder: RunFolder) -> Settings:
         return resumed_settings(folder.read_settings(), self.changes, branching=False)
 
-    def bounds(self, like: Settings) -> Settings:
-        """`like`, with the settings that bound the whole sweep."""
-        return changed(like, {"workers": "auto", **self.shared})
+    def bounds(self, points: Sequence[Settings]) -> Settings:
+        """The first point, with the settings that bound the whole sweep."""
+        bounds = changed(points[0], {"workers": "auto", **self.shared})
+        wants_gpu = bounds.device == "auto" and any(point.gpu_memory for point in points)
+        return changed(bounds, {"device": "gpu"}) if wants_gpu else bounds
 
 
 def lay_out(folder: RunFolder, settings: Settings, code: UserCode, machine: Machine) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from snugrl.stopping import StopRequests
 from snugrl.sweeps.service import failed
 
 _INSIST_SECONDS = 1.0
+_MOST_RETRIES = 3
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Host:
     """Of each card."""
     cards: Sequence[Gpu] = ()
     node: Node | None = None
+    losses: int = 0
+    """Of Ray's processes there. Ray takes a while to tell whether the node went with them."""
 
     def share_of(self, ask: Ask, card: int) -> float:
         if self.node or isinstance(ask.gpu, float):
@@ -72,6 +76,7 @@ class Packer:
     stop: StopRequests
     say: Callable[[str], None]
     _running: list[_Running] = field(default_factory=list)
+    _retries: Counter[str] = field(default_factory=Counter)
 
     def run(self, tasks: Sequence[Task], watch: Callable[[list[str]], None]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Gives each task's name and outcome as it ends. `watch` is shown the names of those that run."""
@@ -103,7 +108,11 @@ class Packer:
                     stack.push(self._running.pop().worker)
 
     def _start(self, task: Task) -> bool:
-        host = max((host for host in self.hosts if host.fits(task.ask)), key=lambda host: host.cores, default=None)
+        host = max(
+            (host for host in self.hosts if host.fits(task.ask)),
+            key=lambda host: (-host.losses, host.cores),
+            default=None,
+        )
         if host is None:
             return False
         card = host.card_for(task.ask) if task.ask.gpu else None
@@ -124,10 +133,16 @@ class Packer:
             with worker:
                 return worker.receive()  # type: ignore[no-any-return]
         except SnugError as error:
-            if not (isinstance(worker.channel, RayChannel) and worker.channel.lost):
+            channel = worker.channel
+            if not isinstance(channel, RayChannel) or not (channel.lost or (host.losses and channel.starting)):
                 return failed(error)
-            self.hosts = [other for other in self.hosts if other is not host]
-            self.say(f"{error} It goes on from its last checkpoint on another.")
+            host.losses += 1
+            self._retries[task.name] += not channel.starting
+            if channel.starting:
+                self.hosts = [other for other in self.hosts if other is not host]
+            if self._retries[task.name] > _MOST_RETRIES:
+                return failed(error)
+            self.say(f"{error} It goes on from its last checkpoint.")
             return None
 
 

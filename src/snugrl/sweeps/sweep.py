@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -47,7 +48,7 @@ def sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, ou
         if (stored := Sweep.read(out)).fixed != new.fixed or stored.runs != new.runs:
             raise InputError(f"{out} holds another sweep. Go on with it by `snugrl resume`, or pick another folder.")
         return resume(out, shared)
-    bounds = new.bounds(points[0])
+    bounds = new.bounds(points)
     folder = RunFolder(out) if out else RunFolder.named_for(points[0], "sweep")
     with folder.created():
         try:
@@ -72,9 +73,11 @@ def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     with RunFolder(path).locked():
         stored = Sweep.read(path)
         for key, value in anchored(changes, Path.cwd()).items():
+            if any(key in varied for varied in stored.runs.values()):
+                raise InputError(f"This sweep varies {key}. To change it for one run, resume that run's folder.")
             (stored.shared if key in SHARED else stored.changes)[key] = value
         points = [stored.settings(RunFolder(path / name)) for name in stored.runs]
-        bounds = stored.bounds(points[0])
+        bounds = stored.bounds(points)
         with _opened(bounds, points, path) as (here, packer):
             stored.write(path)
             return _Sitting(stored, path, bounds, here, packer).run()
@@ -111,6 +114,11 @@ def _opened(bounds: Settings, points: Sequence[Settings], path: Path) -> Iterato
         yield here, Packer([host], here.stop, here.display.say)
 
 
+def _for_the_sweep(refusal: str) -> str:
+    """A run's suggestion for `memory`, with what the sweep's own process takes of it."""
+    return re.sub(r"memory=(\d+)MiB", lambda found: f"memory={int(found[1]) + PARENT_SHARE // 2**20}MiB", refusal)
+
+
 class _Sitting:
     def __init__(self, stored: Sweep, path: Path, bounds: Settings, here: Sitting, packer: Packer) -> None:
         self._sweep, self._path, self._bounds, self._here, self._packer = stored, path, bounds, here, packer
@@ -138,7 +146,7 @@ class _Sitting:
         planning = [self._task(name, "plan", largest, min(largest, _PLANNING_BYTES), None) for name in left]
         for name, plan in self._packer.run(planning, lambda _: None):
             if not plan.get("fits"):
-                self._record(name, {"status": "refused"} | plan)
+                self._record(name, {"status": "refused"} | plan | {"error": _for_the_sweep(plan.get("error", ""))})
                 continue
             memory = min(largest, int(plan["memory"]["peak_bytes"] * (1 + _SLACK_SHARE)) + _SLACK_BYTES)
             tasks.append(self._task(name, "train", memory, memory, sum(gpu["planned_bytes"] for gpu in plan["gpus"])))

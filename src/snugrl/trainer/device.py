@@ -7,7 +7,8 @@ import jax
 from snugrl.compiling import wait_for_each_call
 from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
-from snugrl.planner.resources import Resources
+from snugrl.machine.cuda import confirm_view
+from snugrl.planner.resources import CUDA_CONTEXT, Resources
 
 
 def start_jax(resources: Resources) -> str:
@@ -23,11 +24,13 @@ def start_jax(resources: Resources) -> str:
         ) from error
     if device.platform != wanted:
         raise RefusedError(
-            f"This run is planned for the {wanted.upper()}, and JAX has already started on the "
-            f"{device.platform.upper()} in this process. Use supervise=true, or device={device.platform}."
+            f"This run is planned for the {wanted.upper()}, and JAX has started on the {device.platform.upper()}. "
+            f"With supervise=false it may have done so earlier; otherwise see `snugrl doctor`. "
+            f"It runs with:  device={device.platform}"
         )
+    confirm_view()
     limit = (device.memory_stats() or {}).get("bytes_limit", 0)
-    if resources.gpu_cap and limit > resources.gpu_cap:
+    if resources.gpu_cap and limit > resources.gpu_cap > CUDA_CONTEXT:  # The plan refuses a smaller cap.
         raise RefusedError(
             f"The learner is capped at {format_size(resources.gpu_cap)} of its GPU, and JAX has started in this "
             f"process with a limit of {format_size(limit)}. Use supervise=true, or gpu_memory=auto."

@@ -37,14 +37,16 @@ class Hiring:
         self._remote: dict[int, RayChannel] = {}
         self._lost: set[str] = set()
 
-    def probe(self, stacks: Any) -> Probe:
+    def probe(self, stacks: Any, workers: int) -> Probe:
         """Probes the env in a worker, which shows what one costs and keeps the env's libraries out of the trainer."""
         settings, resources = self._settings, self._resources
         gpu = None if settings.cluster else gpu_for_envs(settings, resources.machine)
         post = Post(Share(range(1), range(0), False), 1, gpu, part_of(gpu, settings.env_gpu_memory) if gpu else 0)
         if settings.cluster:
             post = on_cluster(settings, [post] * (settings.workers or 1), 0, resources.nodes)[0]
-        with Worker(self._channel("The probe's worker", ProbeService(settings, self._code, stacks), post)) as worker:
+        with Worker(
+            self._channel("The probe's worker", ProbeService(settings, self._code, stacks, workers), post)
+        ) as worker:
             return worker.call("probe")  # type: ignore[no-any-return]
 
     @contextmanager

@@ -84,12 +84,12 @@ def _prepared(
         hiring, past = Hiring(settings, code, resources, link, restarts), _past(settings, path)
         stacks = past.stacks if past else None
         if settings.needs_workers:
-            probe = hiring.probe(stacks)
+            probe = hiring.probe(stacks, settings.workers or 1)
         else:
             probe = probe_env(settings, code, settings.envs, link.beat, survey=bool(settings.replay), stacks=stacks)
         staff = choose_workers(settings, probe, resources)
         if staff.workers and not settings.needs_workers:
-            probe = hiring.probe(stacks)
+            probe = hiring.probe(stacks, staff.workers)
         if past and path:
             require_same_spec(RunFolder(path), probe.spec)
         yield _Prepared(Planner(probe, resources, past, staff).plan(settings), probe, hiring, device)
