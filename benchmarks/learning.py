@@ -3,6 +3,7 @@
     python benchmarks/learning.py [ROW ...] [--out DIR] [--set KEY=VALUE ...]
 
 A score is the final greedy policy's mean return over 100 episodes, and a row's figure is the median over its seeds.
+A team's return is the mean over its agents. SMAX rows are scored by the percentage of battles won.
 A row that has stages stops at its mark: it is scored once its training episodes reach it.
 With --out, run folders are kept, and a row that was stopped goes on from its checkpoint.
 """
@@ -18,6 +19,7 @@ import snugrl
 from snugrl.config.resolve import parse_assignments
 
 HIDDEN_VELOCITY = f"{Path(__file__).with_name('envs.py')}:hidden_velocity_cartpole"
+SPREAD = "jaxmarl/MPE_simple_spread_v3"
 
 
 class Row(NamedTuple):
@@ -26,8 +28,9 @@ class Row(NamedTuple):
     steps: int
     mark: float
     seeds: int = 3
-    recurrent: str = "none"
+    recurrent: str | None = None
     stage: int | None = None
+    wins: bool = False
 
 
 ROWS = {
@@ -50,6 +53,10 @@ ROWS = {
     "td3-pendulum": Row("td3", "Pendulum-v1", 20_000, -180),
     "ddpg-pendulum": Row("ddpg", "Pendulum-v1", 20_000, -180),
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, 1400, seeds=1, stage=200_000),
+    **{f"{algo}-spread": Row(algo, SPREAD, 2_000_000, -14.5) for algo in ("iql", "vdn", "qmix", "shaq")},
+    **{f"{algo}-spread": Row(algo, SPREAD, 5_000_000, -20) for algo in ("ippo", "mappo")},
+    "mappo-2s3z": Row("mappo", "smax/2s3z", 10_000_000, 80, seeds=1, stage=1_000_000, wins=True),
+    "qmix-3m": Row("qmix", "smax/3m", 2_000_000, 70, seeds=1, stage=250_000, wins=True),
 }
 
 
@@ -57,16 +64,18 @@ def scores_of(row: Row, folder: Path, changes: dict) -> tuple[int, list[float]]:
     """The steps that it trained for, and each seed's score."""
     made = max((int(path.name.split("-")[1]) for path in folder.glob("checkpoints/*/step-*")), default=0)
     stage = row.stage or row.steps
+    trained, scored, unit = ("episode_win_rate", "win_rate", 100) if row.wins else ("episode_return", "eval_return", 1)
     for steps in range(min(made // stage * stage + stage, row.steps), row.steps + 1, stage):
         if (folder / "config.yaml").exists():
             run = snugrl.resume(folder, **{"steps": steps} | changes)
         else:
-            settings = {"steps": steps, "seeds": row.seeds, "net.recurrent": row.recurrent, "eval.episodes": 0}
+            settings = {"steps": steps, "seeds": row.seeds, "eval.episodes": 0}
+            settings |= {"net.recurrent": row.recurrent} if row.recurrent else {}
             settings |= {"algo.schedule_steps": row.steps, "log_every": row.steps // 100}
             run = snugrl.train(row.algo, row.env, out=folder, **settings | changes)
-        returns = [line["episode_return"] for line in run.metrics if line["episode_return"] is not None]
+        returns = [unit * line[trained] for line in run.metrics if line[trained] is not None]
         if steps == row.steps or (returns and statistics.fmean(returns[-3:]) >= row.mark):
-            scores = [seed["eval_return"] for seed in snugrl.evaluate(folder, episodes=100)["seeds"]]
+            scores = [unit * seed[scored] for seed in snugrl.evaluate(folder, episodes=100)["seeds"]]
             if statistics.median(scores) >= row.mark:
                 break
     return steps, scores

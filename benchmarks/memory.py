@@ -26,6 +26,10 @@ from snugrl.config.units import parse_size
 
 MIB = 2**20
 ENVS = Path(__file__).with_name("envs.py")
+TEN_SEEDS = (
+    "seeds=10 replay.capacity=300k net.hidden=[256] algo.batch_size=32 algo.orderings=10 algo.mixer_hidden=[64,256] "
+    "memory=4GiB algo.learning_starts=300k"
+)
 # algorithm, env, steps, other settings
 ROWS = {
     "ppo": ("ppo", "CartPole-v1", 30_000, "preset=none envs=8 algo.rollout_steps=128 algo.batch_size=256"),
@@ -72,6 +76,10 @@ ROWS = {
     "sac": ("sac", "HalfCheetah-v5", 100_400, "envs=8 replay.capacity=100k algo.learning_starts=100k"),
     "td3-fused": ("td3", "gymnax/Pendulum-v1", 5_000_000, "envs=1000 replay.capacity=5M algo.updates_per_step=0.001"),
     "ddpg": ("ddpg", "Pendulum-v1", 3_000, "replay.capacity=3k"),
+    "shaq-smax": ("shaq", "smax/2s3z", 310_000, TEN_SEEDS),
+    "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
+    "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),
+    "vdn-host": ("vdn", "pettingzoo/mpe/simple_spread-v4", 11_000, "replay.capacity=10k workers=0"),
 }
 PPO_TREE_MARK = 550 * MIB
 

@@ -1,4 +1,7 @@
-"""Times snugrl against Stable-Baselines3, SBX and RLlib on the same workloads, and checks its marks."""
+"""Times snugrl against Stable-Baselines3, SBX, RLlib and JaxMARL on the same workloads, and checks its marks.
+
+JaxMARL's baselines are not in its package. For the qmix row, JAXMARL_CHECKOUT names a checkout of its repository.
+"""
 
 import argparse
 import compileall
@@ -25,16 +28,18 @@ OFFLINE = HERE / "offline"
 PEERS_VENV = HERE.parent / ".venv-peers"
 PEERS_PYTHON = PEERS_VENV / "bin" / "python"
 
-NAMES = {"snugrl": "snugrl", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
+NAMES = {"snugrl": "snugrl", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "jaxmarl": "JaxMARL"}
 ROWS = {
-    "ppo": list(NAMES),
+    "ppo": ["snugrl", "sb3", "sbx", "rllib"],
     "dqn": ["snugrl", "sb3", "sbx"],
     "sac": ["snugrl", "sb3", "sbx"],
     "pong": ["snugrl", "sb3"],
-    "startup": list(NAMES),
+    "qmix": ["snugrl", "jaxmarl"],
+    "startup": ["snugrl", "sb3", "sbx", "rllib"],
 }
-STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "startup": 2 * 1024}
+STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "qmix": 1000 * 208, "startup": 2 * 1024}
 RLLIB_STEPS = 15 * 1024
+OFFLINE_PEERS = {"rllib", "jaxmarl"}  # They import Ray and W&B.
 WARM_UP = 0.2
 DEADLINE_SECONDS = 600
 PLAIN_DQN = (
@@ -50,6 +55,9 @@ WORKLOADS = {
     "algo.learning_starts=100",
     "pong": f"dqn ALE/Pong-v5 net.hidden=[512] envs=8 {PLAIN_DQN} algo.batch_size=32 algo.learning_starts=400 "
     "algo.target_every=125 algo.lr=1e-4 algo.clip_reward=1 replay.storage=compressed",
+    # An episode has 26 steps and 27 rows, so that is one update for each 8 x 26 steps, and 5,000 episodes of replay.
+    "qmix": "qmix jaxmarl/MPE_simple_spread_v3 net.hidden=[64] net.recurrent=gru envs=8 algo.batch_size=32 "
+    f"algo.mixer_hidden=[32,128] algo.updates_per_step={1 / 216} algo.learning_starts=10k replay.capacity=135k",
 }
 
 Samples = dict[str, dict[str, list[float]]]  # line of the table -> contender -> a figure per repeat
@@ -67,6 +75,7 @@ LINES = {
     "dqn": Line("DQN, steps/s", None, "at least 3x the best", 3),
     "sac": Line("SAC, steps/s", None, "at least 1.2x the best", 1.2),
     "pong": Line("DQN on Pong, steps/s", None, "at least 1.3x", 1.3),
+    "qmix": Line("QMIX, steps/s", None, "at least 1.3x", 1.3),
     "warm": Line("start to first update, warm cache, s", "sb3", "at most 2x SB3", 2),
     "cold": Line("start to first update, cold cache, s", "sbx", "under SBX", 1),
 }
@@ -125,7 +134,7 @@ def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None) 
             command = [PEERS_PYTHON, HERE / "peers" / f"run_{who}.py", algo, str(steps), metrics]
             # The peers leave logs, results and tokens in these.
             env |= {"HOME": folder, "TMPDIR": folder}
-        if who == "rllib":
+        if who in OFFLINE_PEERS:
             command.insert(0, OFFLINE)
 
         with output.open("w") as sink:
@@ -168,7 +177,7 @@ def measure(rows: list[str], contenders: list[str], repeats: int) -> Samples:
                 for who in (who for who in contenders if who in ROWS[algo]):
                     runs[algo, who] = run(who, algo, RLLIB_STEPS if who == "rllib" else STEPS[algo], cache=cache)
                     record(algo, who, runs[algo, who].rate())
-        for who in (who for who in contenders if who != "snugrl" and "startup" in rows):
+        for who in (who for who in contenders if who in ROWS["startup"][1:] and "startup" in rows):
             record("cold", who, (runs.get(("ppo", who)) or run(who, "ppo", STEPS["startup"])).startup)
             # No peer keeps a compile cache by default, so one figure stands in both lines.
             samples["warm"][who] = samples["cold"][who]
@@ -260,8 +269,10 @@ def main() -> int:
     # Runs have their own sessions, so they end with us only if these signals unwind the stack.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    if "rllib" in contenders and subprocess.run([OFFLINE, "true"]).returncode:
-        fail("RLlib runs only in such a namespace; leave it out with --only snugrl,sb3,sbx")
+    if OFFLINE_PEERS & set(contenders) and subprocess.run([OFFLINE, "true"]).returncode:
+        fail("RLlib and JaxMARL run only in such a namespace; leave them out with --only snugrl,sb3,sbx")
+    if "jaxmarl" in contenders and not Path(os.environ.get("JAXMARL_CHECKOUT", ""), "baselines").is_dir():
+        fail("set JAXMARL_CHECKOUT to a checkout of FLAIROx/JaxMARL, or leave it out with --only snugrl,sb3,sbx,rllib")
     if "snugrl" in contenders:
         if not (package := importlib.util.find_spec("snugrl")):
             fail(f"snugrl is not installed for {sys.executable}")

@@ -33,6 +33,10 @@ SMALL = {
 SMALL["impala"] = {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16}
 SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
 SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "algo.n_step": 2}
+SMALL |= dict.fromkeys(
+    ("iql", "vdn", "qmix", "shaq"), SMALL["sac"] | {"algo.mixer_hidden": [4, 8], "algo.orderings": 2}
+)
+SMALL |= dict.fromkeys(("ippo", "mappo"), SMALL["ppo"])
 # XLA rounds layers this wide differently with another number of threads.
 WIDE = {"net.hidden": [256, 256], "envs": 4, "steps": 600}
 COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
@@ -40,6 +44,10 @@ COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
 
 def probe(loop):
     return f"{HERE / 'probes.py'}:{loop}"
+
+
+def team(name):
+    return f"{HERE / 'team_probes.py'}:{name}"
 
 
 def odd(name):
@@ -101,7 +109,7 @@ def without_time(rows):
 
 
 def rows(folder):
-    return without_time(read_rows(Path(folder, "metrics.jsonl")))
+    return without_time(sorted(read_rows(Path(folder, "metrics.jsonl")), key=lambda row: row["seed"]))
 
 
 def contents(folder):

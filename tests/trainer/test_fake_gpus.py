@@ -39,7 +39,7 @@ def test_each_gpu_takes_whole_seeds_within_what_the_plan_needs():
     command = ["train", "ppo", odd("Plain"), *PPO, "seeds=3", "threads=1", "--json", "--out"]
     alone, spread = cli(*command, "alone", "device=cpu"), cli(*command, "run", "device=gpu:0,1", env=with_fake_gpus())
     assert (spread.json["device"], hashes(spread.json)) == ("gpu", hashes(alone.json))
-    assert sorted(rows("run"), key=lambda row: row["seed"]) == rows("alone")
+    assert rows("run") == rows("alone")
     taken = sorted((each["card"], each["limit"]) for each in map(json.loads, Path("taken").read_text().splitlines()))
     planned = json.loads(Path("run/plan.json").read_text())["gpus"]
     assert [card for card, _ in taken] == [gpu["index"] for gpu in planned] == [0, 1]

@@ -29,6 +29,8 @@ class Replay(NamedTuple):
     """Ticks between bursts of updates; by default as few as can be."""
     stride: int = 1
     """Windows start every this many rows. A carry that is not empty is stored there."""
+    starts: str | None = None
+    """Instead, they start at the rows where this extra is true, and no carry is stored."""
 
     @classmethod
     def of(cls, s: OffPolicySettings) -> Replay:
@@ -82,7 +84,7 @@ class Algorithm(Protocol):
 class DiscreteAlgorithm(Algorithm, Protocol):
     """One that takes discrete actions."""
 
-    def probabilities(self, weights: Any, carry: Any, step: Step) -> Float[Array, "batch mask"]:
+    def probabilities(self, weights: Any, carry: Any, step: Step) -> Float[Array, "*batch mask"]:
         """The chance of each discrete option when a trained policy samples."""
 
 

@@ -25,9 +25,11 @@ class Weights(NamedTuple):
     normalizer: Normalizer
 
     @classmethod
-    def build(cls, spec: Spec, net: NetSettings, algo: AlgoSettings, key: PRNGKeyArray) -> Weights:
+    def build(
+        cls, spec: Spec, net: NetSettings, algo: AlgoSettings, key: PRNGKeyArray, acting: Spec | None = None
+    ) -> Weights:
         normalizer = Normalizer.build(spec, obs=algo.normalize_obs, reward=algo.normalize_reward)
-        return cls(ActorCritic(spec, net, key), normalizer)
+        return cls(ActorCritic(spec, net, key, acting), normalizer)
 
     def look(self, carry: Carry, step: Step) -> tuple[Carry, Distribution, Float[Array, " batch"]]:
         """The next carry, the policy and the value at one tick."""
@@ -42,7 +44,8 @@ class Weights(NamedTuple):
     def having_seen(self, rollout: Step) -> Weights:
         """For after an update, so that all of it saw observations alike. The last row comes again in the next."""
         seen = jax.tree.map(lambda x: x[:-1], rollout)
-        return self._replace(normalizer=self.normalizer.including_obs(seen.obs, jnp.ones_like(seen.last)))
+        shown = jnp.ones_like(seen.last) if seen.alive is None else seen.alive
+        return self._replace(normalizer=self.normalizer.including_obs(seen.obs, shown))
 
 
 def scaled_outcomes(

@@ -35,6 +35,8 @@ class Targets(NamedTuple):
     advantage: Float[Array, "time batch"]
     value: Float[Array, "time batch"]
     counted: Bool[Array, "time batch"]
+    alive: Bool[Array, "time batch"] | None = None
+    """In a team. The critic values the rows of other agents too, but they chose nothing there."""
 
 
 def surrogate(ratio: Float[Array, "*batch"], advantage: Float[Array, "*batch"], clip: float | None) -> Array:
@@ -63,8 +65,8 @@ class PolicyGradient:
             f"{self._settings.epochs * self._minibatches:,} per rollout of {self._envs:,} x {self.data.length:,} rows"
         )
 
-    def init(self, key: PRNGKeyArray, spec: Spec) -> State:
-        weights = Weights.build(spec, self._net, self._settings, key)
+    def init(self, key: PRNGKeyArray, spec: Spec, acting: Spec | None = None) -> State:
+        weights = Weights.build(spec, self._net, self._settings, key, acting)
         return State(weights, self._optimizer.init(weights.net), jnp.zeros(self._envs))
 
     def weights(self, state: State) -> Weights:
@@ -89,7 +91,8 @@ class PolicyGradient:
 
         carries, log_prob, values = self._review(state.weights, batch)
         advantage = jax.vmap(partial(advantages, gamma=settings.gamma, lam=settings.gae_lambda), 1, 1)(outcomes, values)
-        targets = Targets(log_prob[:-1], advantage, advantage + values[:-1], counted)
+        alive = None if step.alive is None else step.alive[:-1]
+        targets = Targets(log_prob[:-1], advantage, advantage + values[:-1], counted, alive)
 
         def learn(learner: tuple[ActorCritic, Any], windows: Int[Array, " batch"]) -> tuple[Any, Arrays]:
             real = windows < self._windows
@@ -136,17 +139,18 @@ class PolicyGradient:
     def _loss(
         self, net: ActorCritic, normalizer: Normalizer, carry: Carry, rows: Row, targets: Targets
     ) -> tuple[Float[Array, ""], Arrays]:
-        settings, mean = self._settings, partial(masked_mean, counted=targets.counted)
+        acted = targets.counted if targets.alive is None else targets.counted & targets.alive
+        settings, mean = self._settings, partial(masked_mean, counted=acted)
         _, policy, value = net(normalizer, carry, rows.step)
         advantage = targets.advantage
         if settings.normalize_advantage:
             advantage -= mean(advantage)
             advantage /= jnp.sqrt(mean(advantage**2)) + 1e-8
-        log_ratio = jnp.where(targets.counted, policy.log_prob(rows.action) - targets.log_prob, 0.0)
+        log_ratio = jnp.where(acted, policy.log_prob(rows.action) - targets.log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
         metrics = {
             "policy_loss": -mean(surrogate(ratio, advantage, settings.clip)),
-            "value_loss": mean((value - targets.value) ** 2),
+            "value_loss": masked_mean((value - targets.value) ** 2, targets.counted),
             "entropy": mean(policy.entropy()),
             "approx_kl": mean(ratio - 1 - log_ratio),
             "value": mean(value),

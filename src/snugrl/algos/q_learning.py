@@ -26,7 +26,7 @@ def require_listable_actions(spec: Spec, name: str) -> None:
         raise InputError(
             f"{name} values every action, and {describe(spec.action_space)} has too many to list "
             f"(it takes discrete spaces of up to {_MOST_COMBINATIONS:,} combinations). "
-            f"Use ppo{'' if actions.choices else ' or sac'}."
+            f"Use {'mappo' if spec.team else 'ppo' if actions.choices else 'ppo or sac'}."
         )
 
 

@@ -80,9 +80,11 @@ class Training:
         plan = Plan.model_validate(made)
         if not plan.fits:
             raise RefusedError(str(plan), details=made)
-        reasons = {**resources.reasons, **{each.key: each.why for each in plan.adjustments if each.key == "workers"}}
+        reasons = {**resources.reasons, **{each.key: each.why for each in plan.adjustments}}
         resources = replace(resources, reasons=reasons, gpu_cap=resources.gpu_cap or plan.memory.learner_gpu_bytes)
-        return changed(self.settings, {"workers": plan.workers}), resources
+        width = -(-plan.seeds_per_wave // resources.trainers)
+        chosen = {"workers": plan.workers, **({"seeds_per_wave": width} if plan.loop == "fused" else {})}
+        return changed(self.settings, chosen), resources
 
     def _train(self, settings: Settings, code: UserCode, resources: Resources) -> dict[str, Any] | None:
         def attempt() -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from snugrl.api import commands
 from snugrl.config.keys import flatten
-from snugrl.errors import StoppedError
+from snugrl.errors import InputError, StoppedError
 from snugrl.files import read_rows
 from snugrl.planner.plan import Plan
 from snugrl.runs.folder import RunFolder
@@ -35,8 +35,16 @@ class Run:
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl."""
-        return list(read_rows(RunFolder(self.path).metrics))
+        """The rows of metrics.jsonl, one seed after another."""
+        return sorted(read_rows(RunFolder(self.path).metrics), key=lambda row: row["seed"])
+
+    def curve(self, name: str = "episode_return") -> list[dict[str, Any]]:
+        """A metric over seeds. Each point has `step`, `iqm`, its 95% `interval`, and the value of each of `seeds`."""
+        from snugrl.runs.spread import curve
+
+        if name not in (known := dict.fromkeys(key for row in self.metrics for key in row)):
+            raise InputError(f"This run has no metric {name!r}. It has: {', '.join(known)}.")
+        return curve(self.metrics, name)
 
 
 def plan(algo: Any = None, env: Env | None = None, /, *, config: Location | None = None, **settings: Any) -> Plan:

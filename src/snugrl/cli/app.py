@@ -30,8 +30,9 @@ Experiment = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
-        help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3 or sac. "
-        "ENV is a Gymnasium id, gymnax/NAME or file.py:name. "
+        help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3 or sac, "
+        "or for a team iql, vdn, qmix, shaq, ippo or mappo. "
+        "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
     ),
 ]

@@ -13,6 +13,7 @@ from snugrl.config.fields import (
     AutoNumber,
     Count,
     Group,
+    Listed,
     Name,
     NonNegative,
     Number,
@@ -21,6 +22,8 @@ from snugrl.config.fields import (
     PositiveCount,
     Share,
 )
+
+_Width = Annotated[PositiveCount, Field(lt=2**24)]
 
 
 class AlgoSettings(Group):
@@ -86,6 +89,13 @@ class PolicyGradientSettings(AlgoSettings):
         return Batching(rows, windows, min(self.batch_size or math.ceil(windows / self.minibatches), windows))
 
 
+class TeamPolicySettings(PolicyGradientSettings):
+    """Settings of `ippo` and `mappo`. A window holds all of an env's agents."""
+
+    team_reward: bool = True
+    """Every agent learns from the mean of all agents' rewards; `false` gives each its own."""
+
+
 class ImpalaSettings(AlgoSettings):
     """Settings of `impala`."""
 
@@ -113,7 +123,7 @@ class OffPolicySettings(AlgoSettings):
     max_grad_norm: OptionalPositive = 10.0
     """Gradients are scaled down to this norm; `none` leaves them."""
     batch_size: PositiveCount = 64
-    """Windows per gradient update: transitions, or sequences for `r2d2`."""
+    """Windows per gradient update: transitions, sequences for `r2d2`, or episodes for a team."""
     learning_starts: Count = 1000
     """Rows stored before the first update."""
     updates_per_step: Annotated[Positive, Field(ge=1e-4, le=1e4)] = 0.25
@@ -132,9 +142,14 @@ class OffPolicySettings(AlgoSettings):
     def window_stride(self) -> int:
         return 1
 
+    @property
+    def least_ticks(self) -> int:
+        """The rows of one env that always hold a whole window."""
+        return self.window + self.window_stride - 1
+
 
 class QSettings(OffPolicySettings):
-    """What `dqn`, `rainbow` and `r2d2` have."""
+    """What every Q-learner has."""
 
     double: bool = True
     """The online net picks the next action and the target net values it."""
@@ -192,6 +207,40 @@ class R2d2Settings(QSettings):
         return self.stride or math.ceil(self.sequence_length / 2)
 
 
+class MixingSettings(QSettings):
+    """Settings of `iql`, `vdn`, `qmix` and `shaq`."""
+
+    mixer: Annotated[Literal["none", "vdn", "qmix", "shaq"], Name] = "qmix"
+    """How the agents' values make the team's: `none`, `vdn`, `qmix` or `shaq`. It follows the algorithm's name."""
+    mixer_hidden: Annotated[tuple[_Width, ...], Field(min_length=2, max_length=2), Listed] = (32, 128)
+    """`[embedding,hypernetwork]`: widths of the monotonic network, and of those that generate its weights."""
+    orderings: Annotated[PositiveCount, Field(lt=2**16)] = 10
+    """Orderings of the agents that `shaq` draws for each transition."""
+    alpha_lr: NonNegative = 1e-3
+    """Learning rate of `shaq`'s alpha."""
+    sequence_length: AutoCount = None
+    """Steps in a window. `auto` is the env's limit on an episode, or 100 where it declares none."""
+    team_reward: bool = True
+    """Learn from the mean of all agents' rewards. `false` gives each its own, and needs `algo.mixer=none`."""
+    reward_scale: Positive = 1.0
+    """The learner multiplies rewards by this. Scores stay raw."""
+
+    @model_validator(mode="after")
+    def _mixer_has_a_team_reward(self) -> Self:
+        if self.mixer != "none" and not self.team_reward:
+            raise ValueError(f"algo.team_reward: {self.mixer} learns one value for the team. Leave it out, or use iql.")
+        return self
+
+    @property
+    def window(self) -> int:
+        return (self.sequence_length or 1) + 1
+
+    @property
+    def least_ticks(self) -> int:
+        # Windows start at most a window apart.
+        return 2 * self.window - 1
+
+
 class ControlSettings(OffPolicySettings):
     """What `ddpg`, `td3` and `sac` have."""
 
@@ -234,4 +283,10 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "ddpg": Td3Settings,
     "td3": Td3Settings,
     "sac": SacSettings,
+    "iql": MixingSettings,
+    "vdn": MixingSettings,
+    "qmix": MixingSettings,
+    "shaq": MixingSettings,
+    "ippo": TeamPolicySettings,
+    "mappo": TeamPolicySettings,
 }

@@ -15,7 +15,7 @@ from snugrl.errors import InputError
 _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
     | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage", "replay.skip_damaged"}
-    | {"cluster", "gpu_memory", "env_gpu_memory"}
+    | {"cluster", "gpu_memory", "env_gpu_memory", "seeds_per_wave"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
 )
 # These would change the shape or meaning of what a checkpoint holds.
@@ -23,7 +23,7 @@ _FIXED_ALGO = frozenset(
     f"algo.{name}"
     for name in (
         *("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling", "critics"),
-        *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values", "lag"),
+        *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values", "lag", "mixer", "mixer_hidden"),
     )
 )
 

@@ -9,6 +9,7 @@ from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 from snugrl.config.algorithms import (
     AlgoSettings,
     ImpalaSettings,
+    MixingSettings,
     OffPolicySettings,
     PolicyGradientSettings,
     R2d2Settings,
@@ -86,7 +87,7 @@ class EnvSettings(Group):
     """What it takes to build an env."""
 
     env: Annotated[str, Field(min_length=1)]
-    """The env: a Gymnasium id, `gymnax/NAME`, `file.py:name` or `package.module:name`."""
+    """The env: a Gymnasium id, `file.py:name`, `package.module:name`, or `LIBRARY/NAME` as in `smax/2s3z`."""
     env_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the env's constructor, with `{index}` replaced by the copy's number."""
     wrappers: Annotated[tuple[str, ...], Listed] = ()
@@ -111,6 +112,8 @@ class Settings(EnvSettings):
     """Env steps per seed, summed over envs. Training stops at the first update at or past it."""
     seeds: Annotated[PositiveCount, Field(le=10_000)] = 1
     """Independent runs, with seeds counted up from `seed`."""
+    seeds_per_wave: AutoCount = None
+    """The most seeds of a JAX env that train at once on a device. `auto` is what fits, and on a CPU one a core."""
     envs: Annotated[PositiveCount, Field(lt=2**24)] = 8
     """Env copies per seed."""
     workers: Workers = None
@@ -155,15 +158,17 @@ class Settings(EnvSettings):
         if isinstance(algo, OffPolicySettings):
             if isinstance(algo, R2d2Settings) and not recurrent:
                 raise ValueError("net.recurrent: r2d2 needs a memory. Use gru or lstm, or dqn for none.")
-            if recurrent and not isinstance(algo, R2d2Settings):
+            if recurrent and not isinstance(algo, R2d2Settings | MixingSettings):
                 raise ValueError(
                     f"net.recurrent: {algo.name} has no recurrent form. Use r2d2 or ppo, or net.recurrent=none."
                 )
             if self.replay is not None and self.replay.capacity < self.smallest_capacity:
                 raise ValueError(
                     f"replay.capacity: {self.replay.capacity:,} rows cannot hold a window of {algo.window} rows "
-                    f"for each of {self.envs} envs. Use at least replay.capacity={self.smallest_capacity}."
+                    f"for each of {self.envs} envs at all times. Use at least replay.capacity={self.smallest_capacity}."
                 )
+        elif algo.name == "mappo" and self.net.shared:
+            raise ValueError("net.shared: mappo's critic sees the global state, which its actor may not. Use false.")
         elif (
             isinstance(algo, PolicyGradientSettings) and recurrent and algo.rollout_steps % (algo.sequence_length or 1)
         ):
@@ -177,7 +182,7 @@ class Settings(EnvSettings):
     def smallest_capacity(self) -> int:
         """Rows that always give every env one whole window."""
         algo = self.algo
-        return self.envs * (algo.window + algo.window_stride - 1) if isinstance(algo, OffPolicySettings) else 0
+        return self.envs * algo.least_ticks if isinstance(algo, OffPolicySettings) else 0
 
     @property
     def inline(self) -> bool:

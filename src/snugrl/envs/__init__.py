@@ -1,1 +1,1 @@
-"""Private: the Step record, specs, checks, and one adapter per env library. Only `gymnax_env` imports JAX."""
+"""Private: the Step record, specs, checks, and one adapter per env library. Only those for JAX envs import it."""

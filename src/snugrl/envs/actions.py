@@ -87,10 +87,17 @@ class ActionLayout:
         return assemble(self.space, value_of)
 
     def allows(self, legal: NDArray[np.bool_], discrete: NDArray[np.int32]) -> bool:
-        return bool(legal[self.starts + discrete].all())
+        return bool(np.take_along_axis(legal, self.starts + discrete, -1).all())
 
-    def read_mask(self, mask: Any) -> NDArray[np.bool_]:
-        """One flat mask from either common form: all options side by side, or nested like the action space."""
+    def leaves_a_choice(self, legal: Any, xp: Any) -> Any:
+        """Whether each of these masks allows an option of every choice."""
+        return xp.stack([options.any(-1) for options in xp.split(legal, self.starts[1:], -1)]).all(0)
+
+    def read_mask(self, mask: Any, *, final: bool = False) -> NDArray[np.bool_]:
+        """One flat mask from either common form: all options side by side, or nested like the action space.
+
+        A `final` one may allow nothing, and then counts as allowing everything.
+        """
         flat = _flatten_mask(mask, self.space)
         if flat.shape != (self.mask_size,):
             raise InputError(
@@ -98,6 +105,8 @@ class ActionLayout:
                 f"{self.mask_size} discrete options. Give one entry per option."
             )
         if not np.logical_or.reduceat(flat, self.starts).all():
+            if final:
+                return np.ones_like(flat)
             raise InputError(
                 "The action mask allows no action in a state that is not final. "
                 "Allow at least one (a pass, say), or end the episode there."

@@ -5,8 +5,12 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib.util
+import io
 import re
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -15,11 +19,12 @@ from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, Use
 from snugrl.config.settings import EnvSettings
 from snugrl.envs.atari import Atari
 from snugrl.envs.host_env import HostEnv
+from snugrl.envs.host_team import HostTeam
 from snugrl.envs.user_code import import_module, load_object, user_traceback
 from snugrl.errors import InputError, SnugError
 
 if TYPE_CHECKING:
-    from snugrl.envs.gymnax_env import JaxEnv
+    from snugrl.envs.jax_env import JaxEnv
 
 
 def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | JaxEnv:
@@ -35,11 +40,16 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"Building copy {index} of {settings.env} failed.\n{user_traceback(error)}") from error
-    if hasattr(env, "default_params"):
-        from snugrl.envs.gymnax_env import JaxEnv
+    if hasattr(env, "step_env") and hasattr(env, "agents"):
+        from snugrl.envs.jaxmarl_env import JaxMarlEnv
 
-        return JaxEnv(env, env.default_params if params is None else params)
-    return HostEnv(env)
+        return JaxMarlEnv(env)
+    if hasattr(env, "default_params"):
+        from snugrl.envs.gymnax_env import GymnaxEnv
+
+        return GymnaxEnv(env, env.default_params if params is None else params)
+    # PettingZoo's spaces are methods, which take an agent.
+    return HostTeam(env) if callable(getattr(env, "action_space", None)) else HostEnv(env)
 
 
 def _numbered(value: Any, index: int) -> Any:
@@ -53,8 +63,9 @@ def _numbered(value: Any, index: int) -> Any:
 
 
 def _construct(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
-    if name.lower().startswith("gymnax/") and ":" not in name:
-        return _gymnax(name.partition("/")[2], arguments)
+    library, slash, rest = name.partition("/")
+    if slash and library.lower() in _LIBRARIES and ":" not in name:
+        return _LIBRARIES[library.lower()](rest, arguments)
     if name.endswith(".py"):
         raise InputError(f"{name} is a file. Add the class or function that builds the env: {name}:NAME.")
     module, _, rest = name.rpartition(":")
@@ -90,14 +101,39 @@ def _gymnasium(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
 
 def _gymnax(name: str, arguments: dict[str, Any]) -> tuple[Any, Any]:
     gymnax = _require("gymnax", "jaxenvs", f"gymnax/{name}")
-    known = _same_name(name, gymnax.registered_envs)
-    if known is None:
-        close = difflib.get_close_matches(name, gymnax.registered_envs) or gymnax.registered_envs
-        raise InputError(f"gymnax has no env {name!r}. Choose among: {', '.join(close)}.")
+    known = _known(name, gymnax.registered_envs, "gymnax has no env")
     # gymnax splits its options between the constructor and the parameters.
     _, defaults = gymnax.make(known)
     env, params = gymnax.make(known, **{key: value for key, value in arguments.items() if not hasattr(defaults, key)})
     return env, params.replace(**{key: value for key, value in arguments.items() if hasattr(defaults, key)})
+
+
+def _jaxmarl(name: str, arguments: dict[str, Any]) -> Any:
+    jaxmarl = _require("jaxmarl", "jaxenvs", f"jaxmarl/{name}")
+    return jaxmarl.make(_known(name, jaxmarl.registered_envs, "JaxMARL has no env"), **arguments)
+
+
+def _smax(name: str, arguments: dict[str, Any]) -> Any:
+    jaxmarl = _require("jaxmarl", "jaxenvs", f"smax/{name}")
+    maps = import_module("jaxmarl.environments.smax.smax_env").MAP_NAME_TO_SCENARIO
+    return jaxmarl.make("HeuristicEnemySMAX", scenario=maps[_known(name, maps, "SMAX has no map")], **arguments)
+
+
+def _pettingzoo(name: str, arguments: dict[str, Any]) -> Any:
+    pettingzoo = _require("pettingzoo", "games", f"pettingzoo/{name}")
+    if name.lower().startswith("mpe/"):
+        _require("mpe2", "games", f"pettingzoo/{name}")
+    known = _known(name, pettingzoo.parallel_registry, "PettingZoo has no parallel env")
+    return pettingzoo.make("parallel", known, **arguments)
+
+
+_LIBRARIES = {"gymnax": _gymnax, "jaxmarl": _jaxmarl, "smax": _smax, "pettingzoo": _pettingzoo}
+
+
+def _known(name: str, known: Any, lacking: str) -> str:
+    if same := _same_name(name, known):
+        return same
+    raise InputError(f"{lacking} {name!r}. Choose among: {', '.join(difflib.get_close_matches(name, known) or known)}.")
 
 
 def _same_name(name: str, known: Any) -> str | None:
@@ -107,7 +143,18 @@ def _same_name(name: str, known: Any) -> str | None:
 def _require(module: str, extra: str, env: str) -> Any:
     if importlib.util.find_spec(module) is None:
         raise InputError(f'{env} needs the {extra} extra. In the snugrl checkout, run: pip install ".[{extra}]"')
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _silenced():
         # Box2D's bindings warn while they load, and crash if a filter turns that into an exception.
         warnings.simplefilter("ignore", DeprecationWarning)
         return import_module(module)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """JaxMARL prints as it loads, and halfway puts the interpreter's first streams in place of the current ones."""
+    before = {name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__")}
+    vars(sys).update(dict.fromkeys(("stdout", "__stdout__"), io.StringIO()))
+    try:
+        yield
+    finally:
+        vars(sys).update(before)

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from snugrl.envs.atari import Atari
 from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
@@ -22,7 +24,7 @@ class HostEnv:
         if missing:
             raise InputError(
                 f"The env is a {type(env).__name__}, which has no {', '.join(missing)}. "
-                "Give a Gymnasium, Gym or gymnax env."
+                "Give a Gymnasium, Gym, gymnax, PettingZoo or JaxMARL env."
             )
         if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
             raise InputError("The env is a vector env. Give a single one, and set the number of copies with envs=N.")
@@ -30,7 +32,7 @@ class HostEnv:
         parameters = inspect.signature(env.reset).parameters.values()
         self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.old_api = not self._takes_seed
-        self._mask_method = _find(env, "action_masks")
+        self._mask_method = find(env, "action_masks")
         self.begin_step = env.begin_step if isinstance(env, Atari) else None
         """Only for a game with no wrapper, which could change the action."""
 
@@ -84,7 +86,7 @@ class HostEnv:
                 mask = "info"
             elif self._mask_method is not None:
                 mask = "method"
-        limit = _find(self._env, "_max_episode_steps")
+        limit = find(self._env, "_max_episode_steps")
         return Spec(observations, actions, mask, int(limit) if limit else None)
 
     def close(self) -> None:
@@ -102,10 +104,17 @@ class HostEnv:
         return not (isinstance(keys, Mapping) and keys and set(keys) == set(result[1]))
 
 
-def _find(env: Any, name: str) -> Any:
+def find(env: Any, name: str) -> Any:
     """An attribute of the env or of any env that it wraps: Gymnasium's wrappers do not pass them through."""
     while env is not None:
         if hasattr(type(env), name) or name in getattr(env, "__dict__", ()):
             return getattr(env, name)
         env = getattr(env, "__dict__", {}).get("env")
     return None
+
+
+def read_reward(reward: Any) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise InputError(f"the reward is {reward!r:.80}. Return one number.")
+    return float(array.item())

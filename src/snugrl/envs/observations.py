@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,15 @@ def mismatch(spec: Spec, what: str, raw: Any) -> InputError:
         f"{what}\n  declared: {describe(spec.observation_space)}\n  came:     {space_matching(raw)}\n"
         "Declare the space that matches what came, or return what is declared."
     )
+
+
+@contextmanager
+def about(agent: object) -> Iterator[None]:
+    """Names the agent in any complaint about what came for it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Agent {agent}: {error}") from None
 
 
 class ObservationWriter:

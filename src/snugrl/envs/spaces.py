@@ -63,7 +63,7 @@ def make_leaf(kind: Any, dtype: Any, shape: Any, low: Any, high: Any) -> Leaf:
 
 
 def read_space(space: Any, name: str) -> Space:
-    """Converts a Gymnasium, Gym or gymnax space. `name` is what errors call it."""
+    """Converts a Gymnasium, Gym, gymnax or JaxMARL space. `name` is what errors call it."""
     kinds = {base.__name__ for base in type(space).__mro__}
     if "Dict" in kinds:
         if not all(isinstance(key, str) for key in space.spaces):
@@ -75,8 +75,8 @@ def read_space(space: Any, name: str) -> Space:
         return make_leaf("Box", space.dtype, space.shape, space.low, space.high)
     if "MultiBinary" in kinds:
         return make_leaf("MultiBinary", space.dtype, space.shape, 0, 1)
-    for kind, attribute in (("Discrete", "n"), ("MultiDiscrete", "nvec")):
-        if kind in kinds:
+    for kind, attribute in (("Discrete", "n"), ("MultiDiscrete", "nvec"), ("MultiDiscrete", "num_categories")):
+        if kind in kinds and hasattr(space, attribute):
             counts = np.asarray(getattr(space, attribute), np.int64)
             start = np.asarray(getattr(space, "start", 0), np.int64)
             return make_leaf(kind, space.dtype, counts.shape, start, start + counts - 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -12,12 +12,14 @@ import numpy as np
 from snugrl.envs import spaces
 from snugrl.envs.actions import ActionLayout
 from snugrl.envs.spaces import Leaf, Path, Space
-from snugrl.envs.step import Step, aligned_zeros
+from snugrl.envs.step import Arrays, Step, aligned_zeros
+from snugrl.envs.team import Team
 from snugrl.errors import InputError
 
 MASK_KEY = "action_mask"
-MaskSource = Literal["obs", "info", "method"]
+MaskSource = Literal["obs", "info", "method", "state"]
 
+_MASK_CALLS = {"method": "env.action_masks()", "state": "env.get_avail_actions(state)"}
 _SMALLEST_IMAGE = 5
 _SMALLEST_PLAIN_IMAGE = 32
 
@@ -37,6 +39,25 @@ class Spec:
     """Where the env puts its action mask."""
     max_steps: int | None = None
     """The env's own limit on an episode, if it declares one."""
+    team: Team | None = None
+    """If several agents act at once. The spaces are then those that all of them share."""
+
+    @classmethod
+    def of_team(cls, team: Team, max_steps: int | None) -> Spec:
+        mask = next((member.mask for member in team.members if member.mask), None)
+        return cls(team.observation_space, team.action_space, mask, max_steps, team)
+
+    @property
+    def agent_axes(self) -> tuple[int, ...]:
+        return (len(self.team.agents),) if self.team else ()
+
+    @property
+    def observed_space(self) -> Space:
+        """The observation space without a mask in it."""
+        space = self.observation_space
+        if self.mask == "obs" and isinstance(space, dict):
+            return {key: part for key, part in space.items() if key != MASK_KEY}
+        return space
 
     @cached_property
     def actions(self) -> ActionLayout:
@@ -46,11 +67,11 @@ class Spec:
     def paths(self) -> dict[str, tuple[Path, Leaf]]:
         """The leaves that a network takes, by their name in `Step.obs`, with the keys that lead to them."""
         found: dict[str, tuple[Path, Leaf]] = {}
-        for path, leaf in spaces.leaves(self.observation_space):
+        for path, leaf in spaces.leaves(self.observed_space):
             name = ".".join(["obs", *map(str, path)])
             if name in found:
                 raise InputError(f"Two parts of the observation space are both called {name}. Rename one.")
-            if leaf.size and not (self.mask == "obs" and path[0] == MASK_KEY):
+            if leaf.size:
                 found[name] = (path, leaf)
         if not found:
             raise InputError("The observation space holds nothing to observe. Add at least one value.")
@@ -61,37 +82,73 @@ class Spec:
         return {name: leaf for name, (_, leaf) in self.paths.items()}
 
     def zero_step(self, *lead: int) -> Step:
+        team, each = self.team, (*lead, *self.agent_axes)
+        masked = self.mask or (team and not team.possible.all())
         return Step(
-            obs={name: aligned_zeros((*lead, *leaf.shape), leaf.stored_dtype) for name, leaf in self.obs.items()},
-            reward=aligned_zeros(lead, np.float32),
+            obs={name: aligned_zeros((*each, *leaf.shape), leaf.stored_dtype) for name, leaf in self.obs.items()},
+            reward=aligned_zeros(each, np.float32),
             first=aligned_zeros(lead, bool),
             last=aligned_zeros(lead, bool),
             terminal=aligned_zeros(lead, bool),
-            legal=aligned_zeros((*lead, self.actions.mask_size), bool) if self.mask else None,
+            legal=aligned_zeros((*each, self.actions.mask_size), bool) if masked else None,
+            alive=aligned_zeros(each, bool) if team else None,
+            dead=aligned_zeros(each, bool) if team else None,
+            state=aligned_zeros((*lead, team.state_size), np.float32) if team and team.state_size else None,
         )
+
+    def zero_action(self, *lead: int) -> Arrays:
+        return self.actions.zeros(*lead, *self.agent_axes)
+
+    def random_action(self, rng: np.random.Generator, step: Step) -> Arrays:
+        """A uniform legal action for each env of a step."""
+        legal = None if step.legal is None else step.legal.reshape(step.reward.size, -1)
+        action = self.actions.random(rng, step.reward.size, legal)
+        return {name: array.reshape(*step.reward.shape, -1) for name, array in action.items()}
+
+    def for_envs(self, action: Arrays) -> Sequence[Any]:
+        """One valid env action for each row of a NumPy batch. A team's is a dict by agent."""
+        if self.team is None:
+            return self.actions.for_envs(action)
+        rows = range(len(next(iter(action.values()))))
+        return [self.team.for_env({name: array[row] for name, array in action.items()}, np) for row in rows]
 
     def describe(self, *, cnn: bool = True) -> dict[str, str]:
         """A line on each leaf, the actions and the mask, for the plan and for `check`."""
-        lines = {}
+        lines, team = {}, self.team
+        if team:
+            names = ", ".join(map(str, team.agents[:6])) + ", ..." * (len(team.agents) > 6)
+            lines["agents"] = f"{len(team.agents)}, sharing one network: {names}"
         for name, leaf in self.obs.items():
             layout = image_layout(leaf) if cnn else None
             what = f"image, {layout.name}" if layout else "vector" if leaf.kind == "Box" else "categories"
             shown = f"{leaf.dtype} {leaf.shape}" if leaf.kind == "Box" else str(leaf)
             lines[name] = f"{shown}: {what}"
-        lines["action"] = spaces.describe(self.action_space)
+        lines["action"] = self._actions_text()
         if self.mask:
-            lines["mask"] = "env.action_masks()" if self.mask == "method" else f'{self.mask}["{MASK_KEY}"]'
+            lines["mask"] = _MASK_CALLS.get(self.mask, f'{self.mask}["{MASK_KEY}"]')
+        if team:
+            own = f"float32 ({team.state_size},), from the env"
+            lines["state"] = own if team.state_size else "the agents' observations side by side"
         return lines
 
+    def _actions_text(self) -> str:
+        members = self.team.members if self.team else (self,)
+        return " or ".join(dict.fromkeys(spaces.describe(member.action_space) for member in members))
+
     def __str__(self) -> str:
-        mask = f", mask from {self.mask}" if self.mask else ""
-        return f"{spaces.describe(self.observation_space)} -> {spaces.describe(self.action_space)}{mask}"
+        more = f", mask from {self.mask}" if self.mask else ""
+        if self.team:
+            more += f", agents {list(self.team.agents)}, state of {self.team.state_size}, limit {self.max_steps}"
+        return f"{spaces.describe(self.observation_space)} -> {self._actions_text()}{more}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unpickled dtypes are copies, which would fail the quick check of every observation.
         return Spec.from_json, (self.to_json(),)
 
     def to_json(self) -> dict[str, Any]:
+        if team := self.team:
+            own = {"agents": list(team.agents), "members": [member.to_json() for member in team.members]}
+            return {"team": own | {"state_size": team.state_size, "wins": team.wins}, "max_steps": self.max_steps}
         return {
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
@@ -101,6 +158,9 @@ class Spec:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Spec:
+        if team := data.get("team"):
+            agents, members = tuple(team["agents"]), tuple(map(cls.from_json, team["members"]))
+            return cls.of_team(Team(agents, members, team["state_size"], team["wins"]), data["max_steps"])
         observations, actions = spaces.from_json(data["observation_space"]), spaces.from_json(data["action_space"])
         return cls(observations, actions, data["mask"], data["max_steps"])
 

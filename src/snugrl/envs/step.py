@@ -17,7 +17,8 @@ _ALIGNMENT = 64
 class Step(NamedTuple):
     """What an env shows on arriving at a state. Leaves lead with [envs], or [time, envs] in a batch.
 
-    An episode's final observation has its own Step, so truncation is `last and not terminal`.
+    An episode's final observation has its own Step, so truncation is `last and not terminal`. For a team, `obs`,
+    `reward`, `legal`, `alive` and `dead` have an axis of agents next, and the other flags are the whole team's.
     """
 
     obs: Arrays
@@ -28,7 +29,16 @@ class Step(NamedTuple):
     last: Any
     terminal: Any
     legal: Any = None
-    """Which options of every discrete choice are allowed, side by side; all of them on a last step."""
+    """Which options of every discrete choice are allowed, side by side. It is never empty."""
+    alive: Any = None
+    """The agents that act here, or that would if a time limit had not come."""
+    dead: Any = None
+    """Those whose part has terminated. One that is neither is absent, or was cut off by a time limit of its own."""
+    state: Any = None
+    """The env's global state as one vector, if it gives one."""
+
+
+OPTIONAL = ("legal", "alive", "dead", "state")
 
 
 class Row(NamedTuple):
@@ -46,7 +56,9 @@ class Episode(NamedTuple):
     step: int
     env: int
     total_reward: float
+    """For a team, the mean over its agents."""
     length: int
+    won: bool | None = None
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -60,9 +72,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 def step_columns(step: Step) -> Arrays:
     """A Step as one flat dict."""
     columns = {"reward": step.reward, "first": step.first, "last": step.last, "terminal": step.terminal, **step.obs}
-    if step.legal is not None:
-        columns["legal"] = step.legal
-    return columns
+    return columns | {name: column for name in OPTIONAL if (column := getattr(step, name)) is not None}
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:

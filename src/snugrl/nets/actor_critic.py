@@ -28,11 +28,12 @@ class ActorCritic(eqx.Module):
     policy: PolicyHead
     value: Dense
 
-    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray) -> None:
+    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray, acting: Spec | None = None) -> None:
+        """`acting` is what the actor may see, if that is less than the critic does."""
         has_images = net.cnn and any(map(image_layout, spec.obs.values()))
-        shared = has_images if net.shared is None else net.shared
+        shared = acting is None and (has_images if net.shared is None else net.shared)
         policy_key, value_key, *keys = jax.random.split(key, 3 if shared else 4)
-        self.torsos = [Torso(spec, net, torso_key) for torso_key in keys]
+        self.torsos = [Torso(seen, net, each) for seen, each in zip((acting or spec, spec), keys, strict=False)]
         self.policy = PolicyHead(net.hidden[-1], spec.actions, policy_key)
         self.value = Dense(net.hidden[-1], 1, value_key, 1.0)
 

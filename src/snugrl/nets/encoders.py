@@ -115,8 +115,13 @@ def build_encoders(spec: Spec, net: NetSettings, key: PRNGKeyArray) -> dict[str,
     for index, (name, leaf) in enumerate(sorted(spec.obs.items())):
         if net.cnn and (layout := image_layout(leaf)):
             encoders[name] = ImageEncoder(leaf, layout, net, jax.random.fold_in(key, index), alone=len(spec.obs) == 1)
-        elif leaf.kind in ("Discrete", "MultiDiscrete"):
-            encoders[name] = CategoryEncoder(leaf)
         else:
-            encoders[name] = VectorEncoder(len(leaf.shape), fixed_range(leaf), leaf.size)
+            encoders[name] = plain_encoder(leaf)
     return encoders
+
+
+def plain_encoder(leaf: Leaf) -> VectorEncoder | CategoryEncoder:
+    """One that has nothing to learn."""
+    if leaf.kind in ("Discrete", "MultiDiscrete"):
+        return CategoryEncoder(leaf)
+    return VectorEncoder(len(leaf.shape), fixed_range(leaf), leaf.size)

@@ -53,9 +53,14 @@ class Torso(eqx.Module):
         cell = self.cell
         assert cell is not None
 
-        def one_step(memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def one_step(memory: Array, inputs: tuple[list[Array], Array]) -> tuple[Array, tuple[Array, Array]]:
             gates, first = inputs
             memory, output = cell(jnp.where(first[:, None], 0.0, memory), gates)
             return memory, (memory, output)
 
-        return jax.lax.scan(one_step, memory, (cell.from_input(x), first))[1]
+        # Working the gates out again for the gradient is quicker than keeping them, and smaller.
+        step = jax.checkpoint(one_step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+        # Split inside the loop, a GRU's step is not vectorised on the CPU, and takes twice as long.
+        gates = cell.from_input(x)
+        memories, outputs = jax.lax.scan(step, memory, (jnp.split(gates, gates.shape[-1] // x.shape[-1], -1), first))[1]
+        return memories, outputs

@@ -40,6 +40,7 @@ class Measured(NamedTuple):
     """The trainer's memory once it has compiled and handed back what it could."""
     compile_peak: int = 0
     training: int = 0
+    """For each seed."""
     evaluation: int = 0
 
 
@@ -53,6 +54,8 @@ class Estimate(NamedTuple):
     """What the run takes of each GPU."""
     worker_bytes: int = 0
     """The largest worker, with its envs."""
+    width: int = 1
+    """The seeds that each trainer has at once."""
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -62,7 +65,13 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    blueprint: Blueprint, probe: Probe, resources: Resources, workers: int, measured: Measured, stored: Footprint | None
+    blueprint: Blueprint,
+    probe: Probe,
+    resources: Resources,
+    workers: int,
+    measured: Measured,
+    stored: Footprint | None,
+    width: int = 1,
 ) -> Estimate:
     settings, layout = blueprint.settings, blueprint.layout
     device: Literal["host", "gpu"] = "gpu" if resources.gpu else "host"
@@ -71,6 +80,13 @@ def estimate(
     def add(name: str, where: Literal["host", "gpu"], size: int, detail: str) -> None:
         if size > 0:
             items.append(Item(name=name, where=where, bytes=size, detail=detail))
+
+    def add_for_each_seed(name: str, where: Literal["host", "gpu"], size: int, detail: str) -> None:
+        if size > 0:
+            each = (
+                f"{width} seeds x {format_size(size)}: " if width > 1 else "a seed at a time: " * (settings.seeds > 1)
+            )
+            items.append(Item(name=name, where=where, bytes=width * size, bytes_per_seed=size, detail=each + detail))
 
     add(
         "trainer",
@@ -82,17 +98,17 @@ def estimate(
     add("CUDA", "gpu", CUDA_CONTEXT if resources.gpu else 0, "the driver's context and kernels")
 
     learner = tree_bytes(blueprint.state) + 2 * tree_bytes(blueprint.carry)
-    add("learner", device, learner, "weights and optimiser state")
+    add_for_each_seed("learner", device, learner, "weights and optimiser state")
     name, size = "replay" if settings.replay else "rollout", stored.memory if stored else layout.total_bytes
-    add(name, device if blueprint.fused else "host", size, replay_detail(layout, stored))
+    add_for_each_seed(name, device if blueprint.fused else "host", size, replay_detail(layout, stored))
 
     worker_bytes = 0
     if probe.jax_env:
         env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
-        add("envs", device, env_state, f"{settings.envs:,} x {format_size(env_state // settings.envs)}")
+        add_for_each_seed("envs", device, env_state, f"{settings.envs:,} x {format_size(env_state // settings.envs)}")
     else:
         # A pool keeps each env's step, and its actions for replaying on resume. Evaluation has a pool too.
-        logged = ActionLog.rows(probe.spec) * tree_bytes(probe.spec.actions.zeros()) + layout.row_bytes
+        logged = ActionLog.rows(probe.spec) * tree_bytes(probe.spec.zero_action()) + layout.row_bytes
         env_state, extra = logged * settings.envs, extra_eval_envs(settings, probe)
         size = env_state + logged * evaluation_envs(settings, jax_env=False)
         copy = probe.copy_bytes + logged * bool(workers)
@@ -113,7 +129,7 @@ def estimate(
     else:
         temporaries = measured.training + (tree_bytes(blueprint.batch) if resources.gpu else 0)
         add("batch", "host", tree_bytes(blueprint.batch) if settings.replay else 0, "windows gathered from the replay")
-    add("temporaries", device, temporaries, "of one update, from the compiler")
+    add_for_each_seed("temporaries", device, temporaries, "of one update, from the compiler")
     add("evaluation", device, measured.evaluation, "")
     piece = stored.piece_bytes if stored else layout.piece_ticks * layout.envs * layout.row_bytes
     add("checkpoint", "host", learner + 2 * env_state + 3 * piece, "buffers for saving and resuming")
@@ -135,7 +151,7 @@ def estimate(
     add(GRANTS, "gpu", granted, "env_gpu_memory for each copy")
     add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
     disk = _disk_bytes(blueprint, stored, learner + env_state, resources.trainers)
-    return Estimate(items, disk, stored, posts, cards, worker_bytes)
+    return Estimate(items, disk, stored, posts, cards, worker_bytes, width)
 
 
 def _for_each_trainer(item: Item, trainers: int) -> Item:

@@ -19,6 +19,8 @@ class Item(BaseModel):
     name: str
     where: Literal["host", "gpu"]
     bytes: int
+    bytes_per_seed: int | None = None
+    """Where every seed of a wave has its own."""
     detail: str = ""
 
 

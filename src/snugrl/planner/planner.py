@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from snugrl.algos import settled
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.machine import Limit
@@ -20,6 +21,7 @@ from snugrl.planner.resources import Resources
 from snugrl.planner.staffing import Post, Staff, on_cluster
 from snugrl.planner.storage import Past, loops_for, storages_for
 from snugrl.planner.suggestions import Shortfall, smaller_settings
+from snugrl.planner.waves import width_choice, widths_for
 from snugrl.planner.wording import describe, refusal
 from snugrl.replay.forms import Survey, footprint
 from snugrl.runners.blueprint import Blueprint
@@ -36,6 +38,8 @@ class Planned(NamedTuple):
     """To train with, if it fits."""
     posts: list[Post]
     """This trainer's workers."""
+    width: int = 1
+    """The seeds that it trains at once."""
 
 
 class Planner:
@@ -50,6 +54,7 @@ class Planner:
         self._compiled: dict[str, Measured] = {}
 
     def plan(self, settings: Settings) -> Planned:
+        settings = settled(settings, self._probe.spec)
         fused, *others = self._loops(settings)
         blueprint, programs = self._blueprint(settings, fused), None
         on_host = cache(partial(self._blueprint, settings, False)) if others else None
@@ -65,13 +70,13 @@ class Planner:
             programs, needs = self._compile(blueprint)
         if settings.cluster:
             needs = needs._replace(posts=on_cluster(settings, needs.posts, needs.worker_bytes, self._resources.nodes))
-        plan = describe(
-            blueprint, self._probe, self._resources, self._staff, needs, self._disk, left_device=fused > blueprint.fused
-        )
+        wave = width_choice(settings, self._resources, self._past, needs.width, fused=blueprint.fused)
+        parts = blueprint, self._probe, self._resources, self._staff, needs, self._disk
+        plan = describe(*parts, left_device=fused > blueprint.fused, wave=wave)
         missing = self._shortfall(needs, self._resources.budget.amount)
         if missing is None:
             first = self._resources.trainer * plan.workers
-            return Planned(plan, programs, list(needs.posts[first : first + plan.workers]))
+            return Planned(plan, programs, list(needs.posts[first : first + plan.workers]), needs.width)
         suggestions = self._suggest(settings, needs if programs else None)
         error = refusal(missing, suggestions, self._resources, self._disk, exact=programs is not None)
         return Planned(plan.model_copy(update={"fits": False, "error": error, "suggestions": suggestions}), None, [])
@@ -83,10 +88,29 @@ class Planner:
         return Blueprint(settings, self._probe.spec, self._probe.jax_env, fused=fused)
 
     def _compile(self, blueprint: Blueprint) -> tuple[Programs, Estimate]:
+        """For the widest wave that fits, or else for one seed."""
+        widths = widths_for(blueprint.settings, self._resources, self._past, fused=blueprint.fused)
+        measured = self._uncompiled()
+        # A GPU's program has its width built in. Shapes give the first try, and each try's figures give the next.
+        while self._resources.gpu and (lanes := self._widest(blueprint, measured, widths)) > 1:
+            programs = Programs(blueprint, lanes)
+            measured = self._measure(programs)
+            needs = self._estimate(blueprint, measured, lanes)
+            if self._shortfall(needs, self._resources.budget.amount) is None:
+                return programs, needs
+            del programs
+            widths, self._process = widths[widths.index(lanes) + 1 :], None
         programs = Programs(blueprint)
-        needs = self._staffed(blueprint, self._measure(programs))
+        measured = self._measure(programs)
+        width = 1 if self._resources.gpu else self._widest(blueprint, measured, widths)
+        needs = self._estimate(blueprint, measured, width) if width > 1 else self._staffed(blueprint, measured)
         programs.form = needs.stored.form if needs.stored else programs.form
         return programs, needs
+
+    def _widest(self, blueprint: Blueprint, measured: Measured, widths: list[int]) -> int:
+        budget = self._resources.budget.amount
+        fitting = (n for n in widths[:-1] if not self._shortfall(self._estimate(blueprint, measured, n), budget))
+        return next(fitting, 1)
 
     def _host_may_help(self, needs: Estimate, on_host: Callable[[], Blueprint] | None) -> bool:
         """Whether the device's replay is what does not fit, and at least its small columns would on the host."""
@@ -108,13 +132,13 @@ class Planner:
     def _workers(self, settings: Settings) -> int:
         return min(self._staff.workers, settings.envs) if settings.workers is None else settings.workers
 
-    def _estimate(self, blueprint: Blueprint, measured: Measured) -> Estimate:
+    def _estimate(self, blueprint: Blueprint, measured: Measured, width: int = 1) -> Estimate:
         """With a replay on the host in the first form that the memory allows, or else in the smallest."""
         needs_with = partial(
             estimate, blueprint, self._probe, self._resources, self._workers(blueprint.settings), measured
         )
         if blueprint.fused or not blueprint.settings.replay:
-            return needs_with(None)
+            return needs_with(None, width)
         budget, storages = self._resources.budget.amount, storages_for(blueprint.settings)
         options = [needs_with(footprint(blueprint.layout, self._probe.survey(), storage)) for storage in storages]
         smallest = min(options, key=lambda needs: needs.total("host"))
@@ -142,8 +166,9 @@ class Planner:
             if (room := address_space_room()) is not None:
                 self._resources = self._resources.at_most(Limit(room, "what JAX leaves of ulimit -v"))
         evaluation = programs.evaluator.working_bytes if programs.evaluator else 0
-        measured = self._process._replace(training=programs.working_bytes, evaluation=evaluation)
-        self._compiled[_program_key(programs.blueprint)] = measured
+        measured = self._process._replace(training=-(-programs.working_bytes // programs.lanes), evaluation=evaluation)
+        if programs.lanes == 1:
+            self._compiled[_program_key(programs.blueprint)] = measured
         return measured
 
     def _shortfall(self, needs: Estimate, budget: int, *, slack: bool = False) -> Shortfall | None:

@@ -38,7 +38,7 @@ from snugrl.replay.stacks import DEEPEST, Stack
 from snugrl.seeding import reset_seed
 
 if TYPE_CHECKING:
-    from snugrl.envs.gymnax_env import JaxEnv
+    from snugrl.envs.jax_env import JaxEnv
 
 _TICKS = 20
 _SECONDS = 0.5
@@ -162,7 +162,7 @@ def _survey(pool: Pool, spec: Spec, stacks: Mapping[str, Stack] | None) -> forms
             column[tick] = shown[name]
         if tick >= 7 and perf_counter() > deadline:
             break
-        advance(pool, spec.actions.random(rng, 1, pool.current.legal))
+        advance(pool, spec.random_action(rng, pool.current))
     return forms.survey(large, {name: column[: tick + 1] for name, column in sample.items()}, stacks)
 
 
@@ -184,7 +184,7 @@ def _play(env: HostEnv, spec: Spec, beat: Heartbeat) -> float:
     pool.start(0, "probe")
     resets, steps = [perf_counter() - began], list[float]()
     while not steps or (len(steps) + len(resets) <= _TICKS and sum(steps + resets[1:]) < _SECONDS):
-        action, kind = spec.actions.random(rng, 1, pool.current.legal), resets if pool.current.last[0] else steps
+        action, kind = spec.random_action(rng, pool.current), resets if pool.current.last[0] else steps
         began = perf_counter()
         advance(pool, action)
         kind.append(perf_counter() - began)

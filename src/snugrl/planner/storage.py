@@ -13,6 +13,9 @@ from snugrl.replay.forms import STORAGES, Footprint, Storage
 from snugrl.replay.layout import Layout
 from snugrl.replay.stacks import Stack
 
+LANES = "vmap width"
+"""Its name in a checkpoint's platform."""
+
 
 class Past(NamedTuple):
     """What a run's checkpoints have settled."""
@@ -20,10 +23,13 @@ class Past(NamedTuple):
     bytes: int
     fused: bool
     stacks: Mapping[str, Stack]
+    lanes: int | None = None
+    """The width of its waves, if it was on a GPU."""
 
     @classmethod
     def of(cls, size: int, manifest: Mapping[str, Any]) -> Past:
-        return cls(size, manifest["fused"], {name: Stack(*stack) for name, stack in manifest["stacks"].items()})
+        stacks, platform = {name: Stack(*stack) for name, stack in manifest["stacks"].items()}, manifest["platform"]
+        return cls(size, manifest["fused"], stacks, None if platform["device"] == "cpu" else platform[LANES])
 
 
 def loops_for(settings: Settings, past: Past | None, *, jax_env: bool) -> list[bool]:

@@ -39,9 +39,10 @@ def describe(
     disk: int,
     *,
     left_device: bool,
+    wave: Adjustment,
 ) -> Plan:
     settings, trainers = blueprint.settings, resources.trainers
-    at_once = "one" if trainers == 1 else trainers
+    at_once = "one" if trainers * needs.width == 1 else trainers * needs.width
     seeds = f"seed {settings.seed}" if settings.seeds == 1 else f"each of {settings.seeds} seeds, {at_once} at a time"
     adjustments = [
         Adjustment(key="envs", value=settings.envs, why=why) for why in [resources.reasons.get("envs")] if why
@@ -50,13 +51,15 @@ def describe(
         adjustments.append(Adjustment(key="workers", value=staff.workers, why=staff.why))
     if settings.replay and settings.replay.storage == "auto":
         adjustments.append(storage_choice(blueprint.layout, needs.stored, left_device=left_device))
+    if settings.seeds > trainers and (probe.jax_env or settings.seeds_per_wave):
+        adjustments.append(wave)
     return Plan(
         fits=True,
         title=f"{settings.algo.name} on {settings.env}: {counted(settings.steps, 'step')} for {seeds}",
         device="gpu" if resources.gpu else "cpu",
         loop="fused" if blueprint.fused else "host",
         workers=staff.workers,
-        seeds_per_wave=trainers,
+        seeds_per_wave=min(settings.seeds, trainers * needs.width),
         cores=resources.cores.amount,
         cores_limit=resources.cores.source,
         spaces=blueprint.spec.describe(cnn=settings.net.cnn),

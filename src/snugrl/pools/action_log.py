@@ -15,7 +15,7 @@ class ActionLog:
 
     def __init__(self, spec: Spec, envs: int) -> None:
         self.length = self.rows(spec)
-        self._ring = spec.actions.zeros(self.length, envs)
+        self._ring = spec.zero_action(self.length, envs)
         self._added = 0
 
     @staticmethod

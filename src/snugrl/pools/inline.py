@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from snugrl.envs.host_env import HostEnv
+from snugrl.envs.host_env import HostEnv, read_reward
+from snugrl.envs.host_team import TeamWriter
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spec import MaskSource, Spec
 from snugrl.envs.step import Arrays, Episode, step_columns, within
-from snugrl.errors import FaultError, InputError
+from snugrl.errors import FaultError
 from snugrl.heartbeat import RESET, STEP, Heartbeat
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.env_calls import env_call, env_failure
@@ -27,17 +28,17 @@ class InlinePool:
         self._envs, self._spec, self._beat, self._offset = envs, spec, beat, offset
         self._threaded = all(env.begin_step for env in envs)
         self._tick: tuple[Any, Sequence[int]] = (), ()
-        self._mask, self._everyone = spec.mask, range(len(envs))
+        self._everyone = range(len(envs))
         self._log = ActionLog(spec, len(envs))
-        self.current = spec.zero_step(len(envs))
-        self._writer = ObservationWriter(spec, self.current.obs)
+        self.current = step = spec.zero_step(len(envs))
+        # A team's writer sees to its masks and rewards as well.
+        self._writer = TeamWriter(spec.team, step) if spec.team else ObservationWriter(spec, step.obs)
+        self._mask = None if spec.team else spec.mask
+        reward: Any = np.zeros(len(envs)) if spec.team else step.reward
         # One item is set several times faster through a memoryview than through NumPy.
-        self._reward, self._first, self._last = (
-            self.current.reward.data,
-            self.current.first.data,
-            self.current.last.data,
-        )
-        floats = {name: array.reshape(-1) for name, array in self.current.obs.items() if array.dtype.kind == "f"}
+        self._reward, self._first, self._last = reward.data, step.first.data, step.last.data
+        shown = step_columns(step) if spec.team else step.obs
+        floats = {name: array.reshape(-1) for name, array in shown.items() if array.dtype.kind == "f"}
         self._floats = [(name, flat, np.zeros_like(flat)) for name, flat in floats.items()]
         self.steps = 0
         self.finished: list[Episode] = []
@@ -57,7 +58,7 @@ class InlinePool:
 
     def begin(self, action: Arrays, active: Sequence[int] | None = None) -> None:
         self._log.add(action)
-        self._tick = actions, active = self._spec.actions.for_envs(action), self._everyone if active is None else active
+        self._tick = actions, active = self._spec.for_envs(action), self._everyone if active is None else active
         for index in active if self._threaded else ():
             if not self._last[index] and (begin := self._envs[index].begin_step):
                 begin(actions[index])
@@ -96,7 +97,7 @@ class InlinePool:
         self._lengths, self._returns = saved["lengths"].tolist(), saved["returns"].tolist()
         # As a truncation, so that no transition leads from the lost episode into the fresh one.
         self.current.last[lost] = True
-        if self.current.legal is not None:
+        if self._mask:
             self.current.legal[lost] = True
         return [self._offset + index for index in lost]
 
@@ -104,7 +105,7 @@ class InlinePool:
         """Plays an episode again. False as soon as it is seen to go another way."""
         with env_call(self._beat, RESET, self._offset + index):
             self._reset(index)
-        for row, action in enumerate(self._spec.actions.for_envs(played)):
+        for row, action in enumerate(self._spec.for_envs(played)):
             if self._spec.mask and not self._spec.actions.allows(self.current.legal[index], played["discrete"][row]):
                 return False
             self._play({index: action}, [index])
@@ -140,7 +141,7 @@ class InlinePool:
                 self.steps += 1
                 lengths[index] += 1
                 if type(reward) is not float:
-                    reward = _number(reward)
+                    reward = read_reward(reward)
                 if not -_LARGEST_FLOAT < reward < _LARGEST_FLOAT:
                     raise self._nonfinite(index, f"{reward} as its reward")
                 returns[index] += reward
@@ -168,7 +169,7 @@ class InlinePool:
         for name, flat, zeros in self._floats:
             # Only NaN and infinity survive a product with 0, and one call is far quicker than `isfinite` and `all`.
             if np.vdot(flat, zeros):
-                index = int(np.argwhere(~np.isfinite(self.current.obs[name]))[0, 0])
+                index = int(np.argwhere(~np.isfinite(step_columns(self.current)[name]))[0, 0])
                 raise self._nonfinite(index, f"NaN or infinity in {name}")
 
     def _nonfinite(self, index: int, what: str) -> FaultError:
@@ -181,10 +182,3 @@ class InlinePool:
 
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-
-
-def _number(reward: Any) -> float:
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise InputError(f"the reward is {reward!r:.80}. Return one number.")
-    return float(array.item())

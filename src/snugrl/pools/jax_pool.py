@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from snugrl.compiling import compile_program, from_named, named_arrays, shapes_of, tree_bytes
-from snugrl.envs.gymnax_env import JaxEnv
+from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.step import Arrays, Episode, Step, under, within
 from snugrl.errors import FaultError, InputError
 from snugrl.seeding import Role, key_words
@@ -26,6 +26,8 @@ class Tally(NamedTuple):
     total_reward: Any
     length: Any
     fault: Any
+    won: Any
+    """None for an env that has no wins."""
 
 
 class EnvBatch(NamedTuple):
@@ -37,19 +39,19 @@ class EnvBatch(NamedTuple):
 
 def start_envs(env: JaxEnv, count: int, words: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(words), count + 1)
-    state, step, fits = env.reset(keys[1:])
+    state, step, fits, won = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
-    tally = Tally(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, fits, {}))
+    tally = Tally(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, fits, {}), won)
     return EnvBatch(state, step, tally, jax.random.key_data(keys[0]))
 
 
 def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> EnvBatch:
     moved = ~batch.step.last
     keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    state, step, fits = env.tick(batch.state, batch.step.last, action, keys[1:])
-    total_reward = jnp.where(moved, batch.tally.total_reward + step.reward, 0.0)
+    state, step, fits, won = env.tick(batch.state, batch.step.last, action, keys[1:])
+    total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     length = jnp.where(moved, batch.tally.length + 1, 0)
-    tally = Tally(moved, step.last, total_reward, length, _faults(env, step, fits, action))
+    tally = Tally(moved, step.last, total_reward, length, _faults(env, step, fits, action), won)
     return EnvBatch(state, step, tally, jax.random.key_data(keys[0]))
 
 
@@ -75,12 +77,15 @@ def read_tallies(tallies: Tally, steps: int) -> tuple[int, list[Episode]]:
         raise FaultError(message, kind="nonfinite", source="env")
     ended = np.nonzero(tallies.ended)
     columns = (reached[ended], ended[1], tallies.total_reward[ended], tallies.length[ended])
-    return int(reached[-1, -1]), [Episode(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    won = () if tallies.won is None else (tallies.won[ended],)
+    return int(reached[-1, -1]), [
+        Episode(*row) for row in zip(*(column.tolist() for column in columns + won), strict=True)
+    ]
 
 
 def read_tally(tally: Tally, steps: int) -> tuple[int, list[Episode]]:
     """`read_tallies` for a single tick."""
-    return read_tallies(Tally(*(np.asarray(column)[None] for column in tally)), steps)
+    return read_tallies(jax.tree.map(lambda column: np.asarray(column)[None], tally), steps)
 
 
 def _faults(env: JaxEnv, step: Step, fits: Any, action: Arrays) -> Any:
@@ -93,9 +98,8 @@ def _faults(env: JaxEnv, step: Step, fits: Any, action: Arrays) -> Any:
 
     empty = jnp.zeros_like(step.last)
     if step.legal is not None:
-        for options in jnp.split(step.legal, env.spec.actions.starts[1:], axis=1):
-            empty |= ~options.any(1)
-    faults = [nonfinite(action), nonfinite(step.obs), nonfinite(step.reward), empty, ~fits]
+        empty = ~env.spec.actions.leaves_a_choice(step.legal, jnp).reshape(len(empty), -1).all(1)
+    faults = [nonfinite(action), nonfinite((step.obs, step.state)), nonfinite(step.reward), empty, ~fits]
     return jnp.select(faults, [_BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _MISFIT], _FINE).astype(jnp.int8)
 
 
@@ -108,7 +112,7 @@ class JaxPool:
 
     def __init__(self, env: JaxEnv, count: int) -> None:
         self._shapes = self._batch = batch_shapes(env, count)
-        action = shapes_of(env.spec.actions.zeros(), count)
+        action = shapes_of(env.spec.zero_action(), count)
         self._start = compile_program(lambda words: start_envs(env, count, words), key_words(0, "env"))
         self._tick = compile_program(lambda batch, action: tick_envs(env, batch, action), self._shapes, action)
         self.working_bytes = tree_bytes(self._shapes) + max(self._start.working_bytes, self._tick.working_bytes)

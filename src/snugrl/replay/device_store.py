@@ -13,11 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from snugrl.compiling import compile_program, tree_bytes
+from snugrl.compiling import compile_program, shapes_of, tree_bytes
 from snugrl.envs.step import Arrays
 from snugrl.replay import layout as layouts
 from snugrl.replay.layout import Layout, allocate
 from snugrl.replay.pieces import Piece
+
+Lane = tuple[int, ...]
+"""A store's index among those of a vmapped wave. It is empty for one on its own."""
 
 
 class Ids(NamedTuple):
@@ -47,9 +50,11 @@ class DeviceStore(NamedTuple):
     def add(self, layout: Layout, rows: Arrays) -> DeviceStore:
         cursor, rows = self.cursor, jax.tree.map(lambda x: x[None], rows)
         start = jnp.where(cursor % layout.stride == 0, cursor, layout.ticks) // layout.stride
-        priorities = layout.tree and layout.note_tick(jnp, self.priorities, self.highest, cursor, self._filled(layout))
         lapped, after = jnp.divmod(cursor + 1, layout.ticks)
         columns, carries = _write(self.columns, rows, cursor), _write(self.carries, rows, start)
+        marked = columns[layout.marks][(after - layout.window) % layout.ticks] if layout.marks else True
+        filled = self._filled(layout)
+        priorities = layout.tree and layout.note_tick(jnp, self.priorities, self.highest, cursor, filled, marked)
         return DeviceStore(columns, carries, priorities, self.highest, after, self.laps + lapped)
 
     def sample(self, layout: Layout, draws: Any) -> tuple[Arrays, Ids, Any]:
@@ -78,55 +83,71 @@ class DeviceStore(NamedTuple):
         return self.laps - (starts >= self.cursor)
 
 
-def _write(columns: Arrays, piece: Arrays, start: Any) -> Arrays:
-    return {name: jax.lax.dynamic_update_slice_in_dim(columns[name], piece[name], start, 0) for name in columns}
+def _write(columns: Arrays, piece: Arrays, *at: Any) -> Arrays:
+    """`at` is the first row to write, after the lane if the columns have an axis of them."""
+
+    def written(column: Any, rows: Any) -> Any:
+        corner = (*at, *[np.int32(0)] * (rows.ndim - 1))
+        return jax.lax.dynamic_update_slice(column, jnp.expand_dims(rows, range(len(at) - 1)), corner)
+
+    return {name: written(column, piece[name]) for name, column in columns.items()}
 
 
 class _Slices:
     """Reads and overwrites up to `length` rows of some arrays on the device, in place."""
 
-    def __init__(self, shapes: Arrays, length: int) -> None:
-        self._rows = len(next(iter(shapes.values())))
-        self.length, start = min(length, self._rows), np.int32(0)
+    def __init__(self, shapes: Arrays, length: int, lanes: tuple[int, ...]) -> None:
+        self.rows = len(next(iter(shapes.values())))
+        self.length, at = min(length, self.rows), [np.int32(0)] * (len(lanes) + 1)
 
-        def read(arrays: Arrays, start: Any) -> Arrays:
-            return {name: jax.lax.dynamic_slice_in_dim(array, start, self.length) for name, array in arrays.items()}
+        def read(arrays: Arrays, *at: Any) -> Arrays:
+            def rows(array: Any, shape: tuple[int, ...]) -> Any:
+                corner = (*at, *[np.int32(0)] * (len(shape) - 1))
+                return jax.lax.dynamic_slice(array, corner, (1,) * len(lanes) + shape).reshape(shape)
 
-        self._read = compile_program(read, shapes, start)
-        self._write = compile_program(_write, shapes, jax.eval_shape(read, shapes, start), start, donate=(0,))
+            return {name: rows(array, (self.length, *shapes[name].shape[1:])) for name, array in arrays.items()}
+
+        whole = shapes_of(shapes, *lanes)
+        self._read = compile_program(read, whole, *at)
+        self._write = compile_program(_write, whole, jax.eval_shape(read, whole, *at), *at, donate=(0,))
         self.working_bytes = max(self._read.working_bytes, self._write.working_bytes)
 
-    def read(self, arrays: Arrays, rows: range) -> Arrays:
-        start, inside = self._aligned(rows)
-        return {name: np.asarray(part)[inside] for name, part in self._read.run(arrays, start).items()}
+    def read(self, arrays: Arrays, lane: Lane, rows: range) -> Arrays:
+        at, inside = self._aligned(lane, rows)
+        return {name: np.asarray(part)[inside] for name, part in self._read.run(arrays, *at).items()}
 
-    def write(self, arrays: Arrays, rows: range, values: Arrays) -> Arrays:
-        start, inside = self._aligned(rows)
-        whole = jax.tree.map(np.array, self._read.run(arrays, start))
+    def write(self, arrays: Arrays, lane: Lane, rows: range, values: Arrays) -> Arrays:
+        at, inside = self._aligned(lane, rows)
+        whole = jax.tree.map(np.array, self._read.run(arrays, *at))
         for name, part in whole.items():
             part[inside] = values[name]
-        return jax.block_until_ready(self._write.run(arrays, whole, start))  # type: ignore[no-any-return]
+        return jax.block_until_ready(self._write.run(arrays, whole, *at))  # type: ignore[no-any-return]
 
-    def _aligned(self, rows: range) -> tuple[np.int32, slice]:
-        """Compiled slices have one length, so the last one starts early. Gives its start, and `rows` within it."""
-        start = min(rows.start, self._rows - self.length)
-        return np.int32(start), slice(rows.start - start, rows.stop - start)
+    def _aligned(self, lane: Lane, rows: range) -> tuple[list[np.int32], slice]:
+        """Compiled slices have one length, so the last one starts early. Gives its place, and `rows` within it."""
+        start = min(rows.start, self.rows - self.length)
+        return list(map(np.int32, (*lane, start))), slice(rows.start - start, rows.stop - start)
 
 
 class StoreTransfer:
     """Moves a device store to and from the host a piece at a time."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, lanes: tuple[int, ...] = ()) -> None:
+        """`lanes` is the length of a leading axis, where the stores of a vmapped wave lie side by side."""
         self._layout = layout
-        self._empty = compile_program(lambda: DeviceStore.empty(layout))
-        self.shapes: DeviceStore = jax.eval_shape(lambda: DeviceStore.empty(layout))
-        self._columns = _Slices(self.shapes.columns, layout.piece_ticks)
+
+        def empty() -> Any:
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, lanes + x.shape), DeviceStore.empty(layout))
+
+        one: DeviceStore = jax.eval_shape(lambda: DeviceStore.empty(layout))
+        self._empty, self.shapes = compile_program(empty), jax.eval_shape(empty)
+        self._columns = _Slices(one.columns, layout.piece_ticks, lanes)
         self._carries = self._priorities = None
         if layout.carries:
-            self._carries = _Slices(self.shapes.carries, layout.piece_ticks // layout.stride + 1)
+            self._carries = _Slices(one.carries, layout.piece_ticks // layout.stride + 1, lanes)
         if layout.tree:
-            rows = layouts.PIECE_BYTES * layout.tree.shape[0] // tree_bytes(self.shapes.priorities)
-            self._priorities = _Slices({"priorities": self.shapes.priorities}, max(1, rows))
+            rows = layouts.PIECE_BYTES * layout.tree.shape[0] // tree_bytes(one.priorities)
+            self._priorities = _Slices({"priorities": one.priorities}, max(1, rows), lanes)
         self.working_bytes = max(
             part.working_bytes for part in (self._columns, self._carries, self._priorities) if part
         )
@@ -134,39 +155,42 @@ class StoreTransfer:
     def empty(self) -> DeviceStore:
         return self._empty.run()  # type: ignore[no-any-return]
 
-    def pieces(self, store: DeviceStore, since: int) -> Iterator[Piece]:
+    def pieces(self, store: DeviceStore, since: int, lane: Lane = ()) -> Iterator[Piece]:
         """All that is stored, but for the rows before tick `since`. No piece goes round the ring's end."""
         layout = self._layout
-        added = int(store.laps) * layout.ticks + int(store.cursor)
+        highest, cursor, laps = (np.array(np.asarray(number)[lane]) for number in store[3:])
+        added = int(laps) * layout.ticks + int(cursor)
         start = max(since, added - layout.ticks)
         while start < added:
             ticks = self._in_ring(start, min(added, start + layout.piece_ticks))
-            arrays = self._columns.read(store.columns, ticks)
+            arrays = self._columns.read(store.columns, lane, ticks)
             if self._carries:
-                arrays |= self._carries.read(store.carries, layout.starts_within(ticks.start, ticks.stop))
+                arrays |= self._carries.read(store.carries, lane, layout.starts_within(ticks.start, ticks.stop))
             yield Piece("rows", start, start + len(ticks), arrays)
             start += len(ticks)
         if self._priorities:
-            rows, length = range(len(store.priorities)), self._priorities.length
+            rows, length = range(self._priorities.rows), self._priorities.length
             for part in (rows[start : start + length] for start in rows[::length]):
-                arrays = self._priorities.read({"priorities": store.priorities}, part)
-                yield Piece("priorities", part.start, part.stop, arrays | {"highest": np.array(store.highest)})
+                arrays = self._priorities.read({"priorities": store.priorities}, lane, part)
+                yield Piece("priorities", part.start, part.stop, arrays | {"highest": highest})
 
-    def refill(self, pieces: Iterable[Piece]) -> DeviceStore:
+    def refill(self, pieces: Iterable[Piece], store: DeviceStore | None = None, lane: Lane = ()) -> DeviceStore:
+        """Fills a new store, or an empty `lane` of one, which is used up."""
         layout, added = self._layout, 0
-        columns, carries, priorities, highest, *_ = self.empty()
+        columns, carries, priorities, *numbers = store or self.empty()
+        highest, cursor, laps = map(np.array, numbers)
         for kind, start, stop, arrays in pieces:
             if kind == "priorities":
                 assert self._priorities
-                priorities = self._priorities.write({kind: priorities}, range(start, stop), arrays)[kind]
-                highest = jax.device_put(arrays["highest"], may_alias=False)
+                priorities = self._priorities.write({kind: priorities}, lane, range(start, stop), arrays)[kind]
+                highest[lane] = arrays["highest"]
                 continue
             ticks, added = self._in_ring(start, stop), stop
-            columns = self._columns.write(columns, ticks, arrays)
+            columns = self._columns.write(columns, lane, ticks, arrays)
             if self._carries:
-                carries = self._carries.write(carries, layout.starts_within(ticks.start, ticks.stop), arrays)
-        laps, cursor = jax.device_put(tuple(map(np.int32, divmod(added, layout.ticks))))
-        return DeviceStore(columns, carries, priorities, highest, cursor, laps)
+                carries = self._carries.write(carries, lane, layout.starts_within(ticks.start, ticks.stop), arrays)
+        laps[lane], cursor[lane] = divmod(added, layout.ticks)
+        return DeviceStore(columns, carries, priorities, *jax.device_put((highest, cursor, laps), may_alias=False))
 
     def _in_ring(self, start: int, stop: int) -> range:
         cursor = start % self._layout.ticks

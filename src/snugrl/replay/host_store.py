@@ -77,7 +77,9 @@ class HostStore:
             for name, carry in self._carries.items():
                 carry.add(tick // layout.stride, rows[name])
         if layout.tree:
-            layout.note_tick(np, self._priorities, self._highest, tick % layout.ticks, self.filled)
+            start = (tick - layout.window + 1) % self._ticks * layout.envs
+            marked = self._plain[layout.marks].flat[start : start + layout.envs] if layout.marks else True
+            layout.note_tick(np, self._priorities, self._highest, tick % layout.ticks, self.filled, marked)
         self.added += 1
         if self._chunked and self.added % self._chunk == 0:
             self._log.forget_before(min(column.offset_of(self.oldest) for column in self._chunked.values()))

@@ -52,6 +52,8 @@ class Layout:
     prioritized: bool = False
     carries: Mapping[str, Column] = field(default_factory=dict)
     """Columns that are kept only for the rows where windows start."""
+    marks: str | None = None
+    """A column of flags. Windows then start only at the rows that it marks, and a tree finds those."""
 
     @staticmethod
     def ticks_for(capacity: int, envs: int, stride: int = 1) -> int:
@@ -70,7 +72,7 @@ class Layout:
 
     @cached_property
     def tree(self) -> PriorityTree | None:
-        return PriorityTree(self.rows // self.stride) if self.prioritized else None
+        return PriorityTree(self.rows // self.stride) if self.prioritized or self.marks else None
 
     @property
     def tree_bytes(self) -> int:
@@ -106,22 +108,23 @@ class Layout:
         """
         if self.tree:
             leaves, priority = self.tree.draw(xp, priorities, draws)
-            return (leaves // self.envs * self.stride + filled - cursor) % self.ticks, leaves % self.envs, priority
+            offsets = (leaves // self.envs * self.stride + filled - cursor) % self.ticks
+            return offsets, leaves % self.envs, priority if self.prioritized else None
         skipped = (filled - cursor) % self.stride
         starts = xp.uint32((filled - skipped - self.window) // self.stride + 1)
         index = xp.int64 if xp is np else xp.int32
         offsets = (draws[0] % starts).astype(index) * self.stride + skipped
         return offsets, (draws[1] % xp.uint32(self.envs)).astype(index), None
 
-    def note_tick(self, xp: Any, priorities: Any, highest: Any, cursor: Any, filled: Any) -> Any:
+    def note_tick(self, xp: Any, priorities: Any, highest: Any, cursor: Any, filled: Any, marked: Any = True) -> Any:
         """The priorities once a tick is written at `cursor`, with `filled` before it.
 
         The windows that began on the overwritten row can no longer be drawn. Those that the new row completes
-        get the `highest` priority so far, so that they soon are.
+        get the `highest` priority so far, so that they soon are, if their first row is `marked`.
         """
         assert self.tree
         starts = xp.stack([cursor, (cursor - self.window + 1) % self.ticks])
         real = (starts % self.stride == 0) & xp.stack([self.window > 1, filled + 1 >= self.window])
         leaves = (starts // self.stride * self.envs)[:, None] + xp.arange(self.envs)[None]
-        values = xp.arange(2, dtype=xp.float32) * highest
-        return self.tree.put(xp, priorities, leaves.ravel(), values.repeat(self.envs), real.repeat(self.envs))
+        values = xp.arange(2, dtype=xp.float32)[:, None] * highest * xp.broadcast_to(marked, leaves.shape)
+        return self.tree.put(xp, priorities, leaves.ravel(), values.ravel(), real.repeat(self.envs))

@@ -37,6 +37,7 @@ def summary_text(summary: dict[str, Any]) -> str:
     if summary["eval_return"] is not None:
         listed = f" (by seed: {', '.join(score(seed['eval_return']) for seed in seeds)})" if each else ""
         rows["eval return"] = score(summary["eval_return"]) + listed
+        rows |= _over_seeds(summary)
     rows["speed"] = f"{summary['steps_per_second']:,.0f} steps/s"
     if part := summary["bottleneck"]:
         rows["speed"] += (
@@ -49,12 +50,23 @@ def summary_text(summary: dict[str, Any]) -> str:
     return _table(f"Finished {summary['steps']:,} steps{each}.", rows)
 
 
+def _over_seeds(result: dict[str, Any]) -> dict[str, str]:
+    rows = {}
+    if result["eval_interval"]:
+        low, high = map(score, result["eval_interval"])
+        rows["over seeds"] = f"interquartile mean {score(result['eval_iqm'])}, 95% interval {low} to {high}"
+    if result["win_rate"] is not None:
+        listed = ", ".join(f"{seed['win_rate']:.0%}" for seed in result["seeds"])
+        rows["wins"] = f"{result['win_rate']:.0%}" + f" (by seed: {listed})" * (len(result["seeds"]) > 1)
+    return rows
+
+
 def eval_text(result: dict[str, Any]) -> str:
     rows = {
         f"seed {seed['seed']}": f"{score(seed['eval_return'])} (standard deviation {score(seed['return_std'])}), "
         f"{seed['episode_length']:,.0f} steps an episode, policy of step {seed['step']:,}"
         for seed in result["seeds"]
-    }
+    } | _over_seeds(result)
     return _table(f"Mean return {score(result['eval_return'])}, over {result['episodes']:,} episodes a seed.", rows)
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
-from snugrl.algos import build_algorithm
+from snugrl.algos import build_algorithm, settled
 from snugrl.algos.algorithm import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
 from snugrl.algos.learning import linear
 from snugrl.compiling import shapes_of
 from snugrl.config.settings import Settings
-from snugrl.envs.gymnax_env import JaxEnv
+from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.errors import InputError
@@ -65,8 +65,9 @@ class Blueprint:
         *,
         fused: bool = False,
     ) -> None:
-        self.settings, self.spec, self.jax_env, self.fused = settings, spec, jax_env, fused
-        self.algorithm = algorithm = algorithm or build_algorithm(settings)
+        self.settings = settings = settled(settings, spec)
+        self.spec, self.jax_env, self.fused = spec, jax_env, fused
+        self.algorithm = algorithm = algorithm or build_algorithm(settings, spec)
         self.cadence = cadence_of(algorithm.data, settings.envs)
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
@@ -83,8 +84,10 @@ class Blueprint:
         """Of the replay, or of one rollout."""
         if replay and isinstance(data, Replay):
             ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
-            carries = columns_of(carry_columns(self.carry), 1)
-            self.layout = Layout(columns, ticks, settings.envs, data.window, data.stride, replay.prioritized, carries)
+            marks = data.starts and f"extras/{data.starts}"
+            carries = {} if marks else columns_of(carry_columns(self.carry), 1)
+            windows = data.window, data.stride, replay.prioritized
+            self.layout = Layout(columns, ticks, settings.envs, *windows, carries, marks)
 
     @property
     def batch(self) -> Batch:
@@ -97,10 +100,12 @@ class Blueprint:
     @property
     def priorities(self) -> Any:
         """The shape of a batch's priorities, if it has them."""
-        return jax.ShapeDtypeStruct(self.batch.rows.step.last.shape[1:], np.float32) if self.layout.tree else None
+        return (
+            jax.ShapeDtypeStruct(self.batch.rows.step.last.shape[1:], np.float32) if self.layout.prioritized else None
+        )
 
     def as_batch(self, sampled: Arrays) -> Batch:
-        return Batch(as_row(sampled, self.row), as_carry(sampled, self.carry))
+        return Batch(as_row(sampled, self.row), as_carry(sampled, self.carry) if self.layout.carries else ())
 
     def act(
         self, weights: Any, carry: Any, step: Step, counters: Counters, first: Any = 0

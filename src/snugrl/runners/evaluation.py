@@ -12,7 +12,7 @@ import numpy as np
 from snugrl.algos.algorithm import Algorithm
 from snugrl.compiling import compile_program, flat, in_place, shapes_of
 from snugrl.config.settings import Settings
-from snugrl.envs.gymnax_env import JaxEnv
+from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step
 from snugrl.pools.jax_pool import JaxPool
@@ -29,6 +29,7 @@ class Scores(NamedTuple):
     lengths: list[int]
     cut: int
     """Episodes that had not ended at the step limit."""
+    win_rate: float | None = None
 
     @property
     def mean(self) -> float:
@@ -43,7 +44,7 @@ def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
 class Evaluator:
     def __init__(self, settings: Settings, spec: Spec, jax_env: JaxEnv | None, algorithm: Algorithm, weights: Any):
         """`weights` may be only their shapes."""
-        self._episodes = settings.eval.episodes
+        self._episodes, self._wins = settings.eval.episodes, bool(spec.team and spec.team.wins)
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
         self.envs = evaluation_envs(settings, jax_env=jax_env is not None)
         self.pool = JaxPool(jax_env, self.envs) if jax_env else None
@@ -63,7 +64,7 @@ class Evaluator:
         """Plays the same episodes every time for one seed. None if asked to stop first."""
         leaves, counts = jax.tree.leaves(weights), count.playing_counts(seed)
         step, words = in_place((pool.current, count.as_words(counts)))
-        played: list[tuple[float, int, bool]] = []
+        played: list[tuple[float, int, bool, bool]] = []
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
         while left := self._episodes - len(played):
             pool.start(seed, "eval env", len(played) // self.envs)
@@ -73,6 +74,7 @@ class Evaluator:
                     return None
                 carry, action = self._act.run(leaves, carry, step, words)
                 lost = advance(pool, host_action(action), playing)
+                winners = [episode.env for episode in pool.finished if episode.won]
                 pool.finished.clear()
                 if set(lost) & set(playing):
                     del played[before:]
@@ -81,12 +83,12 @@ class Evaluator:
                 last = pool.current.last.tolist()
                 if done := [env for env in playing if last[env] or length == self.limit]:
                     totals = pool.returns()
-                    played += [(totals[env], length, not last[env]) for env in done]
+                    played += [(totals[env], length, not last[env], env in winners) for env in done]
                     playing = [env for env in playing if env not in done]
                     if not playing:
                         break
-        returns, lengths, cut = map(list, zip(*played, strict=True))
-        return Scores(returns, lengths, sum(cut))
+        returns, lengths, cut, won = map(list, zip(*played, strict=True))
+        return Scores(returns, lengths, sum(cut), sum(won) / len(won) if self._wins else None)
 
     def cut_note(self, scores: Scores) -> str:
         return (

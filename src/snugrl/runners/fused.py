@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,7 +17,7 @@ from snugrl.algos.algorithm import Batch, Replay
 from snugrl.compiling import compile_program, from_named, named_arrays, shapes_of
 from snugrl.envs.step import Arrays, Episode, Row
 from snugrl.pools.jax_pool import EnvBatch, Tally, read_tallies, read_tally, start_envs, tick_envs
-from snugrl.replay.device_store import DeviceStore, StoreTransfer
+from snugrl.replay.device_store import DeviceStore, Lane, StoreTransfer
 from snugrl.replay.pieces import Piece
 from snugrl.runners import counters as count
 from snugrl.runners.blueprint import SUMS, Blueprint
@@ -36,26 +39,45 @@ class World(NamedTuple):
 
 
 class FusedPrograms:
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, lanes: int = 1) -> None:
+        """With more `lanes`, `chunk` is vmapped over that many seeds."""
         self._blueprint = blueprint
         assert blueprint.jax_env is not None
         self._env = blueprint.jax_env
         self.most_rounds = max(1, _ROWS_PER_CHUNK // (blueprint.cadence.ticks * blueprint.settings.envs))
         start, words = jax.jit(self._start), key_words(0, "init")
         self.world: World = start.eval_shape(words, words, count.SHAPE)
-        self.start = compile_program(start, words, words, count.SHAPE)
-        self.transfer = StoreTransfer(blueprint.layout) if isinstance(blueprint.algorithm.data, Replay) else None
-        store = self.transfer and self.transfer.shapes
-        self.chunk = compile_program(self._chunk, self.world, store, np.int32(0), np.int32(0), donate=(0, 1))
+        self._starter = compile_program(start, words, words, count.SHAPE)
+        axes = (lanes,) if lanes > 1 else ()
+        self.transfer = StoreTransfer(blueprint.layout, axes) if isinstance(blueprint.algorithm.data, Replay) else None
+        store, idle = self.transfer and self.transfer.shapes, np.zeros(axes, np.int32)
+        chunk: Any = self._chunk_of_lanes if axes else self._chunk
+        world = [self.world] * lanes if axes else self.world
+        self.chunk = compile_program(chunk, world, store, np.int32(0), idle, donate=(0, 1))
         self.working_bytes = max(self.chunk.working_bytes, self.transfer.working_bytes if self.transfer else 0)
+
+    def first_world(self, seed: int) -> World:
+        counters = count.as_words(count.training_counts(seed))
+        return self._starter.run(key_words(seed, "init"), key_words(seed, "env", 0), counters)  # type: ignore[no-any-return]
 
     def _start(self, init_words: Any, env_words: Any, counters: Any) -> World:
         blueprint, envs = self._blueprint, self._blueprint.settings.envs
         carry = blueprint.algorithm.initial_carry(envs)
         return World(blueprint.init(init_words), carry, start_envs(self._env, envs, env_words), counters, SUMS)
 
-    def _chunk(self, world: World, store: DeviceStore | None, rounds: Any, idle_rounds: Any) -> Any:
-        """Runs `rounds` rounds. The count is an argument, so chunks of every length are the same program."""
+    def _chunk_of_lanes(self, worlds: list[World], store: DeviceStore | None, rounds: Any, idle_rounds: Any) -> Any:
+        """Only the store stays batched between chunks, so each seed's loop keeps its own world."""
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *worlds)
+        chunk = jax.vmap(self._chunk, (0, 0, None, None, 0))
+        stacked, store, tallies = chunk(stacked, store, rounds, idle_rounds.min(), idle_rounds)
+        return [jax.tree.map(itemgetter(lane), stacked) for lane in range(len(worlds))], store, tallies
+
+    def _chunk(self, world: World, store: DeviceStore | None, rounds: Any, idle: Any, own_idle: Any = None) -> Any:
+        """Runs `rounds` rounds. The count is an argument, so chunks of every length are the same program.
+
+        Under vmap all loops must be as long for every seed, or the store would pass through a `where`. A resumed seed
+        may be `own_idle` for more rounds than the others are, and then drops its updates.
+        """
         shapes = shapes_of(world.envs.tally, self.most_rounds, self._blueprint.cadence.ticks)
         tallies = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
@@ -64,7 +86,8 @@ class FusedPrograms:
             if store is None:
                 world, tally = self._rollout_round(world)
             else:
-                world, store, tally = self._replay_round(world, store, index >= idle_rounds)
+                kept = None if own_idle is None else index >= own_idle
+                world, store, tally = self._replay_round(world, store, index >= idle, kept)
             return world, store, jax.tree.map(lambda kept, new: kept.at[index].set(new), tallies, tally)
 
         return jax.lax.fori_loop(0, rounds, one_round, (world, store, tallies))
@@ -80,7 +103,9 @@ class FusedPrograms:
         rows = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), rows, final)
         return self._update(world, Batch(rows, first_carry), None)[0], tallies
 
-    def _replay_round(self, world: World, store: DeviceStore, learning: Any) -> tuple[World, DeviceStore, Tally]:
+    def _replay_round(
+        self, world: World, store: DeviceStore, learning: Any, kept: Any
+    ) -> tuple[World, DeviceStore, Tally]:
         blueprint, layout = self._blueprint, self._blueprint.layout
 
         def tick(carried: tuple[World, DeviceStore], _: None) -> tuple[tuple[World, DeviceStore], Tally]:
@@ -91,8 +116,11 @@ class FusedPrograms:
         def update(_: Any, carried: tuple[World, DeviceStore]) -> tuple[World, DeviceStore]:
             world, store = carried
             sampled, ids, priorities = store.sample(layout, blueprint.draws(world.counters))
-            world, priorities = self._update(world, blueprint.as_batch(sampled), priorities)
-            return world, store.write_back(layout, ids, priorities) if layout.tree else store
+            after = self._update(world, blueprint.as_batch(sampled), priorities)
+            world, priorities = (
+                after if kept is None else jax.tree.map(partial(jnp.where, kept), after, (world, priorities))
+            )
+            return world, store.write_back(layout, ids, priorities) if layout.prioritized else store
 
         (world, store), tallies = jax.lax.scan(tick, (world, store), length=blueprint.cadence.ticks)
         world, store = jax.lax.fori_loop(0, learning * blueprint.cadence.updates, update, (world, store))
@@ -111,68 +139,88 @@ class FusedPrograms:
         return world._replace(state=state, sums=sums, counters=counters), priorities
 
 
+@dataclass
+class Shelf:
+    """Holds a store, which every chunk replaces and which the seeds of a vmapped wave share."""
+
+    store: DeviceStore | None = None
+
+
 class FusedLoop:
     between_rounds = True
 
-    def __init__(self, blueprint: Blueprint, programs: FusedPrograms, seed: int) -> None:
+    def __init__(
+        self, blueprint: Blueprint, programs: FusedPrograms, seed: int, shelf: Shelf | None = None, lane: Lane = ()
+    ) -> None:
         self._blueprint, self._programs, self._seed = blueprint, programs, seed
-        self._world = programs.world
-        self._store: DeviceStore | None = None
+        self._shelf, self._lane = shelf or Shelf(), lane
         self._seconds_per_round = float("inf")
+        self.world = programs.world
         self.position = Position(0, 0, 0)
         self.seconds: dict[str, float] = {}
 
     @property
     def state(self) -> Any:
-        return self._world.state
+        return self.world.state
 
     @property
     def stored(self) -> Stored:
         layout = self._blueprint.layout
-        filled = min(self.position.ticks, layout.ticks) if self._store else 0
+        filled = min(self.position.ticks, layout.ticks) if self._shelf.store else 0
         return Stored(filled * layout.envs, layout.total_bytes * filled // layout.ticks, self.position.ticks - filled)
 
+    @property
+    def idle_rounds(self) -> int:
+        """Those that are left."""
+        cadence = self._blueprint.cadence
+        return max(0, cadence.idle_rounds - self.position.ticks // cadence.ticks)
+
     def start(self) -> None:
-        seed, programs = self._seed, self._programs
-        counters = count.as_words(count.training_counts(seed))
-        self._world = programs.start.run(key_words(seed, "init"), key_words(seed, "env", 0), counters)
-        self._store = programs.transfer.empty() if programs.transfer else None
-        read_tally(self._world.envs.tally, 0)
+        transfer = self._programs.transfer
+        self.world = self._programs.first_world(self._seed)
+        self._shelf.store = self._shelf.store or (transfer.empty() if transfer else None)
+        read_tally(self.world.envs.tally, 0)
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
-        cadence, began = self._blueprint.cadence, perf_counter()
-        idle = max(0, cadence.idle_rounds - self.position.ticks // cadence.ticks)
+        shelf, rounds, began = self._shelf, self.affordable(rounds, seconds), perf_counter()
+        arguments = self.world, shelf.store, np.int32(rounds), np.int32(min(self.idle_rounds, rounds))
+        self.world, shelf.store, tallies = self._programs.chunk.run(*arguments)
+        return self.read(jax.tree.map(np.asarray, tallies), rounds, perf_counter() - began)
+
+    def affordable(self, rounds: int, seconds: float) -> int:
         # Idle rounds are far quicker, so a chunk of them ends where learning starts and sets no pace.
-        rounds = min(rounds, self._programs.most_rounds, idle or max(1, int(seconds / self._seconds_per_round)))
-        arguments = self._world, self._store, np.int32(rounds), np.int32(min(idle, rounds))
-        self._world, self._store, tallies = self._programs.chunk.run(*arguments)
-        tallies = Tally(*(np.asarray(column)[:rounds].reshape(rounds * cadence.ticks, -1) for column in tallies))
+        in_time = self.idle_rounds or max(1, int(seconds / self._seconds_per_round))
+        return min(rounds, self._programs.most_rounds, in_time)
+
+    def read(self, tallies: Tally, rounds: int, seconds: float) -> list[Episode]:
+        """The episodes of a chunk that has just run."""
+        tallies = jax.tree.map(lambda column: column[:rounds].reshape(-1, column.shape[-1]), tallies)
         _, episodes = read_tallies(tallies, self.position.steps)
+        if not self.idle_rounds:
+            self._seconds_per_round = seconds / rounds
         self._read_position()
-        if not idle:
-            self._seconds_per_round = (perf_counter() - began) / rounds
         return episodes
 
     def metrics(self, *, reset: bool = False) -> dict[str, float]:
-        means = self._blueprint.means(self._world.sums)
+        means = self._blueprint.means(self.world.sums)
         if reset:
-            self._world = self._world._replace(sums=jax.device_put(SUMS, may_alias=False))
+            self.world = self.world._replace(sums=jax.device_put(SUMS, may_alias=False))
         return means
 
     def snapshot(self) -> Arrays:
-        return named_arrays(self._world)
+        return named_arrays(self.world)
 
     def pieces(self, since: int) -> Iterator[Piece]:
-        transfer = self._programs.transfer
-        return transfer.pieces(self._store, since) if transfer and self._store else iter(())
+        transfer, store = self._programs.transfer, self._shelf.store
+        return transfer.pieces(store, since, self._lane) if transfer and store else iter(())
 
     def restore(self, saved: Arrays, pieces: Iterable[Piece]) -> list[int]:
-        self._world = from_named(self._programs.world, saved)
+        self.world = from_named(self._programs.world, saved)
         self._read_position()
-        transfer = self._programs.transfer
-        self._store = transfer.refill(pieces) if transfer else None
+        if transfer := self._programs.transfer:
+            self._shelf.store = transfer.refill(pieces, self._shelf.store, self._lane)
         return []
 
     def _read_position(self) -> None:
-        counts = count.as_counts(self._world.counters).tolist()
+        counts = count.as_counts(self.world.counters).tolist()
         self.position = Position(counts[count.TICKS], counts[count.STEPS], counts[count.UPDATES])

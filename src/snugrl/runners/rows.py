@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from snugrl.envs.step import Arrays, Row, Step, step_columns, under, within
+from snugrl.envs.step import OPTIONAL, Arrays, Row, Step, step_columns, under, within
 
 
 def row_columns(row: Row) -> Arrays:
@@ -21,7 +21,7 @@ def as_row(columns: Arrays, like: Row) -> Row:
     """The inverse of `row_columns`."""
     obs, action = ({name: columns[name] for name in part} for part in (like.step.obs, like.action))
     flags = columns["first"], columns["last"], columns["terminal"]
-    return Row(Step(obs, columns["reward"], *flags, columns.get("legal")), action, within("extras", columns))
+    return Row(Step(obs, columns["reward"], *flags, *map(columns.get, OPTIONAL)), action, within("extras", columns))
 
 
 def as_carry(columns: Arrays, like: Any) -> Any:

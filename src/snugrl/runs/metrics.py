@@ -22,11 +22,12 @@ class Tally:
     new_reward: float = 0.0
     new_length: int = 0
     recent_return: float | None = None
+    new_wins: int = 0
 
 
 class MetricsLog:
-    def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool) -> None:
-        self._folder, self._seed, self._log_episodes = folder, seed, log_episodes
+    def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool, wins: bool = False) -> None:
+        self._folder, self._seed, self._log_episodes, self._wins = folder, seed, log_episodes, wins
         self.tally = Tally()
 
     def count(self, episodes: Sequence[Episode]) -> None:
@@ -36,11 +37,12 @@ class MetricsLog:
             tally.new_episodes += 1
             tally.new_reward += episode.total_reward
             tally.new_length += episode.length
+            tally.new_wins += bool(episode.won)
         if episodes:
             tally.recent_return = tally.new_reward / tally.new_episodes
         if episodes and self._log_episodes:
-            names = ("step", "env", "episode_return", "episode_length")
-            rows = ({"seed": self._seed, **dict(zip(names, episode, strict=True))} for episode in episodes)
+            names = ("step", "env", "episode_return", "episode_length", *["won"] * self._wins)
+            rows = ({"seed": self._seed, **dict(zip(names, episode, strict=False))} for episode in episodes)
             self._append(self._folder.episodes, rows)
 
     def write(self, step: int, time: float, metrics: dict[str, Any]) -> None:
@@ -58,6 +60,8 @@ class MetricsLog:
             "episode_return": tally.new_reward / count if count else None,
             "episode_length": tally.new_length / count if count else None,
         }
+        if self._wins:
+            row["episode_win_rate"] = tally.new_wins / count if count else None
         self._append(self._folder.metrics, [row | metrics])
         self._mark_logged(step)
 

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import DiscreteAlgorithm
 from snugrl.compiling import flat
-from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spaces import describe
-from snugrl.envs.spec import MASK_KEY
 from snugrl.envs.step import Step
 from snugrl.errors import InputError
 from snugrl.runners import counters as count
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.policy_input import step_of
 from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, weight_shapes
 
 
 class Policy:
-    """Get one from `snugrl.load`."""
+    """Get one from `snugrl.load`. A team's takes and gives dicts by agent, of the agents that are present."""
 
     def __init__(self, folder: RunFolder, seed: int | None, step: int | str | None) -> None:
         settings, self._spec = folder.read_settings(), read_spec(folder)
@@ -34,7 +31,7 @@ class Policy:
         checkpoint = find_policy(folder, settings, self.seed, step, partial(warnings.warn, stacklevel=4))
         self.step = checkpoint.step
         """The steps that it was trained for."""
-        algorithm = self._algorithm = build_algorithm(settings)
+        algorithm = self._algorithm = build_algorithm(settings, self._spec)
         with jax.enable_x64(False):
             weights = read_weights(checkpoint, weight_shapes(algorithm, self._spec))
         self._weights, whole = flat(weights)
@@ -61,32 +58,24 @@ class Policy:
             self._carry, action = self._act(self._weights, self._carry, step, words, bool(greedy))
         self._first = False
         self._counts[count.TICKS] += 1
-        return self._spec.actions.for_envs({name: np.asarray(array) for name, array in action.items()})[0]
+        chosen = self._spec.for_envs({name: np.asarray(array) for name, array in action.items()})[0]
+        return {agent: own for agent, own in chosen.items() if agent in obs} if self._spec.team else chosen
 
-    def probabilities(self, obs: Any, mask: Any = None) -> NDArray[np.float64]:
+    def probabilities(self, obs: Any, mask: Any = None) -> Any:
         """The chance of each discrete action under `greedy=False`, several choices side by side as in a mask.
 
         It does not advance a recurrent policy's memory, so call it before `act` on the same observation.
         """
-        layout = self._spec.actions
+        layout, team = self._spec.actions, self._spec.team
         if not layout.choices:
             raise InputError(f"Actions in {describe(layout.space)} have no probabilities to list. Sample with `act`.")
         with jax.enable_x64(False):
             chances = np.asarray(self._probabilities(self._weights, self._carry, self._step(obs, mask)), np.float64)[0]
         # Renormalised in 64 bits, since NumPy's `choice` refuses float32's rounding.
-        chances /= np.repeat(np.add.reduceat(chances, layout.starts), layout.choices)
-        return np.asarray(chances)
+        chances /= np.repeat(np.add.reduceat(chances, layout.starts, -1), layout.choices, -1)
+        if team is None:
+            return chances
+        return {agent: chances[index, team.places[index]] for index, agent in enumerate(team.agents) if agent in obs}
 
     def _step(self, obs: Any, mask: Any) -> Step:
-        spec = self._spec
-        step = spec.zero_step(1)
-        step.first[0] = self._first
-        ObservationWriter(spec, step.obs).write(obs, 0)
-        for name, array in step.obs.items():
-            if not np.isfinite(array).all():
-                raise InputError(f"{name} holds NaN or infinity, so no action can be chosen. Check the observation.")
-        if mask is None and spec.mask == "obs" and isinstance(obs, Mapping):
-            mask = obs.get(MASK_KEY)
-        if mask is None and spec.mask:
-            raise InputError(f"This policy was trained with action masks. Pass mask={spec.describe()['mask']}.")
-        return step if mask is None else step._replace(legal=spec.actions.read_mask(mask)[None])
+        return step_of(self._spec, obs, mask)._replace(first=np.array([self._first]))

@@ -13,7 +13,10 @@ from typing import Any
 from snugrl.files import FORMAT
 from snugrl.machine import Machine
 
-_PACKAGES = ("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium", "gymnax", "box2d", "mujoco", "ale-py")
+_PACKAGES = (
+    *("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy"),
+    *("gymnasium", "gymnax", "box2d", "mujoco", "ale-py", "jaxmarl", "pettingzoo", "mpe2"),
+)
 
 
 def versions() -> dict[str, str]:

@@ -32,7 +32,9 @@ def write_spec(folder: RunFolder, spec: Spec) -> None:
 
 def require_same_spec(folder: RunFolder, spec: Spec) -> None:
     stored = read_spec(folder)
-    if to_json(stored.to_json() | {"max_steps": None}) != to_json(spec.to_json() | {"max_steps": None}):
+    # A team's limit on an episode sets the length of its replay's windows.
+    loose = {} if spec.team else {"max_steps": None}
+    if to_json(stored.to_json() | loose) != to_json(spec.to_json() | loose):
         raise InputError(
             f"The env's spaces have changed since {folder.path} was trained.\n"
             f"  then: {stored}\n  now:  {spec}\nPut the env back as it was, or start a new run."

@@ -29,6 +29,21 @@ def eval_terms(settings: Settings) -> dict[str, Any]:
     return settings.eval.model_dump(exclude={"every"})
 
 
+def over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
+    """The scores of a whole run, which it has once every seed has its own."""
+    from snugrl.runs.spread import interquartile_mean, interval  # Not before: the parent runs without NumPy.
+
+    scores, wins = ([seed[name] for seed in seeds] for name in ("eval_return", "win_rate"))
+    if None in scores:
+        return dict.fromkeys(("eval_return", "eval_iqm", "eval_interval", "win_rate"))
+    return {
+        "eval_return": math.fsum(scores) / len(scores),
+        "eval_iqm": float(interquartile_mean(scores)),
+        "eval_interval": interval(scores),
+        "win_rate": None if None in wins else math.fsum(wins) / len(wins),
+    }
+
+
 def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes: int) -> dict[str, Any]:
     seeds, manifests = [], []
     for seed in settings.seed_list:
@@ -39,11 +54,10 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
                 "seed": seed,
                 "steps": manifest.get("step", 0),
                 "eval_return": result.get("eval_return"),
-                "win_rate": None,
+                "win_rate": result.get("win_rate"),
                 "weights_sha256": manifest.get("weights_sha256"),
             }
         )
-    scores = [seed["eval_return"] for seed in seeds]
     time = sum(manifest["time"] for manifest in manifests)
     seconds: Counter[str] = Counter()
     for manifest in manifests:
@@ -58,7 +72,7 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
         "device": plan.get("device"),
         "workers": plan.get("workers", 0),
         "restarts": sum(bool(finding.get("restarted")) for finding in findings),
-        "eval_return": None if None in scores else math.fsum(scores) / len(scores),
+        **over_seeds(seeds),
         "seeds": seeds,
         "memory": {"planned_bytes": plan.get("memory", {}).get("peak_bytes"), "measured_bytes": measured_bytes},
         "replay": manifests[0]["replay"] if manifests else {"steps": 0, "bytes": 0},

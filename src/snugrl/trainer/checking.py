@@ -15,7 +15,7 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings
 from snugrl.config.units import format_size
 from snugrl.envs.spec import Spec
-from snugrl.envs.step import step_columns
+from snugrl.envs.step import Step, step_columns
 from snugrl.machine.usage import release_freed_memory, tree_rss
 from snugrl.planner.probe import probe_env
 from snugrl.pools.env_calls import open_envs
@@ -106,15 +106,15 @@ def _play(pool: Pool, spec: Spec, seed: int) -> Play:
     while len(play.trace) < _TICKS and play.seconds < _SECONDS:
         step = pool.current
         play.trace.append(hashlib.sha1(b"".join(x.tobytes() for x in step_columns(step).values())).digest()[:6])
-        for name, leaf in spec.obs.items():
-            value = step.obs[name][0]
+        for name, value in _observed(spec, step):
+            leaf = spec.obs[name]
             # Bounds are rounded as the values were, so that a value at its bound stays inside.
             with np.errstate(over="ignore"):
                 low, high = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
             if ((value < low) | (value > high)).any():
                 seen = play.outside.get(name, (np.inf, -np.inf))
                 play.outside[name] = min(seen[0], float(value.min())), max(seen[1], float(value.max()))
-        action, began = spec.actions.random(rng, 1, step.legal), perf_counter()
+        action, began = spec.random_action(rng, step), perf_counter()
         advance(pool, action)
         play.seconds += perf_counter() - began
     play.steps, play.returns = pool.steps - before, [episode.total_reward for episode in pool.finished]
@@ -122,6 +122,14 @@ def _play(pool: Pool, spec: Spec, seed: int) -> Play:
     release_freed_memory()
     play.memory = tree_rss(os.getpid())
     return play
+
+
+def _observed(spec: Spec, step: Step) -> list[tuple[str, Any]]:
+    """What the first env really showed: of a team, each live agent's own leaves."""
+    if spec.team is None:
+        return [(name, array[0]) for name, array in step.obs.items()]
+    live = np.flatnonzero(step.alive[0]).tolist()
+    return [(name, step.obs[name][0, agent]) for agent in live for name in spec.team.names(agent).values()]
 
 
 def _first_difference(a: Play, b: Play) -> int | None:

@@ -15,13 +15,14 @@ from snugrl.pools.inline import InlinePool
 from snugrl.runners.evaluation import Evaluator
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import find_policy, read_weights, require_same_spec, weight_shapes
+from snugrl.runs.summary import over_seeds
 from snugrl.trainer.job import Link
 
 
 def score_run(
     settings: Settings, code: UserCode, path: Path, seed: int | None, step: int | str | None, link: Link
 ) -> dict[str, Any]:
-    folder, algorithm = RunFolder(path), build_algorithm(settings)
+    folder = RunFolder(path)
     started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()]
     seeds = (started or [settings.seed]) if seed is None else [seed]
     policies = {each: find_policy(folder, settings, each, step, link.note) for each in seeds}
@@ -29,6 +30,7 @@ def score_run(
         link.note(f"Only {len(seeds)} of the run's {settings.seeds} seeds have a policy so far.")
     probe = probe_env(settings, code, 1, link.beat)
     require_same_spec(folder, probe.spec)
+    algorithm = build_algorithm(settings, probe.spec)
     shapes = weight_shapes(algorithm, probe.spec)
     evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes)
     results: list[dict[str, Any]] = []
@@ -45,10 +47,10 @@ def score_run(
                 "seed": each,
                 "step": checkpoint.step,
                 "eval_return": scores.mean,
+                "win_rate": scores.win_rate,
                 "return_std": statistics.pstdev(scores.returns),
                 "episode_length": statistics.fmean(scores.lengths),
                 "returns": scores.returns,
             }
         )
-    mean = statistics.fmean(result["eval_return"] for result in results)
-    return {"status": "finished", "episodes": settings.eval.episodes, "eval_return": mean, "seeds": results}
+    return {"status": "finished", "episodes": settings.eval.episodes, **over_seeds(results), "seeds": results}

@@ -9,14 +9,18 @@ from __future__ import annotations
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from snugrl.config.units import format_size
 from snugrl.errors import FaultError
 from snugrl.pools.pool import Pool
+from snugrl.runners.evaluation import Scores
 from snugrl.runners.loop import Loop
 from snugrl.runners.programs import Programs
+from snugrl.runners.waves import Ask, Outcome
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.trainer.job import Link
 from snugrl.trainer.seed_state import SeedState, diverged
@@ -29,6 +33,17 @@ def _next_multiple(every: int | None, after: int) -> float:
     return math.inf if every is None else (after // every + 1) * every
 
 
+class Stopwatch:
+    """One for a wave, so that each second goes to one of its seeds."""
+
+    def __init__(self) -> None:
+        self._since = perf_counter()
+
+    def lap(self) -> float:
+        before, self._since = self._since, perf_counter()
+        return self._since - before
+
+
 class SeedRun:
     def __init__(
         self,
@@ -36,6 +51,7 @@ class SeedRun:
         loop: Loop,
         state: SeedState,
         link: Link,
+        watch: Stopwatch,
         eval_pool: Pool | None,
         lent: Pool | None = None,
     ) -> None:
@@ -43,44 +59,49 @@ class SeedRun:
         self._programs, self._blueprint, self._evaluator = programs, programs.blueprint, programs.evaluator
         self._settings = programs.blueprint.settings
         self._loop, self._state, self._link, self._eval_pool, self._lent = loop, state, link, eval_pool, lent
-        self._score: float | None = None
+        self._scores: Scores | None = None
         self._spills = programs.form.storage == "disk"
-        self._clock = self._saved_at = self._shown_at = perf_counter()
+        self._watch = watch
+        self._saved_at = self._shown_at = perf_counter()
 
-    def run(self, start: Checkpoint | None) -> bool:
-        """True once the seed has finished; False if a signal stopped it, with a checkpoint written."""
+    @contextmanager
+    def named_in_faults(self) -> Iterator[None]:
         try:
-            self._state.begin(self._loop, self._blueprint.layout, start)
-            self._clock = self._saved_at = perf_counter()
-            while not self._finished():
-                if self._link.stopping():
-                    self._save([])
-                    return False
-                self._advance()
+            yield
         except FaultError as error:
             error.args = (f"Seed {self._state.seed}, after {self._loop.position.steps:,} steps: {error}",)
             raise
-        return True
 
-    def _advance(self) -> None:
-        settings, loop, state = self._settings, self._loop, self._state
+    def begin(self, start: Checkpoint | None) -> None:
+        self._state.begin(self._loop, self._blueprint.layout, start)
+        self._watch.lap()
+        self._saved_at = perf_counter()
+
+    def ask(self) -> Ask:
+        """How far the loop may go next."""
+        settings, loop = self._settings, self._loop
         if settings.checkpoint_every is None and perf_counter() - self._saved_at > _CHECKPOINT_SECONDS:
-            self._save([])
+            self.save([])
         # A round adds at most one step a row, so this many never run past what is due next.
         ahead = min(settings.steps, *self._due()) - loop.position.steps
         rows = self._blueprint.cadence.ticks * settings.envs
         rounds = max(1, int(ahead) // rows)
         # With no time the host loop makes one tick, so an episode's end that an evaluation waits for is not missed.
         watching = self._lent is not None and self._due()[1] - loop.position.steps < rows
-        state.log.count(loop.advance(rounds, 0.0 if watching else _SLICE_SECONDS))
+        return Ask(rounds, 0.0 if watching else _SLICE_SECONDS)
+
+    def take(self, outcome: Outcome, seconds: float) -> None:
+        """`seconds` are its share of what the wave spent."""
+        loop, state = self._loop, self._state
+        state.progress.time += seconds
+        state.log.count(outcome())
         for name, value in loop.metrics().items():
             if not math.isfinite(value):
                 raise diverged(name)
         if not self._spills and loop.stored.spilled_bytes:
             self._spills = True
             self._warn_of_spilling()
-        self._count_time()
-        if self._clock - self._shown_at > _SLICE_SECONDS / 2:
+        if self._count_time() - self._shown_at > _SLICE_SECONDS / 2:
             self._show("training")
 
     def _warn_of_spilling(self) -> None:
@@ -101,7 +122,7 @@ class SeedRun:
             _next_multiple(settings.log_every, state.log.tally.logged_step),
         )
 
-    def _finished(self) -> bool:
+    def finished(self) -> bool:
         """Does what is due."""
         settings, state = self._settings, self._state
         _, steps, updates = self._loop.position
@@ -113,12 +134,12 @@ class SeedRun:
         if save or last:
             marks = [steps - steps % settings.checkpoint_every] if save and settings.checkpoint_every else []
             state.progress.saved_step = steps
-            self._save(marks + [settings.steps] * last)
+            self.save(marks + [settings.steps] * last)
         scored: dict[str, Any] = {}
         if self._evaluator and (evaluate or last):
             if not self._evaluate(last=last):
                 return False
-            scored = {"eval_return": self._score}
+            scored = self._scored()
         if log or scored or last:
             began = perf_counter()
             state.log.write(
@@ -126,7 +147,7 @@ class SeedRun:
             )
             self._count_time(logging_since=began)
         if last:
-            state.finish(steps, self._score)
+            state.finish(steps, self._scored())
             self._show("finished")
         return last
 
@@ -138,14 +159,21 @@ class SeedRun:
         weights = self._blueprint.algorithm.weights(self._loop.state)
         scores = self._evaluator.score(weights, self._eval_pool, state.seed, self._link.stopping)
         if scores is not None:
-            self._score, state.progress.evaluated_step = scores.mean, steps
+            self._scores, state.progress.evaluated_step = scores, steps
             state.keep_if_best(self._loop, weights, scores.mean)
             if last and scores.cut:
                 self._link.note(self._evaluator.cut_note(scores))
-        self._clock = perf_counter()
+        self._watch.lap()
         return scores is not None
 
-    def _save(self, marks: list[int]) -> None:
+    def _scored(self) -> dict[str, Any]:
+        """The latest evaluation."""
+        if self._scores is None:
+            return {"eval_return": None}
+        wins = self._scores.win_rate
+        return {"eval_return": self._scores.mean} | ({} if wins is None else {"win_rate": wins})
+
+    def save(self, marks: list[int]) -> None:
         began = self._count_time()
         self._state.save(self._programs, self._loop, marks)
         self._saved_at = self._count_time(logging_since=began)
@@ -153,12 +181,11 @@ class SeedRun:
     def _count_time(self, logging_since: float | None = None) -> float:
         """Moves the time since the last call into the seed's totals, and gives the present."""
         progress, now = self._state.progress, perf_counter()
-        progress.time += now - self._clock
+        progress.time += self._watch.lap()
         parts = {**self._loop.seconds, "logging": now - logging_since if logging_since else 0.0}
         for part, seconds in parts.items():
             progress.seconds[part] = progress.seconds.get(part, 0.0) + seconds
         self._loop.seconds = dict.fromkeys(self._loop.seconds, 0.0)
-        self._clock = now
         return now
 
     def _show(self, phase: str) -> None:
@@ -172,6 +199,6 @@ class SeedRun:
                 "steps": self._settings.steps,
                 "time": state.progress.time,
                 "episode_return": state.log.tally.recent_return,
-                "eval_return": self._score,
+                **self._scored(),
             },
         )

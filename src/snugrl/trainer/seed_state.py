@@ -46,12 +46,14 @@ def diverged(what: str) -> FaultError:
 
 
 class SeedState:
-    def __init__(self, folder: RunFolder, settings: Settings, seed: int, platform: dict[str, Any], link: Link) -> None:
+    def __init__(
+        self, folder: RunFolder, settings: Settings, seed: int, platform: dict[str, Any], link: Link, *, wins: bool
+    ) -> None:
         self._folder, self._settings, self._platform, self._link = folder, settings, platform, link
         self._checkpoints = folder.checkpoints(seed)
         self._store = self._checkpoints.empty_store
         self.seed, self.spill_folder = seed, folder.path
-        self.log = MetricsLog(folder, seed, log_episodes=settings.log_episodes)
+        self.log = MetricsLog(folder, seed, log_episodes=settings.log_episodes, wins=wins)
         self.progress = Progress()
 
     def set_aside(self, damaged: dict[Path, str], start: Checkpoint | None) -> None:
@@ -116,9 +118,9 @@ class SeedState:
             manifest = {**self._header(loop, policy), "eval": terms, "eval_return": score}
             self._checkpoints.write("best", manifest, [(POLICY, policy)], 1)
 
-    def finish(self, step: int, score: float | None) -> None:
+    def finish(self, step: int, scored: dict[str, Any]) -> None:
         self.log.sync()
-        result = {"format": FORMAT, "step": step, "eval": eval_terms(self._settings), "eval_return": score}
+        result = {"format": FORMAT, "step": step, "eval": eval_terms(self._settings), **scored}
         write_json(self._folder.result(self.seed), result)
 
     def _pieces(self, store: SavedStore, layout: Layout) -> Iterator[Piece]:

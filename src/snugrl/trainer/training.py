@@ -1,9 +1,9 @@
-"""Plans a run and, if it fits, trains its seeds in turn with the same compiled programs."""
+"""Plans a run and, if it fits, trains its seeds in waves with the same compiled programs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +17,11 @@ from snugrl.planner.planner import Planned, Planner
 from snugrl.planner.probe import Probe, probe_env
 from snugrl.planner.resources import Resources
 from snugrl.planner.staffing import choose_workers, extra_eval_envs
-from snugrl.planner.storage import Past
+from snugrl.planner.storage import LANES, Past
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool
+from snugrl.runners.waves import Wave
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
@@ -29,7 +30,7 @@ from snugrl.runs.summary import seed_result
 from snugrl.trainer.device import start_jax
 from snugrl.trainer.hiring import Hiring
 from snugrl.trainer.job import Link
-from snugrl.trainer.seed_run import SeedRun
+from snugrl.trainer.seed_run import SeedRun, Stopwatch
 from snugrl.trainer.seed_state import SeedState
 
 
@@ -50,12 +51,12 @@ def train(
 ) -> dict[str, Any]:
     folder, seeds = RunFolder(path), settings.seed_list[resources.trainer :: resources.trainers]
     with _prepared(settings, code, resources, path, link, restarts) as prepared:
-        made, programs, _ = prepared.planned
+        made, programs, _, width = prepared.planned
         if programs is None:
             raise RefusedError(str(made), details=made.as_dict())
         # All that must stay the same for a resumed run to give the same bits.
         platform = {"device": prepared.device, "processor": resources.machine.processor, "threads": resources.threads}
-        platform |= versions() | ({"actors": made.workers} if settings.has_actors else {})
+        platform |= {LANES: programs.lanes} | versions() | ({"actors": made.workers} if settings.has_actors else {})
         # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
         starts = {seed: folder.checkpoints(seed).latest(salvage=settings.salvages) for seed in seeds}
         link.emit("plan", made.as_dict())
@@ -63,13 +64,16 @@ def train(
             write_spec(folder, prepared.probe.spec)
         if settings.supervise and not resources.gpu:
             reuse_freed_blocks(programs.working_bytes)
+        team, waiting = prepared.probe.spec.team, []
         for seed, (start, damaged) in starts.items():
-            state = SeedState(folder, settings, seed, platform, link)
+            state = SeedState(folder, settings, seed, platform, link, wins=bool(team and team.wins))
             state.set_aside(damaged, start)
             if seed_result(folder, settings, seed) is None:
-                if link.stopping() or not _train_seed(prepared, code, state, start, link):
-                    return {"finished": False}
-                release_freed_memory()
+                waiting.append((state, start))
+        for first in range(0, len(waiting), width):
+            if link.stopping() or not _train_wave(prepared, code, dict(waiting[first : first + width]), link):
+                return {"finished": False}
+            release_freed_memory()
     return {"finished": True}
 
 
@@ -103,8 +107,8 @@ def _past(settings: Settings, path: Path | None) -> Past | None:
     return Past.of(folder.checkpoint_bytes(), manifest) if manifest else None
 
 
-def _train_seed(prepared: _Prepared, code: UserCode, state: SeedState, start: Checkpoint | None, link: Link) -> bool:
-    (_, programs, posts), probe = prepared.planned, prepared.probe
+def _train_wave(prepared: _Prepared, code: UserCode, starts: dict[SeedState, Checkpoint | None], link: Link) -> bool:
+    (_, programs, posts, _), probe = prepared.planned, prepared.probe
     assert programs is not None
     settings, evaluator = programs.blueprint.settings, programs.evaluator
     pool: Pool | None = None
@@ -121,5 +125,33 @@ def _train_seed(prepared: _Prepared, code: UserCode, state: SeedState, start: Ch
                 eval_pool = InlinePool(envs[settings.envs :] or envs[: evaluator.envs], probe.spec, link.beat)
         # Actors are in the middle of later episodes anyway, and play them again after an evaluation.
         lent = None if extra or (posts and settings.has_actors) else pool
-        loop = programs.loop(state.seed, pool, state.spill_folder)
-        return SeedRun(programs, loop, state, link, eval_pool, lent).run(start)
+        seeds, watch = [state.seed for state in starts], Stopwatch()
+        wave = stack.enter_context(closing(programs.wave(seeds, pool, next(iter(starts)).spill_folder)))
+        runs = {}
+        for lane, (loop, (state, start)) in enumerate(zip(wave.loops, starts.items(), strict=True)):
+            runs[lane] = run = SeedRun(programs, loop, state, link, watch, eval_pool, lent)
+            with run.named_in_faults():
+                run.begin(start)
+        return _drive(wave, runs, watch, link)
+
+
+def _drive(wave: Wave, runs: dict[int, SeedRun], watch: Stopwatch, link: Link) -> bool:
+    """True once every seed has finished; False if a signal stopped them, with checkpoints written."""
+
+    def each(call: Callable[[SeedRun], Any]) -> dict[int, Any]:
+        results = {}
+        for lane, run in runs.items():
+            with run.named_in_faults():
+                results[lane] = call(run)
+        return results
+
+    while runs := {lane: runs[lane] for lane, finished in each(SeedRun.finished).items() if not finished}:
+        if link.stopping():
+            each(lambda run: run.save([]))
+            return False
+        outcomes = wave.advance(each(SeedRun.ask))
+        share = watch.lap() / len(runs)
+        for lane, run in runs.items():
+            with run.named_in_faults():
+                run.take(outcomes[lane], share)
+    return True

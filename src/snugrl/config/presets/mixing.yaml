@@ -1,0 +1,20 @@
+defaults:
+  steps: 2M
+  net: {hidden: [64], activation: relu, recurrent: gru}
+  algo: {lr: 1e-3, batch_size: 32, learning_starts: 10k, updates_per_step: 0.005, target_every: 200}
+algorithms:
+  iql: {algo: {mixer: none}}
+  vdn: {algo: {mixer: vdn}}
+  qmix: {algo: {mixer: qmix}}
+  shaq: {algo: {mixer: shaq}}
+presets:
+  # Rutherford et al. 2024. An episode has 27 rows, so 8 envs give an update for each round of episodes.
+  - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]
+    settings:
+      replay: {capacity: 135k}
+      algo: {lr: 5e-3, lr_decay_to: 0, gamma: 0.9, max_grad_norm: 25, updates_per_step: 0.00462963}
+  - envs: ["smax/*"]
+    settings:
+      envs: 16
+      replay: {capacity: 300k}
+      algo: {lr_decay_to: 0.1, updates_per_step: 0.00390625, target_every: 80, reward_scale: 10}

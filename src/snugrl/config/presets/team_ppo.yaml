@@ -1,0 +1,19 @@
+defaults:
+  steps: 5M
+  envs: 16
+presets:
+  - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]
+    recurrent: either
+    settings:
+      algo: {lr: 2e-3, lr_decay_to: 0, gamma: 0.95, entropy_coef: 0.01, normalize_reward: true}
+  - envs: ["smax/*"]
+    recurrent: either
+    settings:
+      steps: 10M
+      envs: 64
+      net: {hidden: [128, 128], activation: relu}
+      algo: {lr: 2e-3, lr_decay_to: 0, max_grad_norm: 0.25, normalize_reward: true}
+  - envs: ["*"]
+    recurrent: either
+    settings:
+      algo: {normalize_obs: true, normalize_reward: true}

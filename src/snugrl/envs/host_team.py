@@ -1,0 +1,158 @@
+"""The adapter for PettingZoo's parallel API, and the copying of its dicts by agent into a Step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugrl.envs.host_env import HostEnv, find, read_reward
+from snugrl.envs.observations import ObservationWriter, about
+from snugrl.envs.spaces import read_space
+from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
+from snugrl.envs.step import Step
+from snugrl.envs.team import Agent, Team
+from snugrl.envs.user_code import user_traceback
+from snugrl.errors import InputError, SnugError
+
+# A larger state is a picture of the whole screen, which dense layers cannot use and replay should not hold.
+_LARGEST_STATE = 16_384
+
+
+class Joint(NamedTuple):
+    """What all agents are shown at once. Agents that are absent are in none of it."""
+
+    obs: Mapping[Agent, Any]
+    infos: Mapping[Agent, Any]
+    alive: Collection[Agent]
+    rewards: Mapping[Agent, float]
+    dead: Collection[Agent] = ()
+    over: bool = False
+    state: Callable[[], Any] | None = None
+
+
+class HostTeam(HostEnv):
+    """To a pool it is one env, whose observation is a Joint and whose reward is the mean over its agents."""
+
+    def __init__(self, env: Any) -> None:
+        if hasattr(env, "agent_iter"):
+            raise InputError(
+                "The env has PettingZoo's turn-based API. Give its parallel form, such as `parallel_env()`."
+            )
+        agents = tuple(getattr(env, "possible_agents", ()))
+        if not agents or not all(type(agent) in (str, int) for agent in agents) or len(set(agents)) < len(agents):
+            raise InputError(
+                f"The env's possible_agents is {list(agents)!r:.80}. List every agent that can appear there, "
+                "once each, as strings or as integers."
+            )
+        super().__init__(env)
+        self._agents, self._acting = agents, list[Agent]()
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        result = self._env.reset(seed=seed)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError("reset returned one value. Return observations and infos, each a dict by agent.")
+        self._acting = list(self._env.agents)
+        if not self._acting:
+            raise InputError("env.agents is empty after a reset. List the agents that act first there.")
+        return self._joint(*result, {}, (), self._acting), result[1]
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        result = self._env.step({agent: action[agent] for agent in self._acting})
+        if not isinstance(result, tuple | list) or len(result) != 5 or not all(isinstance(x, Mapping) for x in result):
+            raise InputError("step must return five dicts by agent: obs, rewards, terminations, truncations, infos.")
+        obs, rewards, terminations, truncations, infos = result
+        dead = [agent for agent, flag in terminations.items() if flag]
+        cut = [agent for agent in self._acting if truncations.get(agent) and agent not in dead]
+        self._acting = [agent for agent in self._env.agents if agent not in dead and not truncations.get(agent)]
+        if missing := [agent for agent in cut if agent not in obs]:
+            raise InputError(f"Agent {missing[0]} was truncated with no final observation. Return one for it.")
+        joint = self._joint(obs, infos, rewards, dead, self._acting or cut)
+        return joint, math.fsum(joint.rewards.values()) / len(self._agents), joint.over and not cut, joint.over, infos
+
+    def spec(self, info: Any) -> Spec:
+        try:
+            return self._spec(info)
+        except SnugError:
+            raise
+        except Exception as error:
+            raise InputError(f"Reading the env's spaces and state failed.\n{user_traceback(error)}") from error
+
+    def _spec(self, info: Any) -> Spec:
+        in_info = any(isinstance(own, Mapping) and MASK_KEY in own for own in info.values())
+        members = []
+        for agent in self._agents:
+            observations = read_space(self._env.observation_space(agent), f"obs of {agent}")
+            actions = read_space(self._env.action_space(agent), f"action of {agent}")
+            in_obs = isinstance(observations, dict) and MASK_KEY in observations
+            mask: MaskSource | None = "obs" if in_obs else "info" if in_info else None
+            members.append(Spec(observations, actions, mask if Spec(observations, actions).actions.choices else None))
+        limit = find(getattr(self._env, "unwrapped", self._env), "max_cycles")
+        return Spec.of_team(Team(self._agents, tuple(members), self._state_size()), int(limit) if limit else None)
+
+    def _joint(self, obs: Any, infos: Any, rewards: Any, dead: Collection[Agent], alive: Collection[Agent]) -> Joint:
+        if not isinstance(obs, Mapping) or not isinstance(infos, Mapping):
+            raise InputError("The observations and the infos must each be a dict by agent.")
+        if unknown := [agent for agent in (*alive, *rewards) if agent not in self._agents]:
+            raise InputError(f"Agent {unknown[0]} is not in possible_agents. List every agent that can appear there.")
+        if blind := [agent for agent in alive if agent not in obs]:
+            raise InputError(f"Agent {blind[0]} is in env.agents and has no observation. Return one for it.")
+        paid = {agent: read_reward(reward) for agent, reward in rewards.items()}
+        return Joint(obs, infos, alive, paid, dead, not self._acting, getattr(self._env, "state", None))
+
+    def _state_size(self) -> int:
+        try:
+            state = np.asarray(self._env.state() if callable(getattr(self._env, "state", None)) else None)
+        except NotImplementedError:
+            return 0
+        except AttributeError as error:
+            if error.name != "metadata":  # PettingZoo's own NotImplementedError is worded from that.
+                raise
+            return 0
+        return state.size if state.dtype.kind in "biuf" and state.size <= _LARGEST_STATE else 0
+
+
+class TeamWriter:
+    """Writes one env's Joint into its row of a Step."""
+
+    def __init__(self, team: Team, step: Step) -> None:
+        self._team, self._step = team, step
+        self._writers = [
+            ObservationWriter(member, {own: step.obs[name][:, index] for own, name in team.names(index).items()})
+            for index, member in enumerate(team.members)
+        ]
+
+    def write(self, joint: Joint, row: int) -> None:
+        team, step = self._team, self._step
+        for array in step.obs.values():
+            array[row] = 0
+        step.reward[row] = [joint.rewards.get(agent, 0.0) for agent in team.agents]
+        step.alive[row] = [agent in joint.alive for agent in team.agents]
+        step.dead[row] = [agent in joint.dead for agent in team.agents]
+        if step.legal is not None:
+            step.legal[row] = team.possible
+        for index, agent in enumerate(team.agents):
+            # Nothing is learned from what a terminated agent sees, which many envs leave out or spoil.
+            if agent in joint.obs and agent not in joint.dead:
+                with about(agent):
+                    self._writers[index].write(joint.obs[agent], row)
+                    self._write_mask(joint, row, index)
+        if team.state_size and joint.state:
+            state = np.ravel(joint.state())
+            if state.size != team.state_size:
+                raise InputError(f"state() gave {state.size} values, and {team.state_size} at first. Keep its size.")
+            step.state[row] = state
+
+    def _write_mask(self, joint: Joint, row: int, index: int) -> None:
+        agent, member = self._team.agents[index], self._team.members[index]
+        if not member.mask:
+            return
+        holder = (joint.obs if member.mask == "obs" else joint.infos).get(agent)
+        final = joint.over or agent not in joint.alive
+        if isinstance(holder, Mapping) and MASK_KEY in holder:
+            mask = member.actions.read_mask(holder[MASK_KEY], final=final)
+            self._step.legal[row, index, self._team.places[index]] = mask
+        elif not final:
+            raise InputError(f'{member.mask}["{MASK_KEY}"] is missing. Give it for every agent that acts.')

@@ -1,0 +1,90 @@
+"""Agents that act together, brought to one observation space and one action space so that they can share a network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugrl.envs.actions import ActionLayout
+from snugrl.envs.spaces import Space, make_leaf, to_json
+from snugrl.envs.step import Arrays
+
+if TYPE_CHECKING:
+    from snugrl.envs.spec import Spec
+
+Agent = str | int
+STATE_KEY = "world_state"
+"""Where JaxMARL puts the global state, among the agents' observations."""
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    agents: tuple[Agent, ...]
+    """All that can appear, in the order of a Step's agent axis."""
+    members: tuple[Spec, ...]
+    """Each one's own spaces."""
+    state_size: int = 0
+    """Of the env's global state, if it gives one."""
+    wins: bool = False
+    """Whether the env tells a won episode from others."""
+
+    @cached_property
+    def kinds(self) -> list[int]:
+        """For each agent, the number of its observation space among the different ones."""
+        seen = [to_json(member.observed_space) for member in self.members]
+        distinct = [space for index, space in enumerate(seen) if space not in seen[:index]]
+        return list(map(distinct.index, seen))
+
+    @cached_property
+    def observation_space(self) -> Space:
+        """Unlike observations lie side by side, and an agent's is zero outside its own kind."""
+        spaces = {f"kind{kind}": member.observed_space for kind, member in zip(self.kinds, self.members, strict=True)}
+        return spaces if len(spaces) > 1 else spaces["kind0"]
+
+    @cached_property
+    def action_space(self) -> Space:
+        """Unlike actions are padded to the widest, and masks rule out the options that an agent lacks."""
+        first = self.members[0].action_space
+        if all(to_json(member.action_space) == to_json(first) for member in self.members):
+            return first
+        layouts = [member.actions for member in self.members]
+        choices = np.array([max(each) for each in zip_longest(*(own.choices for own in layouts), fillvalue=1)])
+        discrete = make_leaf("MultiDiscrete", np.int32, len(choices), 0, choices - 1)
+        continuous = make_leaf("Box", np.float32, max(own.continuous for own in layouts), -1, 1)
+        return tuple(leaf for leaf in (discrete, continuous) if leaf.size)
+
+    @cached_property
+    def places(self) -> list[NDArray[np.int64]]:
+        """Where each agent's own options stand in the team's mask."""
+        starts = ActionLayout(self.action_space).starts
+        return [
+            np.array([start + i for start, n in zip(starts, own.actions.choices, strict=False) for i in range(n)], int)
+            for own in self.members
+        ]
+
+    @cached_property
+    def possible(self) -> NDArray[np.bool_]:
+        """Each agent's mask when the env forbids nothing. A choice that it lacks has one option."""
+        layout = ActionLayout(self.action_space)
+        possible = np.zeros((len(self.agents), layout.mask_size), bool)
+        possible[:, layout.starts] = True
+        for row, places in zip(possible, self.places, strict=True):
+            row[places] = True
+        return possible
+
+    def names(self, agent: int) -> dict[str, str]:
+        """The name in `Step.obs` of each leaf of this agent's own observation."""
+        prefix = f"obs.kind{self.kinds[agent]}" if max(self.kinds) else "obs"
+        return {name: prefix + name.removeprefix("obs") for name in self.members[agent].obs}
+
+    def for_env(self, action: Arrays, xp: Any) -> dict[Agent, Any]:
+        """The env's form of one joint action, computed with `xp`: NumPy or `jax.numpy`."""
+        return {
+            agent: member.actions.for_env({name: array[index] for name, array in action.items()}, xp)
+            for index, (agent, member) in enumerate(zip(self.agents, self.members, strict=True))
+        }

@@ -1,0 +1,48 @@
+"""Turns what a user hands to a loaded policy into a Step of one env."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from snugrl.envs.observations import ObservationWriter, about
+from snugrl.envs.spec import MASK_KEY, Spec
+from snugrl.envs.step import Step
+from snugrl.envs.team import STATE_KEY, Team
+from snugrl.errors import InputError
+
+
+def step_of(spec: Spec, obs: Any, mask: Any) -> Step:
+    if spec.team:
+        return _team_step(spec, spec.team, obs, {} if mask is None else mask)
+    step = spec.zero_step(1)
+    ObservationWriter(spec, step.obs).write(obs, 0)
+    for name, array in step.obs.items():
+        if not np.isfinite(array).all():
+            raise InputError(f"{name} holds NaN or infinity, so no action can be chosen. Check the observation.")
+    if mask is None and spec.mask == "obs" and isinstance(obs, Mapping):
+        mask = obs.get(MASK_KEY)
+    if mask is None and spec.mask:
+        raise InputError(f"This policy was trained with action masks. Pass mask={spec.describe()['mask']}.")
+    return step if mask is None else step._replace(legal=spec.actions.read_mask(mask)[None])
+
+
+def _team_step(spec: Spec, team: Team, obs: Any, masks: Any) -> Step:
+    for name, given in (("obs", obs), ("mask", masks)):
+        if not isinstance(given, Mapping):
+            raise InputError(f"This policy plays a team, so {name} is a dict by agent, of {list(team.agents)}.")
+        if unknown := [agent for agent in given if agent not in team.agents and agent != STATE_KEY]:
+            raise InputError(f"{name} names the agent {unknown[0]!r}, and this team has {list(team.agents)}.")
+    step, legal = spec.zero_step(1), team.possible.copy()
+    for index, (agent, member) in enumerate(zip(team.agents, team.members, strict=True)):
+        if agent in obs:
+            with about(agent):
+                own = step_of(member, obs[agent], masks.get(agent))
+            step.alive[0, index] = True
+            for name, shared in team.names(index).items():
+                step.obs[shared][0, index] = own.obs[name][0]
+            if own.legal is not None:
+                legal[index, team.places[index]] = own.legal[0]
+    return step._replace(legal=legal[None] if legal.size else None)
