@@ -7,7 +7,8 @@ from jaxtyping import install_import_hook
 
 # Set before JAX is imported. Trainers started by tests inherit them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Every write to the cache reads all of its entries, so the smallest programs stay out.
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.15"
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
 # Compiling is most of a quick test's time. The slow tests run with the compiler as users have it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"

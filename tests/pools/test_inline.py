@@ -34,7 +34,7 @@ def test_the_final_observation_has_its_own_row_and_a_reset_is_not_a_step():
 def test_episodes_of_3_and_7_steps_return_exactly_3_and_7():
     pool = started(odd("by_index"), index="{index}")
     play(pool, 16)
-    assert sorted(episode[1:] for episode in pool.finished) == [(0, 3.0, 3)] * 4 + [(1, 7.0, 7)] * 2
+    assert sorted(episode[1:4] for episode in pool.finished) == [(0, 3.0, 3)] * 4 + [(1, 7.0, 7)] * 2
 
 
 def test_neighbouring_seeds_share_no_episode():

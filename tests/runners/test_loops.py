@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from snugrl import InputError, RunError
-from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import Replay
 from snugrl.compiling import named_arrays, shapes_of
 from snugrl.runners import counters
@@ -19,7 +18,8 @@ class Recorder:
     """The real algorithm, which also keeps its newest batches and clocks in its state."""
 
     def __init__(self, settings):
-        self._real, self._batch = build_algorithm(settings), blueprint_of(settings).batch
+        blueprint = blueprint_of(settings)
+        self._real, self._batch = blueprint.algorithm, blueprint.batch
 
     def __getattr__(self, name):
         return getattr(self._real, name)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-from snugrl.algos import build_algorithm
 from snugrl.compiling import named_arrays
 from snugrl.runners.programs import Programs
 from snugrl.runners.waves import Ask
@@ -71,7 +70,7 @@ class Auditor:
 def test_replayed_windows_start_with_an_episode_and_never_mix_agents_or_envs(loop, window, late):
     # The ring is as small as it may be, and is gone round many times.
     asked = settings(loop=loop, **{"algo.sequence_length": window, "replay.capacity": 2 * (2 * window + 1)})
-    programs = Programs(blueprint_of(asked, Auditor(build_algorithm(asked, blueprint_of(asked).spec))))
+    programs = Programs(blueprint_of(asked, Auditor(blueprint_of(asked).algorithm)))
     running = new_loop(programs)
     running.start()
     run_to(running, programs, 60)

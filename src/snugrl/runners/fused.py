@@ -182,7 +182,10 @@ class FusedLoop:
         read_tally(self.world.envs.tally, 0)
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
-        shelf, rounds, began = self._shelf, self.affordable(rounds, seconds), perf_counter()
+        return self.run(self.affordable(rounds, seconds))
+
+    def run(self, rounds: int) -> list[Episode]:
+        shelf, began = self._shelf, perf_counter()
         arguments = self.world, shelf.store, np.int32(rounds), np.int32(min(self.idle_rounds, rounds))
         self.world, shelf.store, tallies = self._programs.chunk.run(*arguments)
         return self.read(jax.tree.map(np.asarray, tallies), rounds, perf_counter() - began)

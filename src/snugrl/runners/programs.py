@@ -16,7 +16,7 @@ from snugrl.runners.evaluation import Evaluator
 from snugrl.runners.fused import FusedLoop, FusedPrograms
 from snugrl.runners.host import HostLoop, HostPrograms
 from snugrl.runners.loop import Loop
-from snugrl.runners.waves import ThreadedWave, VmappedWave, Wave
+from snugrl.runners.waves import LoneWave, ThreadedWave, VmappedWave, Wave
 
 
 class Programs:
@@ -37,7 +37,10 @@ class Programs:
         """Only the fused loop takes more than one seed."""
         if isinstance(self.training, FusedPrograms) and self.lanes > 1:
             return VmappedWave(self.blueprint, self.training, seeds, self.lanes)
-        return ThreadedWave([self.loop(seed, pool, folder) for seed in seeds])
+        if isinstance(self.training, FusedPrograms) and len(seeds) > 1:
+            return ThreadedWave(self.blueprint, self.training, seeds)
+        (seed,) = seeds
+        return LoneWave(self.loop(seed, pool, folder))
 
     def loop(self, seed: int, pool: Pool | None = None, folder: Path = Path()) -> Loop:
         """A loop for one seed. `pool` holds the envs, if they are host envs. A replay spills into `folder`."""

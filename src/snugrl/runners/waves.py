@@ -38,17 +38,30 @@ class Wave(Protocol):
     def close(self) -> None: ...
 
 
+class LoneWave:
+    """Works on the caller's thread, which is the one that built any host envs."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loops = [loop]
+
+    def advance(self, asked: Mapping[int, Ask]) -> dict[int, Outcome]:
+        return {0: partial(self.loops[0].advance, *asked[0])}
+
+    def close(self) -> None:
+        pass
+
+
 class ThreadedWave:
     """Every seed runs the program that it would run alone, so the wave changes none of its bits."""
 
-    def __init__(self, loops: Sequence[Loop]) -> None:
-        self.loops = loops
-        self._threads = ThreadPoolExecutor(len(loops))
+    def __init__(self, blueprint: Blueprint, programs: FusedPrograms, seeds: Sequence[int]) -> None:
+        self.loops = [FusedLoop(blueprint, programs, seed) for seed in seeds]
+        self._threads = ThreadPoolExecutor(len(seeds))
 
     def advance(self, asked: Mapping[int, Ask]) -> dict[int, Outcome]:
-        if len(self.loops) == 1:  # Host envs stay on the thread that built them.
-            return {0: partial(self.loops[0].advance, *asked[0])}
-        futures = {lane: self._threads.submit(self.loops[lane].advance, *ask) for lane, ask in asked.items()}
+        # The same rounds for all, so that none falls behind and ends up running alone.
+        rounds = min(self.loops[lane].affordable(*ask) for lane, ask in asked.items())
+        futures = {lane: self._threads.submit(self.loops[lane].run, rounds) for lane in asked}
         wait(futures.values())
         return {lane: future.result for lane, future in futures.items()}
 
