@@ -159,7 +159,8 @@ def host(rules="steady", **options):
     return HostGame(RULES[rules](**options))
 
 
-def fused(rules="steady", **options):
+def fused(rules="steady", poison=-1, **options):
+    """`poison` is the tag of an episode whose rewards are NaN."""
     import jax
     import jax.numpy as jnp
     from jaxmarl.environments import spaces
@@ -194,14 +195,14 @@ def fused(rules="steady", **options):
             actions = [given[name] for name in names]
             state = _after(jnp, before, actions)
             # An illegal action cannot raise here, so it poisons the reward, which stops the run.
-            poison = jnp.where(rules.masked and jnp.array(actions).max() >= 2, jnp.nan, 0)
+            bad = jnp.where((rules.masked and jnp.array(actions).max() >= 2) | (state.tag == poison), jnp.nan, 0)
             rewards = {
-                name: poison + ~_dead(rules, before, agent) * rules.reward(jnp, before, actions, agent)
+                name: bad + ~_dead(rules, before, agent) * rules.reward(jnp, before, actions, agent)
                 for agent, name in enumerate(names)
             }
             dones = {name: _dead(rules, state, agent) for agent, name in enumerate(names)}
             dones["__all__"] = state.time >= rules.length
-            return shown(state), state, rewards, dones, {"truncated": not rules.terminates}
+            return shown(state), state, rewards, dones, {"truncated": dict.fromkeys(names, not rules.terminates)}
 
     return JaxGame(rules.agents)
 
@@ -238,8 +239,9 @@ class Comers(ParallelEnv):
         self.time += 1
         self.agents = ["steady", "late"] if self.time > 1 else ["steady"]
         obs, cut = self._shown(), dict.fromkeys(self.agents, self.time == 4)
+        infos = {"late": {"action_mask": np.ones(5)}} if self.flaw == "late mask" else {}
         self.agents = {"stranger": ["steady", "who"], "blind": ["early", "late"]}.get(self.flaw, self.agents)
-        return obs, dict.fromkeys(actions, 1.0), {"early": self.time == 1}, cut, {}
+        return obs, dict.fromkeys(actions, 1.0), {"early": self.time == 1}, cut, infos
 
     def _shown(self):
         mask = (np.arange(4) % 2 == self.time % 2) & (self.flaw != "stuck")

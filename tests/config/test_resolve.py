@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugrl import InputError
+from snugrl.config import presets
 from snugrl.config.algorithms import ALGORITHMS
 from snugrl.config.keys import flatten
-from snugrl.config.presets import file_of
 from snugrl.config.resolve import changed, keys_of, parse_assignments, resolve, resolve_with_reasons, validate
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.yaml_file import dump_yaml, read_yaml
@@ -47,7 +47,7 @@ def test_an_env_in_another_letter_case_keeps_its_preset():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_shipped_preset_is_valid(algo):
-    for entry in read_yaml(file_of(algo))["presets"]:
+    for entry in read_yaml(presets.file_of(algo))["presets"]:
         for pattern in entry["envs"]:
             recurrent = ["net.recurrent=gru"] if entry.get("recurrent") else []
             made = flatten(read(*recurrent, algo=algo, env=pattern.replace("*", "1")).as_dict())

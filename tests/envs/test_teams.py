@@ -63,6 +63,7 @@ def test_unlike_agents_that_come_and_go_keep_their_own_spaces():
     [
         ("stranger", "Agent who is not in possible_agents"),
         ("blind", "Agent late is in env.agents and has no observation"),
+        ("late mask", "Agent late: info.*none did at the first reset"),
         ("stuck", "Agent steady: The action mask allows no action"),
         ("shape", r"Agent early: obs is declared as Box.*\(3,\) came"),
     ],
@@ -104,6 +105,13 @@ def test_every_mpe_ending_is_a_time_limit_with_its_own_final_observation(env, le
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "terminal"), [("switch_riddle", True), ("coin_game", False)])
+def test_games_whose_max_steps_misleads_end_as_their_rules_say(name, terminal):
+    _, steps, episodes = played(f"jaxmarl/{name}", 400)
+    assert (episodes[0].length > 0, set(steps.terminal[steps.last].tolist())) == (True, {terminal})
+
+
+@pytest.mark.slow
 def test_smax_is_won_only_with_no_enemy_and_some_ally_left():
     env = build_env(settings_of("qmix", "smax/2s3z"), UserCode(), 0)
     assert (env.spec.team.state_size, env.spec.max_steps, env.spec.actions.choices) == (120, 101, (10,))
@@ -115,11 +123,11 @@ def test_smax_is_won_only_with_no_enemy_and_some_ally_left():
     @jax.jit
     def one_step():
         first = env.reset(keys)
-        inner, clock = first.state.inner, "time" if hasattr(first.state.inner.state, "time") else "step"
+        inner = first.state.inner
         changes = {
             "unit_alive": alive,
             "unit_health": inner.state.unit_health * alive,
-            clock: jnp.array([0] * 5 + [100]),
+            "step": jnp.array([0] * 5 + [100]),
         }
         state = first.state._replace(inner=inner.replace(state=inner.state.replace(**changes)))
         return env.tick(state, first.step.last, stop, keys)

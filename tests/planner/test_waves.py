@@ -52,5 +52,5 @@ def test_the_compilers_figures_narrow_a_wave_that_shapes_alone_would_allow():
 
 def test_a_replay_must_always_hold_an_episode_of_the_envs_own_length():
     settings = settings_of("vdn", team("host"), **small("vdn", env_args={"length": 100}))
-    with pytest.raises(InputError, match=r"replay\.capacity=402"):
+    with pytest.raises(InputError, match=r"replay\.capacity=402.\n.*algo\.sequence_length"):
         plan_of(settings, machine())

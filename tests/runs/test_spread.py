@@ -21,3 +21,5 @@ def test_a_curve_lines_up_seeds_that_logged_at_other_steps():
     points = curve([{"seed": seed, "step": step, "x": x} for seed, step, x in rows], "x")
     assert [(point["step"], point["seeds"]) for point in points] == [(10, {0: 1, 1: 4}), (20, {0: 2, 1: 4})]
     assert (points[0]["iqm"], points[0]["interval"]) == (pytest.approx(2.5), [1, 4])
+    late = curve([{"seed": seed, "step": step, "x": step} for seed, step in [(0, 1), (0, 9), (1, 5), (1, 9)]], "x")
+    assert [(point["step"], point["iqm"]) for point in late] == [(5, 5), (9, 9)]

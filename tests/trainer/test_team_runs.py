@@ -8,8 +8,25 @@ import numpy as np
 import pytest
 
 import snugrl
+from snugrl.config.references import UserCode
+from snugrl.envs.factory import build_env
 from snugrl.files import read_rows
-from tests.helpers import cli, finish, hashes, rows, small, start, team, train_here, wait_for, with_fake_gpus, words
+from snugrl.pools.jax_pool import start_envs
+from snugrl.seeding import key_words
+from tests.helpers import (
+    cli,
+    finish,
+    hashes,
+    rows,
+    settings_of,
+    small,
+    start,
+    team,
+    train_here,
+    wait_for,
+    with_fake_gpus,
+    words,
+)
 from tests.team_probes import Comers
 
 slow = pytest.mark.slow
@@ -72,6 +89,16 @@ def test_a_run_that_is_stopped_and_killed_in_later_waves_ends_as_an_unbroken_one
     if device == "gpu":
         other = cli("resume", "run", "steps=30100", "seeds_per_wave=5", "--json", **options).json
         assert "vmap width 2 is now 5" in other["findings"][0]["message"]
+
+
+@slow
+def test_a_seed_that_meets_nan_does_not_cost_the_rest_of_its_wave():
+    env = build_env(settings_of("ippo", team("fused")), UserCode(), 0)
+    first_tag = int(start_envs(env, 2, key_words(0, "env", 0)).state.inner.tag[0])
+    settings = small("ippo", steps=100, seeds=2, seeds_per_wave=2, env_args={"poison": first_tag})
+    done = cli("train", "ippo", team("fused"), *words(settings), "--json")
+    assert (done.code, "Seed 0" in done.json["error"]) == (4, True)
+    assert [seed["eval_return"] for seed in done.json["seeds"]] == [None, 5]
 
 
 @slow

@@ -43,7 +43,12 @@ def settled(settings: Settings, spec: Spec) -> Settings:
             f"Use {'ppo or sac' if spec.actions.continuous else 'ppo or dqn'}, or a JaxMARL or PettingZoo parallel env."
         )
     if isinstance(algo, MixingSettings) and algo.sequence_length is None:
-        return changed(settings, {"algo.sequence_length": spec.max_steps or _UNLIMITED_WINDOW})
+        length = spec.max_steps or _UNLIMITED_WINDOW
+        try:
+            return changed(settings, {"algo.sequence_length": length})
+        except InputError as error:
+            shorter = f"A window is an episode of up to {length:,} steps. algo.sequence_length=N makes it shorter."
+            raise InputError(f"{error}\n{shorter}") from None
     return settings
 
 

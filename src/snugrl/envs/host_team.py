@@ -17,7 +17,7 @@ from snugrl.envs.team import Agent, Team
 from snugrl.envs.user_code import user_traceback
 from snugrl.errors import InputError, SnugError
 
-# A larger state is a picture of the whole screen, which dense layers cannot use and replay should not hold.
+# A state larger than this and than all observations together is a picture of the whole screen. Those serve better.
 _LARGEST_STATE = 16_384
 
 
@@ -90,7 +90,9 @@ class HostTeam(HostEnv):
             mask: MaskSource | None = "obs" if in_obs else "info" if in_info else None
             members.append(Spec(observations, actions, mask if Spec(observations, actions).actions.choices else None))
         limit = find(getattr(self._env, "unwrapped", self._env), "max_cycles")
-        return Spec.of_team(Team(self._agents, tuple(members), self._state_size()), int(limit) if limit else None)
+        seen = sum(leaf.size for member in members for leaf in member.obs.values())
+        team = Team(self._agents, tuple(members), self._state_size(max(seen, _LARGEST_STATE)))
+        return Spec.of_team(team, int(limit) if limit and math.isfinite(limit) else None)
 
     def _joint(self, obs: Any, infos: Any, rewards: Any, dead: Collection[Agent], alive: Collection[Agent]) -> Joint:
         if not isinstance(obs, Mapping) or not isinstance(infos, Mapping):
@@ -102,7 +104,7 @@ class HostTeam(HostEnv):
         paid = {agent: read_reward(reward) for agent, reward in rewards.items()}
         return Joint(obs, infos, alive, paid, dead, not self._acting, getattr(self._env, "state", None))
 
-    def _state_size(self) -> int:
+    def _state_size(self, most: int) -> int:
         try:
             state = np.asarray(self._env.state() if callable(getattr(self._env, "state", None)) else None)
         except NotImplementedError:
@@ -111,7 +113,7 @@ class HostTeam(HostEnv):
             if error.name != "metadata":  # PettingZoo's own NotImplementedError is worded from that.
                 raise
             return 0
-        return state.size if state.dtype.kind in "biuf" and state.size <= _LARGEST_STATE else 0
+        return state.size if state.dtype.kind in "biuf" and state.size <= most else 0
 
 
 class TeamWriter:
@@ -148,6 +150,8 @@ class TeamWriter:
     def _write_mask(self, joint: Joint, row: int, index: int) -> None:
         agent, member = self._team.agents[index], self._team.members[index]
         if not member.mask:
+            if member.actions.choices and isinstance(info := joint.infos.get(agent), Mapping) and MASK_KEY in info:
+                raise InputError(f'info["{MASK_KEY}"] came, and none did at the first reset. Give one there too.')
             return
         holder = (joint.obs if member.mask == "obs" else joint.infos).get(agent)
         final = joint.over or agent not in joint.alive

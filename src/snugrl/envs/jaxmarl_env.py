@@ -7,6 +7,7 @@ limit, and most run one step past `max_steps`.
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from snugrl.envs.step import Arrays, Step
 from snugrl.envs.team import STATE_KEY, Agent, Team
 from snugrl.errors import InputError
 
+# Where `max_steps` says nothing: every ending of the one is a time limit, and none of the other.
+_TIME_LIMITS = {"CoinGame": 0, "SwitchRiddle": math.inf}
+
 
 class Progress(NamedTuple):
     inner: Any
@@ -38,13 +42,16 @@ class JaxMarlEnv(JaxEnv):
                 "`step_env`. Give the wrapper a `step_env`, or leave it out: snugrl logs and batches envs itself."
             )
         self._env = env
+        kinds = _kinds(env)
         self._limit = int(getattr(env, "max_steps", None) or 0)
-        self._battle = any(kind.__name__ == "EnemySMAX" for kind in type(env).__mro__)
+        self._battle = "EnemySMAX" in kinds
+        self._cut_at = next((steps for kind, steps in _TIME_LIMITS.items() if kind in kinds), self._limit or math.inf)
         with self._tried_once():
             obs, state = jax.eval_shape(env.reset, jax.random.key(0))
             if not isinstance(obs, Mapping) or not set(env.agents) <= set(obs):
                 raise InputError(
-                    f"The env's observations are not a dict by agent, of {list(env.agents)}. Make them one."
+                    f"The env's observations are not a dict by agent, of {list(env.agents)}. "
+                    "For an env that gives an array, as JaxMARL's storm does, write a wrapper that splits it."
                 )
             self._masks = _mask_function(env, state)
             members = tuple(self._member(agent, obs[agent]) for agent in env.agents)
@@ -78,11 +85,13 @@ class JaxMarlEnv(JaxEnv):
         done = jnp.stack([jnp.asarray(dones[agent], bool).reshape(()) for agent in agents])
         last, length, won = jnp.asarray(dones["__all__"], bool).reshape(()), state.length + 1, jnp.asarray(False)
         if self._battle:
-            allies, enemies = (side.any() for side in jnp.split(inner.state.unit_alive, [len(agents)]))
+            allies, enemies = (side.any() for side in jnp.split(_units_alive(inner), [len(agents)]))
             truncated, won = last & allies & enemies, allies & ~enemies
         else:
-            timed_out = self._limit > 0 and length >= self._limit
-            truncated = last & jnp.all(info.get("truncated", timed_out) if isinstance(info, Mapping) else timed_out)
+            cut = length >= self._cut_at
+            cut = info.get("truncated", cut) if isinstance(info, Mapping) else cut
+            cut = cut.get("__all__", list(cut.values())) if isinstance(cut, Mapping) else cut
+            truncated = last & jnp.asarray(cut, bool).all()
             done = jnp.where(truncated, state.done, done)  # A time limit sets every flag.
         terminal = last & ~truncated
         flags = Step({}, reward, jnp.asarray(False), last, terminal, alive=~done & ~terminal, dead=done | terminal)
@@ -112,6 +121,18 @@ class JaxMarlEnv(JaxEnv):
             state=jnp.ravel(raw[STATE_KEY]).astype(jnp.float32) if team.state_size else None,
         )
         return Arrival(state, step, fits, won if team.wins else None)
+
+
+def _kinds(env: Any) -> set[str]:
+    """The classes of the env, and of any that it wraps."""
+    inner = vars(env).get("_env", vars(env).get("env"))
+    return {kind.__name__ for kind in type(env).__mro__} | (_kinds(inner) if hasattr(inner, "step_env") else set())
+
+
+def _units_alive(state: Any) -> Any:
+    """SMAX's flags, allies first, however deep in the states of wrappers they lie."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: hasattr(part, "unit_alive"))
+    return next(part.unit_alive for part in parts if hasattr(part, "unit_alive"))
 
 
 def _space_of(method: Callable[..., Any], agent: Agent) -> Any:

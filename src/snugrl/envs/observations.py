@@ -35,12 +35,12 @@ def mismatch(spec: Spec, what: str, raw: Any) -> InputError:
 
 
 @contextmanager
-def about(agent: object) -> Iterator[None]:
+def about(agent: object, hint: str = "") -> Iterator[None]:
     """Names the agent in any complaint about what came for it."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"Agent {agent}: {error}") from None
+        raise InputError(f"Agent {agent}: {error}\n{hint}".strip()) from None
 
 
 class ObservationWriter:

@@ -128,7 +128,8 @@ class Spec:
             lines["mask"] = _MASK_CALLS.get(self.mask, f'{self.mask}["{MASK_KEY}"]')
         if team:
             own = f"float32 ({team.state_size},), from the env"
-            lines["state"] = own if team.state_size else "the agents' observations side by side"
+            size = len(team.agents) * sum(leaf.size for leaf in self.obs.values())
+            lines["state"] = own if team.state_size else f"the agents' observations side by side, {size:,} values"
         return lines
 
     def _actions_text(self) -> str:

@@ -24,12 +24,14 @@ class Past(NamedTuple):
     fused: bool
     stacks: Mapping[str, Stack]
     lanes: int | None = None
-    """The width of its waves, if it was on a GPU."""
+    """The width of its waves, if a seed is under way on a GPU."""
 
     @classmethod
-    def of(cls, size: int, manifest: Mapping[str, Any]) -> Past:
+    def of(cls, size: int, manifest: Mapping[str, Any], *, under_way: bool) -> Past:
         stacks, platform = {name: Stack(*stack) for name, stack in manifest["stacks"].items()}, manifest["platform"]
-        return cls(size, manifest["fused"], stacks, None if platform["device"] == "cpu" else platform[LANES])
+        return cls(
+            size, manifest["fused"], stacks, platform.get(LANES) if under_way and platform["device"] != "cpu" else None
+        )
 
 
 def loops_for(settings: Settings, past: Past | None, *, jax_env: bool) -> list[bool]:

@@ -38,7 +38,7 @@ def _team_step(spec: Spec, team: Team, obs: Any, masks: Any) -> Step:
     step, legal = spec.zero_step(1), team.possible.copy()
     for index, (agent, member) in enumerate(zip(team.agents, team.members, strict=True)):
         if agent in obs:
-            with about(agent):
+            with about(agent, "If it no longer acts, leave it out."):
                 own = step_of(member, obs[agent], masks.get(agent))
             step.alive[0, index] = True
             for name, shared in team.names(index).items():

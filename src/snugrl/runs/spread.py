@@ -27,7 +27,7 @@ def interval(scores: Sequence[float]) -> list[float] | None:
 
 
 def curve(rows: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
-    """One metric over seeds. They log at slightly different steps, so each is interpolated to the first one's."""
+    """One metric from where every seed has it. They log at other steps, so each is interpolated to the first one's."""
     logged: dict[int, dict[int, float]] = {}
     for row in rows:
         if row.get(name) is not None:
@@ -35,7 +35,8 @@ def curve(rows: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
     if not logged:
         return []
     seeds = sorted(logged)
-    steps = sorted(logged[seeds[0]])
+    begun = max(map(min, logged.values()))
+    steps = sorted({max(step, begun) for step in logged[seeds[0]]})
     points = (np.array(sorted(logged[seed].items())) for seed in seeds)
     table = np.array([np.interp(steps, own[:, 0], own[:, 1]) for own in points])
     return [

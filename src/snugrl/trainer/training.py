@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +21,13 @@ from snugrl.planner.storage import LANES, Past
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool
-from snugrl.runners.waves import Wave
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import seed_result
 from snugrl.trainer.device import start_jax
+from snugrl.trainer.driving import drive
 from snugrl.trainer.hiring import Hiring
 from snugrl.trainer.job import Link
 from snugrl.trainer.seed_run import SeedRun, Stopwatch
@@ -103,8 +103,11 @@ def _past(settings: Settings, path: Path | None) -> Past | None:
     if path is None:
         return None
     folder = RunFolder(path)
-    manifest = next(filter(None, (folder.checkpoints(seed).newest_manifest() for seed in settings.seed_list)), None)
-    return Past.of(folder.checkpoint_bytes(), manifest) if manifest else None
+    manifests = [manifest for seed in settings.seed_list if (manifest := folder.checkpoints(seed).newest_manifest())]
+    under_way = [manifest for manifest in manifests if manifest["step"] < settings.steps]
+    if not manifests:
+        return None
+    return Past.of(folder.checkpoint_bytes(), (under_way or manifests)[0], under_way=bool(under_way))
 
 
 def _train_wave(prepared: _Prepared, code: UserCode, starts: dict[SeedState, Checkpoint | None], link: Link) -> bool:
@@ -132,26 +135,4 @@ def _train_wave(prepared: _Prepared, code: UserCode, starts: dict[SeedState, Che
             runs[lane] = run = SeedRun(programs, loop, state, link, watch, eval_pool, lent)
             with run.named_in_faults():
                 run.begin(start)
-        return _drive(wave, runs, watch, link)
-
-
-def _drive(wave: Wave, runs: dict[int, SeedRun], watch: Stopwatch, link: Link) -> bool:
-    """True once every seed has finished; False if a signal stopped them, with checkpoints written."""
-
-    def each(call: Callable[[SeedRun], Any]) -> dict[int, Any]:
-        results = {}
-        for lane, run in runs.items():
-            with run.named_in_faults():
-                results[lane] = call(run)
-        return results
-
-    while runs := {lane: runs[lane] for lane, finished in each(SeedRun.finished).items() if not finished}:
-        if link.stopping():
-            each(lambda run: run.save([]))
-            return False
-        outcomes = wave.advance(each(SeedRun.ask))
-        share = watch.lap() / len(runs)
-        for lane, run in runs.items():
-            with run.named_in_faults():
-                run.take(outcomes[lane], share)
-    return True
+        return drive(wave, runs, watch, link)

@@ -1,0 +1,50 @@
+"""Takes the seeds of one wave to their end together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from snugrl.errors import FaultError
+from snugrl.runners.waves import Wave
+from snugrl.trainer.job import Link
+from snugrl.trainer.seed_run import SeedRun, Stopwatch
+
+
+def drive(wave: Wave, runs: dict[int, SeedRun], watch: Stopwatch, link: Link) -> bool:
+    """True once every seed has finished; False if a signal stopped them, with checkpoints written.
+
+    A seed that meets NaN would meet it again on every resume, so the others finish before that is raised.
+    """
+    faults: list[FaultError] = []
+
+    def each(calls: dict[int, Callable[[], Any]]) -> dict[int, Any]:
+        results = {}
+        for lane, call in calls.items():
+            try:
+                with runs[lane].named_in_faults():
+                    results[lane] = call()
+            except FaultError as fault:
+                if fault.kind != "nonfinite":
+                    raise
+                faults.append(fault)
+                del runs[lane]
+                if runs:
+                    link.note(f"{fault}\nThe other seeds of its wave go on.")
+        return results
+
+    while runs:
+        for lane, finished in each({lane: run.finished for lane, run in runs.items()}).items():
+            if finished:
+                del runs[lane]
+        if link.stopping():
+            each({lane: partial(run.save, []) for lane, run in runs.items()})
+            break
+        if asked := each({lane: run.ask for lane, run in runs.items()}):
+            outcomes = wave.advance(asked)
+            share = watch.lap() / len(asked)
+            each({lane: partial(runs[lane].take, outcome, share) for lane, outcome in outcomes.items()})
+    if faults:
+        raise faults[0]
+    return not runs
