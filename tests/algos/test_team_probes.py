@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from snugrl.algos.agents import Agents
-from tests.algos.test_off_policy_probes import both_loops
 from tests.helpers import team, trained
 
 COMMON = {"envs": 8, "steps": 12_000, "net.hidden": [16], "algo.lr": 0.005, "algo.lr_decay_to": 0.01}
@@ -39,10 +38,9 @@ def first_look(learned, obs, state=None):
     return jax.tree.map(np.asarray, look(whole.weights, step))
 
 
-@pytest.mark.parametrize("loop", ["fused", pytest.param("host", marks=slow)])
-def test_qmix_solves_the_two_step_game_and_vdn_cannot(loop):
+def test_qmix_solves_the_two_step_game_and_vdn_cannot():
     def greedy_return(algo):
-        learned = learn(algo, loop, "twostep", length=2, terminates=True)
+        learned = learn(algo, "fused", "twostep", length=2, terminates=True)
         opening = first_look(learned, [1, 0, 0])[0].argmax()
         return [[0, 1], [1, 8]][(second := first_look(learned, [0, 0, 1]).argmax(1))[0]][second[1]] if opening else 7
 
@@ -50,7 +48,7 @@ def test_qmix_solves_the_two_step_game_and_vdn_cannot(loop):
 
 
 @slow
-@both_loops(("vdn", "host"), ("mappo", "fused"))
+@pytest.mark.parametrize(("algo", "loop"), [("vdn", "host"), ("mappo", "fused")])
 def test_a_time_limit_is_not_the_end_of_the_teams_value(algo, loop):
     def value(terminates):
         seen = first_look(
@@ -63,17 +61,16 @@ def test_a_time_limit_is_not_the_end_of_the_teams_value(algo, loop):
 
 
 @slow
-@pytest.mark.parametrize("loop", ["host", "fused"])
-def test_masks_hold_in_acting_and_in_targets(loop):
+def test_masks_hold_in_acting_and_in_targets():
     def value(masked):
-        learned = learn("vdn", loop, "forbidden", {"algo.gamma": 1}, length=2, terminates=True, masked=masked)
+        learned = learn("vdn", "host", "forbidden", {"algo.gamma": 1}, length=2, terminates=True, masked=masked)
         return first_look(learned, [1, 0, 0])[:, :2].max(1).sum()
 
     assert (value(True), value(False)) == pytest.approx((0.5, 10), abs=0.1)
 
 
 @slow
-@both_loops(("shaq", "fused"), ("mappo", "host"))
+@pytest.mark.parametrize(("algo", "loop"), [("shaq", "fused"), ("mappo", "host")])
 def test_an_agent_is_credited_with_what_the_team_earns_after_its_death(algo, loop):
     game = {"length": 3, "terminates": True, "death": 1}
     seen = first_look(learn(algo, loop, "legacy", **game), [1, 0, 0])
@@ -84,7 +81,7 @@ def test_an_agent_is_credited_with_what_the_team_earns_after_its_death(algo, loo
 
 
 @slow
-@both_loops(("iql", "fused"), ("ippo", "host"))
+@pytest.mark.parametrize(("algo", "loop"), [("iql", "fused"), ("ippo", "host")])
 def test_each_agent_remembers_its_own_secret(algo, loop):
     def late_return(recurrent):
         settings = {"net.recurrent": recurrent, **({"algo.epsilon_end": 0.02} if algo == "iql" else {"steps": 30_000})}

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from snugrl.nets.layers import Dense
 
-_OUTPUT_GAIN = 0.1
+# As in JaxMARL. With ordinary first weights, QMIX diverges at the rates that suit its agents.
+_GAIN = 0.001
 
 
 class Generator(eqx.Module):
@@ -20,7 +21,7 @@ class Generator(eqx.Module):
 
     def __init__(self, state: int, width: int, outputs: int, key: PRNGKeyArray) -> None:
         hidden_key, output_key = jax.random.split(key)
-        self.hidden, self.output = Dense(state, width, hidden_key, 1.0), Dense(width, outputs, output_key, _OUTPUT_GAIN)
+        self.hidden, self.output = Dense(state, width, hidden_key, _GAIN), Dense(width, outputs, output_key, _GAIN)
 
     def __call__(self, state: Float[Array, "*batch state"]) -> Float[Array, "*batch outputs"]:
         return self.output(jax.nn.relu(self.hidden(state)))
@@ -37,7 +38,7 @@ class Monotonic(eqx.Module):
     def __init__(self, inputs: int, state: int, widths: tuple[int, ...], key: PRNGKeyArray) -> None:
         (embedding, width), keys = widths, jax.random.split(key, 4)
         self.first = Generator(state, width, inputs * embedding, keys[0])
-        self.first_bias = Dense(state, embedding, keys[1], _OUTPUT_GAIN)
+        self.first_bias = Dense(state, embedding, keys[1], _GAIN)
         self.second = Generator(state, width, embedding, keys[2])
         self.second_bias = Generator(state, embedding, 1, keys[3])
 
