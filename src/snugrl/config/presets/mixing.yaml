@@ -8,12 +8,12 @@ algorithms:
   qmix: {algo: {mixer: qmix}}
   shaq: {algo: {mixer: shaq}}
 presets:
-  # Rutherford et al. 2024. An episode has 27 rows, so 8 envs give an update for each round of episodes.
+  # Rutherford et al. 2024, with 3-step returns and a lower rate, which make qmix steadier.
+  # An episode has 27 rows, so 8 envs give an update for each round of episodes.
   - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]
     settings:
       replay: {capacity: 135k}
-      algo: {lr: 5e-3, lr_decay_to: 0, gamma: 0.9, max_grad_norm: 25, reward_scale: 3,
-             updates_per_step: 0.00462963}
+      algo: {lr: 3e-3, lr_decay_to: 0, gamma: 0.9, n_step: 3, max_grad_norm: 25, updates_per_step: 0.00462963}
   - envs: ["smax/*"]
     settings:
       envs: 16
