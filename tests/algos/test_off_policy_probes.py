@@ -1,4 +1,4 @@
-"""The off-policy family on envs whose values are known. Each runs in one loop here, and in the other when slow."""
+"""The off-policy family on envs whose values are known. The two loops give the same batches, so they take turns."""
 
 import jax
 import numpy as np
@@ -19,13 +19,7 @@ FAST = {
     "td3": CONTROL | {"algo.target_noise": 0},
     "sac": CONTROL | {"algo.entropy_coef": 1e-3},
 }
-
-
-def both_loops(*quick):
-    slow = [(algo, "fused" if loop == "host" else "host") for algo, loop in quick]
-    return pytest.mark.parametrize(
-        ("algo", "loop"), [*quick, *(pytest.param(*x, marks=pytest.mark.slow) for x in slow)]
-    )
+pytestmark = pytest.mark.slow
 
 
 def learn(algo, loop, env_args, **settings):
@@ -55,21 +49,21 @@ def first_look(learned, obs):
     return tuple(map(float, look(state, step)))
 
 
-@both_loops(("rainbow", "fused"), ("r2d2", "host"), ("td3", "fused"), ("sac", "host"))
+@pytest.mark.parametrize(("algo", "loop"), [("rainbow", "fused"), ("r2d2", "host"), ("td3", "fused"), ("sac", "host")])
 def test_a_time_limit_is_not_a_termination(algo, loop):
     assert first_look(learn(algo, loop, {"length": 5}), [1])[1] == pytest.approx(10, abs=0.3)
     if loop == "host":
         assert first_look(learn(algo, loop, {"length": 5, "terminates": True}), [1])[1] < 8
 
 
-@both_loops(("ddpg", "host"), ("td3", "host"), ("sac", "fused"))
+@pytest.mark.parametrize(("algo", "loop"), [("ddpg", "host"), ("td3", "host"), ("sac", "fused")])
 def test_the_actor_finds_the_best_action_and_the_critic_discounts_it(algo, loop):
     learned = learn(algo, loop, {"rules": "aim", "length": 2, "terminates": True}, **{"net.hidden": [64]})
     assert first_look(learned, np.eye(4)[1]) == pytest.approx((0.5, 1), abs=0.1)
     assert first_look(learned, np.eye(4)[0])[1] == pytest.approx(0.9, abs=0.05)
 
 
-@both_loops(("rainbow", "host"), ("r2d2", "fused"))
+@pytest.mark.parametrize(("algo", "loop"), [("rainbow", "host"), ("r2d2", "fused")])
 def test_a_masked_action_is_neither_taken_nor_counted_on(algo, loop):
     env = {"rules": "forbidden", "length": 2, "terminates": True}
     learned = learn(algo, loop, env | {"masked": True}, **{"algo.n_step": 1})
@@ -86,7 +80,7 @@ def test_rainbow_learns_the_whole_distribution_though_it_draws_by_priority():
     assert [chances[0, 0], chances[0, 8], chances[1, 2]] == pytest.approx([0.5, 0.5, 1], abs=0.06)
 
 
-@both_loops(("r2d2", "fused"))
+@pytest.mark.parametrize(("algo", "loop"), [("r2d2", "fused")])
 def test_r2d2_recalls_a_cue(algo, loop):
     short = {"algo.epsilon_end": 0, "algo.exploration_fraction": 0.7, "algo.lr": 0.01}
     assert late_return(learn(algo, loop, RECALL, **short)) > 0.95

@@ -15,6 +15,7 @@ from tests.helpers import finish, hashes, small, wait_for
 SETTINGS = small("ppo")
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_its_own_class_and_resumes_without_it():
     Path("random.py").write_text("raise SystemExit('the working directory shadowed the standard library')")
     Path("scripts").mkdir()

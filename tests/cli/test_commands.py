@@ -33,6 +33,7 @@ def test_json_stays_clean_when_the_env_prints_in_the_same_process():
     assert "hello from C" in done.err
 
 
+@pytest.mark.slow
 def test_a_replay_that_cannot_fit_is_refused_and_the_suggestion_fits():
     command = ["dqn", "CartPole-v1", *words(small("dqn")), "replay.capacity=1e12", "--json"]
     refused = cli("train", *command)

@@ -32,6 +32,7 @@ def test_a_cpus_wave_is_as_wide_as_its_cores_and_memory_allow(on, asked, width, 
     assert items(plan)["replay"].bytes_per_seed == 15 * 20_000_000
 
 
+@pytest.mark.slow
 def test_a_gpus_wave_is_planned_against_its_free_memory_and_kept_on_resume():
     on = machine(memory=8 * GIB, gpus=(CARD,))
     plan = plan_of(seeds(), on)

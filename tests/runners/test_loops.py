@@ -131,6 +131,7 @@ def test_a_sequence_comes_with_the_carry_that_acted_on_its_first_row(loop):
     np.testing.assert_allclose(after_ten, carries.memory[5], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_fused_loops_temporaries_do_not_grow_with_the_replay():
     small_one, large_one = (
         Programs(blueprint_of(small_settings("r2d2", probe("fused"), replay={"capacity": capacity}))).training.chunk

@@ -92,6 +92,7 @@ def started(programs, seeds, rounds):
     return wave
 
 
+@pytest.mark.slow
 def test_threads_change_no_bit_and_vmap_only_rounds_and_neither_mixes_seeds(programs):
     with closing(started(programs[0], [4, 5], [50, 50])) as threaded:
         vmapped, alone = started(programs[1], [4, 5], [50, 50]), started(programs[0], [5], [50]).loops[0]
@@ -104,6 +105,7 @@ def test_threads_change_no_bit_and_vmap_only_rounds_and_neither_mixes_seeds(prog
     assert (len(first) > 20, first & second) == (True, set())
 
 
+@pytest.mark.slow
 def test_a_seed_resumes_in_another_lane_beside_one_that_has_not_begun_to_learn(programs):
     _, vmapped = programs
     unbroken = [saved(loop) for loop in started(vmapped, [4, 5], [30, 30]).loops]

@@ -20,6 +20,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
     command = ["train", "ppo", odd("Slow"), *PPO, "steps=2500", "--json"]
     unbroken = cli(*command, "--out", "unbroken").json
@@ -66,6 +67,7 @@ def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, ki
     assert rows("run") == rows("unbroken")
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_is_restarted_from_its_checkpoint():
     command = ["train", "ppo", odd("Slow"), *PPO, "steps=2000", "checkpoint_every=300", "--json"]
     unbroken, process = cli(*command, "--out", "unbroken").json, start(*command, "--out", "run")
@@ -85,6 +87,7 @@ def test_a_killed_trainer_is_restarted_from_its_checkpoint():
         ("hang", "hang", "Env 0, in step, did not return within 4 s"),
     ],
 )
+@pytest.mark.slow
 def test_an_env_that_keeps_failing_is_restarted_and_then_exits_4(fault, kind, expected):
     done = cli("train", "ppo", odd("Faulty"), *PPO, f"env_args.fault={fault}", "timeout=4", "max_restarts=1", "--json")
     assert (done.code, done.json["status"], done.json["restarts"]) == (4, "failed", 1)

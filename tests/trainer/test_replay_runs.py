@@ -28,6 +28,7 @@ def train(storage, steps=400, **settings):
     return train_here("rainbow", odd("stacked_film"), steps=steps, replay={"storage": storage}, **env, **settings)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_weights_in_every_form_and_when_the_form_changes():
     runs = [train(storage).summary for storage in ("memory", "compressed", "disk")]
     train("disk", 130, out="run")
@@ -61,6 +62,7 @@ def no_space(*_):
 
 
 @pytest.mark.parametrize("fault", ["spilling", "saving", "damage"])
+@pytest.mark.slow
 def test_a_bad_disk_stops_the_run_and_leaves_the_last_checkpoint_usable(monkeypatch, fault):
     unbroken = train("disk")
     train("disk", 200, out="run")
@@ -78,6 +80,7 @@ def test_a_bad_disk_stops_the_run_and_leaves_the_last_checkpoint_usable(monkeypa
     assert hashes(snugrl.resume("run").summary) == hashes(unbroken.summary)
 
 
+@pytest.mark.slow
 def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_without():
     train("memory", 100, checkpoint_every=50, out="run")
     damaged = min(STORE.glob("rows-*"))

@@ -29,6 +29,7 @@ def test_a_seeds_weights_depend_on_nothing_but_the_experiment(algo, loop):
 
 
 @pytest.mark.parametrize(("algo", "loop"), [("ppo", "fused"), ("dqn", "host")])
+@pytest.mark.slow
 def test_extending_twice_gives_the_unbroken_run(algo, loop):
     common = {"log_every": 100, "log_episodes": True, "seeds": 2}
     unbroken = train_here(algo, ENVS[loop], steps=600, **common)
