@@ -87,7 +87,9 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n") or not line.strip():
+            if not line.endswith(b"\n"):
+                return  # If it is still being written, its other half would come next.
+            if not line.strip():
                 continue
             try:
                 row = json.loads(line)
