@@ -9,7 +9,7 @@ from snugrl.compiling import named_arrays, shapes_of
 from snugrl.runners import counters
 from snugrl.runners.blueprint import cadence_of
 from snugrl.runners.programs import Programs
-from tests.helpers import LOOPS, blueprint_of, new_loop, odd, probe, run_to, settings_of, small, trained
+from tests.helpers import LOOPS, blueprint_of, new_loop, odd, pool_of, probe, run_to, settings_of, small, trained
 
 KEPT = 6
 
@@ -73,6 +73,17 @@ def test_one_deterministic_env_gives_both_loops_the_same_batches(algo, rounds, e
         )
         for a, b in zip(ours, theirs, strict=True):
             np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def test_a_rollout_has_no_transition_out_of_a_lost_episode():
+    settings = small_settings("ppo", probe("host"), env_args={"length": 100})
+    programs, pool = Programs(blueprint_of(settings, Recorder(settings))), pool_of(settings)
+    finish, losses = pool.finish, iter([[], [], [1]])
+    pool.finish = lambda: finish() or next(losses, [])
+    loop = programs.loop(0, pool)
+    loop.start()
+    run_to(loop, programs, 1)
+    assert np.argwhere(loop.state[1][0].rows.step.last[-1]).tolist() == [[2, 1]]
 
 
 def test_a_rollout_ends_on_the_next_ones_first_row_and_starts_from_the_carry_that_acted():
