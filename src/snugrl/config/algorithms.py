@@ -21,9 +21,8 @@ from snugrl.config.fields import (
     Positive,
     PositiveCount,
     Share,
+    Width,
 )
-
-_Width = Annotated[PositiveCount, Field(lt=2**24)]
 
 
 class AlgoSettings(Group):
@@ -212,7 +211,7 @@ class MixingSettings(QSettings):
 
     mixer: Annotated[Literal["none", "vdn", "qmix", "shaq"], Name] = "qmix"
     """How the agents' values make the team's: `none`, `vdn`, `qmix` or `shaq`. It follows the algorithm's name."""
-    mixer_hidden: Annotated[tuple[_Width, ...], Field(min_length=2, max_length=2), Listed] = (32, 128)
+    mixer_hidden: Annotated[tuple[Width, ...], Field(min_length=2, max_length=2), Listed] = (32, 128)
     """`[embedding,hypernetwork]`: widths of the monotonic network, and of those that generate its weights."""
     orderings: Annotated[PositiveCount, Field(lt=2**16)] = 10
     """Orderings of the agents that `shaq` draws for each transition."""

@@ -80,6 +80,7 @@ Listed = BeforeValidator(_as_list)
 _LARGEST = 2**62
 Count = Annotated[int, Field(ge=0, le=_LARGEST), BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(ge=1, le=_LARGEST), BeforeValidator(parse_count)]
+Width = Annotated[PositiveCount, Field(lt=2**24)]
 AutoCount = Annotated[Annotated[int, Field(ge=1, le=_LARGEST)] | None, _or_word("auto", parse_count)]
 OptionalCount = Annotated[Annotated[int, Field(ge=1, le=_LARGEST)] | None, _or_word("none", parse_count)]
 AutoSize = Annotated[Annotated[int, Field(ge=1)] | None, _or_word("auto", parse_size)]

@@ -32,6 +32,7 @@ from snugrl.config.fields import (
     PositiveCount,
     Share,
     Threads,
+    Width,
     Workers,
 )
 
@@ -39,7 +40,7 @@ from snugrl.config.fields import (
 class NetSettings(Group):
     """The shape of the networks."""
 
-    hidden: Annotated[tuple[Annotated[PositiveCount, Field(lt=2**24)], ...], Field(min_length=1), Listed] = (64, 64)
+    hidden: Annotated[tuple[Width, ...], Field(min_length=1), Listed] = (64, 64)
     """Widths of the dense layers after the encoders."""
     activation: Annotated[Literal["tanh", "relu"], Name] = "tanh"
     """`tanh` or `relu`, after dense layers. Convolutions always use ReLU."""

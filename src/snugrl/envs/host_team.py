@@ -28,9 +28,9 @@ class Joint(NamedTuple):
     infos: Mapping[Agent, Any]
     alive: Collection[Agent]
     rewards: Mapping[Agent, float]
-    dead: Collection[Agent] = ()
-    over: bool = False
-    state: Callable[[], Any] | None = None
+    dead: Collection[Agent]
+    over: bool
+    state: Callable[[], Any] | None
 
 
 class HostTeam(HostEnv):

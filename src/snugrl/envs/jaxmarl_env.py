@@ -43,9 +43,9 @@ class JaxMarlEnv(JaxEnv):
             )
         self._env = env
         kinds = _kinds(env)
-        self._limit = int(getattr(env, "max_steps", None) or 0)
+        limit = int(getattr(env, "max_steps", None) or 0)
         self._battle = "EnemySMAX" in kinds
-        self._cut_at = next((steps for kind, steps in _TIME_LIMITS.items() if kind in kinds), self._limit or math.inf)
+        self._cut_at = next((steps for kind, steps in _TIME_LIMITS.items() if kind in kinds), limit or math.inf)
         with self._tried_once():
             obs, state = jax.eval_shape(env.reset, jax.random.key(0))
             if not isinstance(obs, Mapping) or not set(env.agents) <= set(obs):
@@ -57,7 +57,7 @@ class JaxMarlEnv(JaxEnv):
             members = tuple(self._member(agent, obs[agent]) for agent in env.agents)
             size = obs[STATE_KEY].size if STATE_KEY in obs else 0
             self._team = Team(tuple(env.agents), members, size, wins=self._battle)
-            self.spec = Spec.of_team(self._team, self._limit + 1 if self._limit else None)
+            self.spec = Spec.of_team(self._team, limit + 1 if limit else None)
 
     def _member(self, agent: Agent, shown: Any) -> Spec:
         observations: Space
