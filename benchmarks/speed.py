@@ -35,9 +35,11 @@ ROWS = {
     "sac": ["snugrl", "sb3", "sbx"],
     "pong": ["snugrl", "sb3"],
     "qmix": ["snugrl", "jaxmarl"],
+    "selfplay": ["snugrl", "rllib"],
     "startup": ["snugrl", "sb3", "sbx", "rllib"],
 }
 STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "qmix": 1000 * 208, "startup": 2 * 1024}
+STEPS["selfplay"] = 200_000
 RLLIB_STEPS = 15 * 1024
 OFFLINE_PEERS = {"rllib", "jaxmarl"}  # They import Ray and W&B.
 WARM_UP = 0.2
@@ -58,6 +60,8 @@ WORKLOADS = {
     # An episode has 26 steps and 27 rows, so that is one update for each 8 x 26 steps, and 5,000 episodes of replay.
     "qmix": "qmix jaxmarl/MPE_simple_spread_v3 net.hidden=[64] net.recurrent=gru envs=8 algo.batch_size=32 "
     f"algo.mixer_hidden=[32,128] algo.updates_per_step={1 / 216} algo.learning_starts=10k replay.capacity=135k",
+    "selfplay": "ppo openspiel/leduc_poker net.hidden=[64,64] envs=64 algo.rollout_steps=32 algo.epochs=4 "
+    "algo.batch_size=512 selfplay.opponents=[current,pool] selfplay.snapshot_every=10k",
 }
 
 Samples = dict[str, dict[str, list[float]]]  # line of the table -> contender -> a figure per repeat
@@ -76,6 +80,7 @@ LINES = {
     "sac": Line("SAC, steps/s", None, "at least 1.2x the best", 1.2),
     "pong": Line("DQN on Pong, steps/s", None, "at least 1.3x", 1.3),
     "qmix": Line("QMIX, steps/s", None, "at least 1.3x", 1.3),
+    "selfplay": Line("self-play on Leduc, learner's moves/s", None, "at least 3x", 3),
     "warm": Line("start to first update, warm cache, s", "sb3", "at most 2x SB3", 2),
     "cold": Line("start to first update, cold cache, s", "sbx", "under SBX", 1),
 }

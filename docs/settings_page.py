@@ -24,6 +24,7 @@ SECTIONS = {
     "ddpg, td3 and sac": ("algo.", algorithms.ControlSettings),
     "ddpg and td3": ("algo.", algorithms.Td3Settings),
     "sac": ("algo.", algorithms.SacSettings),
+    "Self-play": ("selfplay.", settings.SelfPlaySettings),
     "Replay": ("replay.", settings.ReplaySettings),
 }
 
@@ -32,6 +33,8 @@ def default_of(field) -> str:
     if field.is_required():
         return ""
     value = field.get_default(call_default_factory=True)
+    if isinstance(value, dict):
+        return "`{" + ", ".join(f"{name}: {item}" for name, item in value.items()) + "}`"
     if value is None:
         return "`auto`" if "`auto`" in field.description else "`none`"
     return f"`{str(list(value) if isinstance(value, tuple) else value).lower()}`"

@@ -50,6 +50,10 @@ def team(name):
     return f"{HERE / 'team_probes.py'}:{name}"
 
 
+def game(name):
+    return f"{HERE / 'game_probes.py'}:{name}"
+
+
 def odd(name):
     return f"{HERE / 'odd_envs.py'}:{name}"
 

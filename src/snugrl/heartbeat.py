@@ -8,8 +8,8 @@ import signal
 SIZE = 24
 STACK_SIGNAL = signal.SIGUSR2
 """Makes the trainer write where it is."""
-CALLS = ("", "constructor", "reset", "step", "close")
-OWN_WORK, BUILD, RESET, STEP, CLOSE = range(len(CALLS))
+CALLS = ("", "constructor", "reset", "step", "close", "the opponent's function")
+OWN_WORK, BUILD, RESET, STEP, CLOSE, OPPONENT = range(len(CALLS))
 
 
 class Heartbeat:

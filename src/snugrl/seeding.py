@@ -8,7 +8,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Role = Literal["init", "act", "update", "sample", "env", "eval act", "eval env", "probe"]
+Role = Literal[
+    "init", "act", "update", "sample", "env", "eval act", "eval env", "probe", "opponent", "snapshot", "opponent act"
+]
 
 
 def derive(seed: int, role: Role, *indices: int) -> int:

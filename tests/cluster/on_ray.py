@@ -40,9 +40,9 @@ def train(algo, env, out, **settings):
 
 
 def test_ray_workers_give_the_weights_of_the_trainer_alone(cluster):
-    for algo in ("ppo", "dqn"):
-        here = finish(train(algo, "CartPole-v1", f"{algo}-here", **WIDE, workers=0))
-        there = finish(train(algo, "CartPole-v1", algo, **WIDE, cluster=cluster.address))
+    for algo, env in (("ppo", "rlcard/leduc-holdem"), ("dqn", "CartPole-v1")):
+        here = finish(train(algo, env, f"{algo}-here", **WIDE, workers=0))
+        there = finish(train(algo, env, algo, **WIDE, cluster=cluster.address))
         assert (there.code, hashes(there.json), rows(algo)) == (0, hashes(here.json), rows(f"{algo}-here")), there.err
         assert len({each["node"] for each in read_json(Path(algo, "plan.json"))["processes"]} - {None}) == 2
 

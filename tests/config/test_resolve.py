@@ -50,7 +50,8 @@ def test_every_shipped_preset_is_valid(algo):
     for entry in read_yaml(presets.file_of(algo))["presets"]:
         for pattern in entry["envs"]:
             recurrent = ["net.recurrent=gru"] if entry.get("recurrent") else []
-            made = flatten(read(*recurrent, algo=algo, env=pattern.replace("*", "1")).as_dict())
+            game = ["selfplay.opponents=auto"] if entry.get("game") else []
+            made = flatten(read(*recurrent, *game, algo=algo, env=pattern.replace("*", "1")).as_dict())
             assert made["algo.lr"] == flatten(entry["settings"]).get("algo.lr", made["algo.lr"])
             assert made.keys() >= flatten(entry["settings"]).keys()
 

@@ -76,7 +76,7 @@ def test_an_env_that_breaks_the_parallel_api_is_told_which_agent(flaw, message):
 @pytest.mark.parametrize(
     ("algo", "env", "message"),
     [
-        ("ppo", team("host"), "has a team of 2. Use ippo, mappo, iql"),
+        ("ppo", team("Comers"), "has a team of 3. Use ippo, mappo, iql"),
         ("qmix", "CartPole-v1", "has one agent. Use ppo or dqn"),
         ("vdn", "pettingzoo/mpe/simple_spread-v3", "Choose among: mpe/simple_spread-v4"),
         ("vdn", "smax/2s3y", "Choose among: 2s3z"),

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from snugrl.api import training
-from snugrl.api.objects import hand_over
+from snugrl.api.objects import hand_over, named_opponent
 from snugrl.api.sitting import Sitting
-from snugrl.config.resolve import changed, resolve_env, resolve_with_reasons
+from snugrl.config.references import anchor_opponent
+from snugrl.config.resolve import AS_A_GAME, changed, resolve_env, resolve_with_reasons
 from snugrl.config.resuming import resumed_settings
+from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
 from snugrl.errors import InputError
 from snugrl.machine import inspect_machine
@@ -24,10 +27,25 @@ from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
 
 def plan(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
     given, code = hand_over(given, config)
-    settings, reasons = resolve_with_reasons(given, config)
-    resources = replace(grant(settings, Path("runs")), reasons=reasons)
-    with Sitting.opened(settings.cores) as here:
-        return here.answer(PlanJob(settings, code, resources), resources.environment())
+
+    def attempt(settings: Settings, reasons: Mapping[str, str]) -> dict[str, Any]:
+        resources = replace(grant(settings, Path("runs")), reasons=reasons)
+        with Sitting.opened(settings.cores) as here:
+            return here.answer(PlanJob(settings, code, resources), resources.environment())
+
+    return _resolved(attempt, given, config)
+
+
+def _resolved(
+    attempt: Callable[[Settings, Mapping[str, str]], dict[str, Any]], given: Mapping[str, Any], config: Path | None
+) -> dict[str, Any]:
+    """Only building the user's env shows that it is a game, which has other defaults."""
+    try:
+        return attempt(*resolve_with_reasons(given, config))
+    except InputError as error:
+        if not error.details.get("game"):
+            raise
+    return attempt(*resolve_with_reasons({**given, **AS_A_GAME}, config))
 
 
 def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +59,7 @@ def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def train(given: Mapping[str, Any], config: Path | None, out: Path | None) -> dict[str, Any]:
     given, code = hand_over(given, config)
-    return training.train(*resolve_with_reasons(given, config), code, out)
+    return _resolved(partial(training.train, code=code, out=out), given, config)
 
 
 def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | None) -> dict[str, Any]:
@@ -55,7 +73,9 @@ def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | Non
     return training.resume(path, changes)
 
 
-def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: object) -> dict[str, Any]:
+def evaluate(
+    path: Path, changes: Mapping[str, Any], seed: int | None, step: object, opponent: Any = None
+) -> dict[str, Any]:
     folder = RunFolder(path)
     stored = folder.read_settings()
     allowed = ("eval.episodes", "eval.max_steps", "eval.greedy", "device", "env_gpu_memory", "timeout", "supervise")
@@ -75,10 +95,13 @@ def evaluate(path: Path, changes: Mapping[str, Any], seed: int | None, step: obj
             settings, {"envs": max(1, min(settings.envs, room // part_of(gpu, settings.env_gpu_memory)))}
         )
     code, edited = stored_code(folder.code)
+    if opponent is not None:
+        opponent = anchor_opponent(named_opponent(opponent, "opponent", code.objects), Path.cwd())
     with Sitting.opened(settings.cores) as here:
         for file in edited:
             here.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
-        return here.answer(EvalJob(settings, code, resources, path, seed, read_step(step)), resources.environment())
+        job = EvalJob(settings, code, resources, path, seed, read_step(step), opponent)
+        return here.answer(job, resources.environment())
 
 
 def check(given: Mapping[str, Any]) -> dict[str, Any]:

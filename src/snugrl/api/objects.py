@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, UserCode
+from snugrl.config.resolve import OPPONENTS
 from snugrl.errors import InputError
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
@@ -44,7 +45,20 @@ def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, 
     if "wrappers" in settings:
         wrappers = settings["wrappers"] if isinstance(settings["wrappers"], list | tuple) else [settings["wrappers"]]
         settings["wrappers"] = [named(wrapper, f"wrapper-{index}") for index, wrapper in enumerate(wrappers)]
+    if opponents := settings.get(OPPONENTS):
+        listed = opponents if isinstance(opponents, dict | list) else [opponents]
+        names = [named_opponent(each, f"opponent-{index}", objects) for index, each in enumerate(listed)]
+        shares = dict(zip(names, opponents.values(), strict=True)) if isinstance(opponents, dict) else None
+        settings[OPPONENTS] = shares or (names if isinstance(opponents, list) else names[0])
     return settings, UserCode(objects, copies)
+
+
+def named_opponent(opponent: Any, name: str, objects: dict[str, bytes]) -> Any:
+    """A function is added to `objects` under `name`."""
+    if not callable(opponent):
+        return str(_plain(opponent))
+    objects[name] = _pickled(opponent, name)
+    return OBJECT_PREFIX + name
 
 
 def _plain(value: Any) -> Any:

@@ -32,7 +32,8 @@ Experiment = Annotated[
         metavar="ALGO ENV [KEY=VALUE ...]",
         help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3 or sac, "
         "or for a team iql, vdn, qmix, shaq, ippo or mappo. "
-        "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME or file.py:name. "
+        "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
+        "openspiel/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
     ),
 ]
@@ -130,6 +131,9 @@ def evaluate(
     episodes: Annotated[str | None, typer.Option(metavar="N", help="Episodes per seed.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Score only this seed.")] = None,
     step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    opponent: Annotated[
+        str | None, typer.Option(metavar="WHO", help="In a game: random, a run folder or file.py:name.")
+    ] = None,
     json: Json = False,
     debug: Debug = False,
 ) -> Answer:
@@ -138,7 +142,7 @@ def evaluate(
     from snugrl.report.text import eval_text
 
     changes = _settings(words) | ({} if episodes is None else {"eval.episodes": episodes})
-    result = commands.evaluate(folder, changes, seed, step)
+    result = commands.evaluate(folder, changes, seed, step, opponent)
     return Answer(result, eval_text(result))
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
+from snugrl.config.references import BUILT_IN_OPPONENTS
 from snugrl.config.units import parse_count, parse_size
 
 
@@ -72,6 +73,20 @@ def _whole_strides(layer: tuple[int, int, int]) -> tuple[int, int, int]:
     return layer
 
 
+def _shares(value: object) -> object:
+    if isinstance(value, str | list | tuple):
+        value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value), 1)
+    if not isinstance(value, dict) or None in value.values():
+        raise ValueError("expected shares, with a space after each colon, as in '{current: 0.5, pool: 0.5}'")
+    return {name.lower() if _lower(name) in BUILT_IN_OPPONENTS else name: share for name, share in value.items()}
+
+
+def _some_share(shares: dict[str, float]) -> dict[str, float]:
+    if not any(shares.values()):
+        raise ValueError("at least one opponent needs a share above 0")
+    return shares
+
+
 Name = BeforeValidator(_name)
 """Marks a choice among names: any letter case is read."""
 Listed = BeforeValidator(_as_list)
@@ -106,3 +121,4 @@ _GpuPart = Annotated[
 AutoGpuPart = Annotated[_GpuPart, _or_word("auto", _gpu_part)]
 OptionalGpuPart = Annotated[_GpuPart, _or_word("none", _gpu_part)]
 Address = Annotated[str | None, _or_word("none", _address)]
+Opponents = Annotated[dict[str, NonNegative], BeforeValidator(_shares), AfterValidator(_some_share)]

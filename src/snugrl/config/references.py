@@ -9,6 +9,7 @@ OBJECT_PREFIX = "object:"
 """`object:env` stands for a Python object that was handed over directly."""
 REGISTRATION = "registration"
 """The name under which an id that the caller registered with Gymnasium travels."""
+CURRENT, POOL, RANDOM = BUILT_IN_OPPONENTS = ("current", "pool", "random")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,20 @@ class Reference:
             return text
         file = reference.file.expanduser()
         return f"{(base / file if (base / file).exists() else file).resolve()}:{reference.name}"
+
+
+def anchor_opponent(name: str, base: Path) -> str:
+    """Makes an opponent's file or run folder absolute."""
+    if name.lower() in BUILT_IN_OPPONENTS:
+        return name.lower()
+    folder = next((path for path in (base / name, Path(name).expanduser()) if path.is_dir()), None)
+    return str(folder.resolve()) if folder else Reference.anchor(name, base)
+
+
+def names_a_run(opponent: str) -> bool:
+    """Otherwise an anchored opponent is built in, or is code."""
+    is_code = Reference.parse(opponent) or (":" in opponent and not Path(opponent).is_absolute())
+    return opponent not in BUILT_IN_OPPONENTS and not is_code
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from snugrl.config.algorithms import ALGORITHMS, OffPolicySettings
+from snugrl.config.algorithms import ALGORITHMS, MixingSettings, OffPolicySettings, TeamPolicySettings
 from snugrl.config.fields import Group
 from snugrl.config.keys import flatten, nest, unknown_key
 from snugrl.config.presets import preset
-from snugrl.config.references import Reference
+from snugrl.config.references import Reference, anchor_opponent
 from snugrl.config.settings import (
     EnvSettings,
     EvalSettings,
     NetSettings,
     ReplaySettings,
+    SelfPlaySettings,
     Settings,
 )
 from snugrl.config.units import parse_count
@@ -27,6 +28,10 @@ from snugrl.errors import InputError
 
 GroupT = TypeVar("GroupT", bound=Group)
 _ENVS = Settings.model_fields["envs"].default
+_GAME_LIBRARIES = ("rlcard/", "openspiel/", "pettingzoo/classic/")
+OPPONENTS = "selfplay.opponents"
+AS_A_GAME = {OPPONENTS: "auto"}
+"""Says that an env is a game, where its name does not."""
 
 
 def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
@@ -62,7 +67,12 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
     tuned = str(flat.get("preset", "auto")).lower() == "auto"
     on_policy = not issubclass(ALGORITHMS[name], OffPolicySettings)
     recurrent = on_policy and str(flat.get("net.recurrent")).lower() != "none"
-    defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent)
+    game = _is_game(name, flat)
+    if str(flat.get(OPPONENTS)).lower() == "auto":
+        del flat[OPPONENTS]
+    defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
+    if game:
+        defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"} | defaults
     if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     reasons = {}
@@ -73,9 +83,19 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
                 flat["envs"], reasons["envs"] = workers, f"raised from {envs}, so that each worker has an env"
     settings = validate(defaults | flat)
     # Fixed now, so that extending the run moves neither.
-    schedule = settings.algo.schedule_steps or settings.steps
-    log_every = settings.log_every or max(1, settings.steps // 100)
-    return changed(settings, {"algo.schedule_steps": schedule, "log_every": log_every}), reasons
+    hundredth = max(1, settings.steps // 100)
+    fixed = {"algo.schedule_steps": settings.algo.schedule_steps or settings.steps}
+    fixed["log_every"] = settings.log_every or hundredth
+    if settings.selfplay:
+        fixed["selfplay.snapshot_every"] = settings.selfplay.snapshot_every or hundredth
+        fixed |= {} if "eval.every" in flat else {"eval.every": max(1, settings.steps // 10)}
+    return changed(settings, fixed), reasons
+
+
+def _is_game(algo: str, flat: Mapping[str, Any]) -> bool:
+    env = str(flat["env"]).lower()
+    named = env.startswith(_GAME_LIBRARIES) and ":" not in env and "selfplay" in groups_of(algo)
+    return named or any(key.startswith("selfplay.") for key in flat)
 
 
 def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
@@ -107,11 +127,13 @@ def groups_of(algo: str) -> dict[str, type[Group]]:
     groups: dict[str, type[Group]] = {"algo": ALGORITHMS[algo], "net": NetSettings, "eval": EvalSettings}
     if issubclass(ALGORITHMS[algo], OffPolicySettings):
         groups["replay"] = ReplaySettings
+    if not issubclass(ALGORITHMS[algo], MixingSettings | TeamPolicySettings):
+        groups["selfplay"] = SelfPlaySettings
     return groups
 
 
 def keys_of(algo: str) -> set[str]:
-    top = set(Settings.model_fields) - {"algo", "net", "eval", "replay"}
+    top = set(Settings.model_fields) - {"algo", "net", "eval", "replay", "selfplay"}
     return top | {f"{prefix}.{name}" for prefix, group in groups_of(algo).items() for name in group.model_fields}
 
 
@@ -163,4 +185,12 @@ def anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             return [anchor(item) for item in value]
         return Reference.anchor(value, base) if isinstance(value, str) else value
 
-    return {key: anchor(value) if key in ("env", "wrappers") else value for key, value in flat.items()}
+    def opponents(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {opponents(name): share for name, share in value.items()}
+        if isinstance(value, list | tuple):
+            return [opponents(name) for name in value]
+        return anchor_opponent(value, base) if isinstance(value, str) and value.lower() != "auto" else value
+
+    ways = {"env": anchor, "wrappers": anchor, OPPONENTS: opponents}
+    return {key: ways[key](value) if key in ways else value for key, value in flat.items()}

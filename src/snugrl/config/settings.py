@@ -13,6 +13,7 @@ from snugrl.config.algorithms import (
     OffPolicySettings,
     PolicyGradientSettings,
     R2d2Settings,
+    TeamPolicySettings,
 )
 from snugrl.config.fields import (
     Address,
@@ -26,6 +27,7 @@ from snugrl.config.fields import (
     Group,
     Listed,
     Name,
+    Opponents,
     OptionalCount,
     OptionalGpuPart,
     Positive,
@@ -71,17 +73,30 @@ class ReplaySettings(Group):
     """If every checkpoint needs a damaged piece of the replay, resume without its rows."""
 
 
+class SelfPlaySettings(Group):
+    """Who takes the other seats of a game."""
+
+    opponents: Opponents = Field(default_factory=lambda: {"current": 0.5, "pool": 0.5})
+    """Shares of the games, for `current`, `pool`, `random`, a run folder or `file.py:name`. `auto` is the preset's."""
+    pool_size: Annotated[PositiveCount, Field(le=10_000)] = 20
+    """Past policies in the pool, and so in memory. The disk keeps all of them."""
+    snapshot_every: AutoCount = None
+    """Steps between the policies that join the pool. `auto` is a hundredth of `steps` at the start."""
+    sampling: Annotated[Literal["uniform", "hardest"], Name] = "uniform"
+    """How they are drawn: `uniform`, or `hardest` for more of those that beat the learner."""
+
+
 class EvalSettings(Group):
     """How policies are scored."""
 
     episodes: Count = 10
-    """Episodes per evaluation; 0 turns evaluation off."""
+    """Episodes per evaluation; 0 turns evaluation off. For a game the default is 200."""
     max_steps: AutoCount = None
     """An episode is cut here. `auto` is the env's own limit, or 10,000 where it declares none."""
     every: OptionalCount = None
-    """Steps between evaluations during the run. One always runs at the end."""
+    """Steps between evaluations during the run: for a game, a tenth of `steps`. One always runs at the end."""
     greedy: bool = True
-    """Take the best action; `false` samples as in training."""
+    """Take the best action; `false` samples as in training, and is the default for a game."""
 
 
 class EnvSettings(Group):
@@ -101,6 +116,16 @@ class EnvSettings(Group):
     """Seconds that one env call may take."""
     supervise: bool = True
     """`false` works in the calling process, with no deadlines or restarts."""
+
+    @property
+    def trains_team(self) -> bool | None:
+        """Whether several agents would be a team or a game's players. None where no algorithm says."""
+        return None
+
+    @property
+    def code_names(self) -> tuple[str, ...]:
+        """Every setting that may name the user's code."""
+        return (self.env, *self.wrappers)
 
 
 class Settings(EnvSettings):
@@ -144,6 +169,7 @@ class Settings(EnvSettings):
     net: NetSettings = NetSettings()
     eval: EvalSettings = EvalSettings()
     replay: ReplaySettings | None = None
+    selfplay: SelfPlaySettings | None = None
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -180,6 +206,14 @@ class Settings(EnvSettings):
         return self
 
     @property
+    def trains_team(self) -> bool:
+        return isinstance(self.algo, MixingSettings | TeamPolicySettings)
+
+    @property
+    def code_names(self) -> tuple[str, ...]:
+        return (*super().code_names, *(self.selfplay.opponents if self.selfplay else ()))
+
+    @property
     def smallest_capacity(self) -> int:
         """Rows that always give every env one whole window."""
         algo = self.algo
@@ -210,7 +244,6 @@ class Settings(EnvSettings):
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain data, which reads back to the same settings."""
-        data = self.model_dump(mode="json")
-        if self.replay is None:
-            del data["replay"]
-        return data
+        return self.model_dump(
+            mode="json", exclude={name for name in ("replay", "selfplay") if not getattr(self, name)}
+        )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -85,6 +87,23 @@ class ActionLayout:
             return xp.asarray(value).astype(dtype)
 
         return assemble(self.space, value_of)
+
+    def from_env(self, value: Any) -> Arrays:
+        """The inverse of `for_env`. Raises ValueError for what is no action of this space."""
+        parts: dict[str, list[Any]] = {"discrete": [], "continuous": []}
+        for path, leaf in leaves(self.space):
+            try:
+                array = np.asarray(reduce(getitem, path, value), np.float64).reshape(leaf.shape)
+            except (LookupError, TypeError) as error:
+                raise ValueError(error) from None
+            if not ((array >= leaf.low) & (array <= leaf.high)).all() or (leaf.kind != "Box" and (array % 1).any()):
+                raise ValueError(value)
+            if leaf.kind == "Box":
+                middle, radius = self._scales[leaf]
+                parts["continuous"].append(np.ravel((array - middle) / np.where(radius, radius, 1)).astype(np.float32))
+            else:
+                parts["discrete"].append(np.ravel(array - leaf.low).astype(np.int32))
+        return {name: np.concatenate(parts[name]) for name in self.zeros()}
 
     def allows(self, legal: NDArray[np.bool_], discrete: NDArray[np.int32]) -> bool:
         return bool(np.take_along_axis(legal, self.starts + discrete, -1).all())

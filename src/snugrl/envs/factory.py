@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib.util
+import inspect
 import io
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -18,8 +19,12 @@ import gymnasium
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
 from snugrl.config.settings import EnvSettings
 from snugrl.envs.atari import Atari
+from snugrl.envs.by_agent import RllibEnv, possible_agents
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_team import HostTeam
+from snugrl.envs.openspiel_game import OpenSpielGame
+from snugrl.envs.pettingzoo_games import SimultaneousGame, TurnBasedGame
+from snugrl.envs.rlcard_game import RlcardGame
 from snugrl.envs.user_code import import_module, load_object, user_traceback
 from snugrl.errors import InputError, SnugError
 
@@ -48,8 +53,21 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
         from snugrl.envs.gymnax_env import GymnaxEnv
 
         return GymnaxEnv(env, env.default_params if params is None else params)
-    # PettingZoo's spaces are methods, which take an agent.
-    return HostTeam(env) if callable(getattr(env, "action_space", None)) else HostEnv(env)
+    return _host_env(env, settings.trains_team)
+
+
+def _host_env(env: Any, trains_team: bool | None) -> HostEnv:
+    if hasattr(env, "new_initial_state"):
+        return OpenSpielGame(env)
+    if hasattr(env, "get_payoffs") and not hasattr(env, "action_space"):
+        return RlcardGame(env)
+    if hasattr(env, "agent_iter"):
+        return TurnBasedGame(env)
+    if RllibEnv.fits(env):
+        return HostTeam(RllibEnv(env)) if trains_team else SimultaneousGame(RllibEnv(env))
+    if callable(getattr(env, "action_space", None)):  # PettingZoo's spaces are methods, which take an agent.
+        return SimultaneousGame(env) if trains_team is False and len(possible_agents(env)) == 2 else HostTeam(env)
+    return HostEnv(env)
 
 
 def _numbered(value: Any, index: int) -> Any:
@@ -73,8 +91,21 @@ def _construct(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
         factory = load_object(name, code)
         if not callable(factory):
             raise InputError(f"{name} is a {type(factory).__name__}. Name a class or function that builds the env.")
-        return factory(**arguments)
+        return _call(factory, arguments)
     return _gymnasium(rest, arguments, code)
+
+
+def _call(factory: Any, arguments: dict[str, Any]) -> Any:
+    """RLlib's and RLCard's envs take their arguments as one dict."""
+    parameters = []
+    with suppress(ValueError, TypeError):  # Not everything that can be called has a signature.
+        parameters = list(inspect.signature(factory).parameters.values())
+    only = parameters[0] if len(parameters) == 1 else None
+    if only and only.name in {"config", "env_config"} - set(arguments) and (arguments or only.default is only.empty):
+        return factory(
+            ({"seed": None, "allow_step_back": False} if hasattr(factory, "get_payoffs") else {}) | arguments
+        )
+    return factory(**arguments)
 
 
 def _gymnasium(name: str, arguments: dict[str, Any], code: UserCode) -> Any:
@@ -123,17 +154,40 @@ def _pettingzoo(name: str, arguments: dict[str, Any]) -> Any:
     pettingzoo = _require("pettingzoo", "games", f"pettingzoo/{name}")
     if name.lower().startswith("mpe/"):
         _require("mpe2", "games", f"pettingzoo/{name}")
-    known = _known(name, pettingzoo.parallel_registry, "PettingZoo has no parallel env")
-    return pettingzoo.make("parallel", known, **arguments)
+    known = _known(name, {*pettingzoo.parallel_registry, *pettingzoo.aec_registry}, "PettingZoo has no env")
+    return pettingzoo.make("parallel" if known in pettingzoo.parallel_registry else "aec", known, **arguments)
 
 
-_LIBRARIES = {"gymnax": _gymnax, "jaxmarl": _jaxmarl, "smax": _smax, "pettingzoo": _pettingzoo}
+def _rlcard(name: str, arguments: dict[str, Any]) -> Any:
+    rlcard = _require("rlcard", "games", f"rlcard/{name}")
+    known = _known(name, rlcard.envs.registration.registry.env_specs, "RLCard has no game")
+    # No-limit hold'em would draw its dealer in the first game and keep it, which no later seed could repeat.
+    return rlcard.make(known, config={"dealer_id": 0} | arguments)
+
+
+def _openspiel(name: str, arguments: dict[str, Any]) -> Any:
+    pyspiel = _require("pyspiel", "games", f"openspiel/{name}")
+    name, bracket, parameters = name.partition("(")
+    known = _known(name, pyspiel.registered_names(), "OpenSpiel has no game")
+    return pyspiel.load_game(known + bracket + parameters, *[arguments] * bool(arguments))
+
+
+_LIBRARIES = {
+    "gymnax": _gymnax,
+    "jaxmarl": _jaxmarl,
+    "smax": _smax,
+    "pettingzoo": _pettingzoo,
+    "rlcard": _rlcard,
+    "openspiel": _openspiel,
+}
 
 
 def _known(name: str, known: Any, lacking: str) -> str:
     if same := _same_name(name, known):
         return same
-    raise InputError(f"{lacking} {name!r}. Choose among: {', '.join(difflib.get_close_matches(name, known) or known)}.")
+    raise InputError(
+        f"{lacking} {name!r}. Choose among: {', '.join(difflib.get_close_matches(name, known) or sorted(known))}."
+    )
 
 
 def _same_name(name: str, known: Any) -> str | None:

@@ -24,7 +24,7 @@ class HostEnv:
         if missing:
             raise InputError(
                 f"The env is a {type(env).__name__}, which has no {', '.join(missing)}. "
-                "Give a Gymnasium, Gym, gymnax, PettingZoo or JaxMARL env."
+                "Give a Gymnasium, Gym, gymnax, PettingZoo, JaxMARL, RLCard, OpenSpiel or RLlib env."
             )
         if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
             raise InputError("The env is a vector env. Give a single one, and set the number of copies with envs=N.")

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snugrl.envs.by_agent import five_dicts, members_of, possible_agents, reading_spaces
 from snugrl.envs.host_env import HostEnv, find, read_reward
 from snugrl.envs.observations import ObservationWriter, about
-from snugrl.envs.spaces import read_space
-from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
+from snugrl.envs.spec import MASK_KEY, Spec
 from snugrl.envs.step import Step
 from snugrl.envs.team import Agent, Team
-from snugrl.envs.user_code import user_traceback
-from snugrl.errors import InputError, SnugError
+from snugrl.errors import InputError
 
 # A state larger than this and than all observations together is a picture of the whole screen. Those serve better.
 _LARGEST_STATE = 16_384
@@ -37,16 +36,7 @@ class HostTeam(HostEnv):
     """To a pool it is one env, whose observation is a Joint and whose reward is the mean over its agents."""
 
     def __init__(self, env: Any) -> None:
-        if hasattr(env, "agent_iter"):
-            raise InputError(
-                "The env has PettingZoo's turn-based API. Give its parallel form, such as `parallel_env()`."
-            )
-        agents = tuple(getattr(env, "possible_agents", ()))
-        if not agents or not all(type(agent) in (str, int) for agent in agents) or len(set(agents)) < len(agents):
-            raise InputError(
-                f"The env's possible_agents is {list(agents)!r:.80}. List every agent that can appear there, "
-                "once each, as strings or as integers."
-            )
+        agents = possible_agents(env)
         super().__init__(env)
         self._agents, self._acting = agents, list[Agent]()
 
@@ -61,9 +51,7 @@ class HostTeam(HostEnv):
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         result = self._env.step({agent: action[agent] for agent in self._acting})
-        if not isinstance(result, tuple | list) or len(result) != 5 or not all(isinstance(x, Mapping) for x in result):
-            raise InputError("step must return five dicts by agent: obs, rewards, terminations, truncations, infos.")
-        obs, rewards, terminations, truncations, infos = result
+        obs, rewards, terminations, truncations, infos = five_dicts(result)
         dead = [agent for agent, flag in terminations.items() if flag]
         cut = [agent for agent in self._acting if truncations.get(agent) and agent not in dead]
         self._acting = [agent for agent in self._env.agents if agent not in dead and not truncations.get(agent)]
@@ -73,25 +61,14 @@ class HostTeam(HostEnv):
         return joint, math.fsum(joint.rewards.values()) / len(self._agents), joint.over and not cut, joint.over, infos
 
     def spec(self, info: Any) -> Spec:
-        try:
+        with reading_spaces():
             return self._spec(info)
-        except SnugError:
-            raise
-        except Exception as error:
-            raise InputError(f"Reading the env's spaces and state failed.\n{user_traceback(error)}") from error
 
     def _spec(self, info: Any) -> Spec:
-        in_info = any(isinstance(own, Mapping) and MASK_KEY in own for own in info.values())
-        members = []
-        for agent in self._agents:
-            observations = read_space(self._env.observation_space(agent), f"obs of {agent}")
-            actions = read_space(self._env.action_space(agent), f"action of {agent}")
-            in_obs = isinstance(observations, dict) and MASK_KEY in observations
-            mask: MaskSource | None = "obs" if in_obs else "info" if in_info else None
-            members.append(Spec(observations, actions, mask if Spec(observations, actions).actions.choices else None))
+        members = members_of(self._env, self._agents, info)
         limit = find(getattr(self._env, "unwrapped", self._env), "max_cycles")
         seen = sum(leaf.size for member in members for leaf in member.obs.values())
-        team = Team(self._agents, tuple(members), self._state_size(max(seen, _LARGEST_STATE)))
+        team = Team(self._agents, members, self._state_size(max(seen, _LARGEST_STATE)))
         return Spec.of_team(team, int(limit) if limit and math.isfinite(limit) else None)
 
     def _joint(self, obs: Any, infos: Any, rewards: Any, dead: Collection[Agent], alive: Collection[Agent]) -> Joint:

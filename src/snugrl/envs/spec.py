@@ -17,9 +17,14 @@ from snugrl.envs.team import Team
 from snugrl.errors import InputError
 
 MASK_KEY = "action_mask"
-MaskSource = Literal["obs", "info", "method", "state"]
+MaskSource = Literal["obs", "info", "method", "state", "rlcard", "openspiel"]
 
-_MASK_CALLS = {"method": "env.action_masks()", "state": "env.get_avail_actions(state)"}
+_MASK_CALLS = {
+    "method": "env.action_masks()",
+    "state": "env.get_avail_actions(state)",
+    "rlcard": 'state["legal_actions"]',
+    "openspiel": "state.legal_actions_mask()",
+}
 _SMALLEST_IMAGE = 5
 _SMALLEST_PLAIN_IMAGE = 32
 
@@ -41,11 +46,23 @@ class Spec:
     """The env's own limit on an episode, if it declares one."""
     team: Team | None = None
     """If several agents act at once. The spaces are then those that all of them share."""
+    players: Team | None = None
+    """If it is a game: its seats, which share the spaces in the same way."""
+    rules: str | None = None
+    """OpenSpiel's name for it, with its parameters."""
 
     @classmethod
     def of_team(cls, team: Team, max_steps: int | None) -> Spec:
-        mask = next((member.mask for member in team.members if member.mask), None)
-        return cls(team.observation_space, team.action_space, mask, max_steps, team)
+        return cls(team.observation_space, team.action_space, team.mask, max_steps, team)
+
+    @classmethod
+    def of_game(cls, players: Team, max_steps: int | None, rules: str | None = None) -> Spec:
+        return cls(players.observation_space, players.action_space, players.mask, max_steps, None, players, rules)
+
+    @property
+    def wins(self) -> bool:
+        """Whether an episode can be won."""
+        return bool(self.players or (self.team and self.team.wins))
 
     @property
     def agent_axes(self) -> tuple[int, ...]:
@@ -83,7 +100,7 @@ class Spec:
 
     def zero_step(self, *lead: int) -> Step:
         team, each = self.team, (*lead, *self.agent_axes)
-        masked = self.mask or (team and not team.possible.all())
+        masked = self.mask or ((several := team or self.players) and not several.possible.all())
         return Step(
             obs={name: aligned_zeros((*each, *leaf.shape), leaf.stored_dtype) for name, leaf in self.obs.items()},
             reward=aligned_zeros(each, np.float32),
@@ -96,6 +113,13 @@ class Spec:
             state=aligned_zeros((*lead, team.state_size), np.float32) if team and team.state_size else None,
         )
 
+    def pool_step(self, envs: int) -> Step:
+        """What a pool of these envs shows: for a game, every seat's turns."""
+        step = self.zero_step(envs)
+        if self.players is None:
+            return step
+        return step._replace(mover=aligned_zeros((envs,), np.int32), seat=aligned_zeros((envs,), np.int32))
+
     def zero_action(self, *lead: int) -> Arrays:
         return self.actions.zeros(*lead, *self.agent_axes)
 
@@ -106,18 +130,21 @@ class Spec:
         return {name: array.reshape(*step.reward.shape, -1) for name, array in action.items()}
 
     def for_envs(self, action: Arrays) -> Sequence[Any]:
-        """One valid env action for each row of a NumPy batch. A team's is a dict by agent."""
-        if self.team is None:
+        """One valid env action for each row of a NumPy batch. A team's is a dict by agent.
+
+        Where a game's seats have unlike actions, the rows are left for whoever knows the mover.
+        """
+        if self.team is None and (self.players is None or self.players.acts_alike):
             return self.actions.for_envs(action)
-        rows = range(len(next(iter(action.values()))))
-        return [self.team.for_env({name: array[row] for name, array in action.items()}, np) for row in rows]
+        rows = ({name: array[row] for name, array in action.items()} for row in range(len(next(iter(action.values())))))
+        return [self.team.for_env(row, np) if self.team else row for row in rows]
 
     def describe(self, *, cnn: bool = True) -> dict[str, str]:
         """A line on each leaf, the actions and the mask, for the plan and for `check`."""
         lines, team = {}, self.team
-        if team:
-            names = ", ".join(map(str, team.agents[:6])) + ", ..." * (len(team.agents) > 6)
-            lines["agents"] = f"{len(team.agents)}, sharing one network: {names}"
+        if several := team or self.players:
+            names = ", ".join(map(str, several.agents[:6])) + ", ..." * (len(several.agents) > 6)
+            lines["agents" if team else "seats"] = f"{len(several.agents)}, sharing one network: {names}"
         for name, leaf in self.obs.items():
             layout = image_layout(leaf) if cnn else None
             what = f"image, {layout.name}" if layout else "vector" if leaf.kind == "Box" else "categories"
@@ -133,13 +160,15 @@ class Spec:
         return lines
 
     def _actions_text(self) -> str:
-        members = self.team.members if self.team else (self,)
+        members = several.members if (several := self.team or self.players) else (self,)
         return " or ".join(dict.fromkeys(spaces.describe(member.action_space) for member in members))
 
     def __str__(self) -> str:
         more = f", mask from {self.mask}" if self.mask else ""
         if self.team:
             more += f", agents {list(self.team.agents)}, state of {self.team.state_size}, limit {self.max_steps}"
+        if self.players:
+            more += f", seats {list(self.players.agents)}"
         return f"{spaces.describe(self.observation_space)} -> {self._actions_text()}{more}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -147,8 +176,10 @@ class Spec:
         return Spec.from_json, (self.to_json(),)
 
     def to_json(self) -> dict[str, Any]:
-        if team := self.team:
+        if team := self.team or self.players:
             own = {"agents": list(team.agents), "members": [member.to_json() for member in team.members]}
+            if self.players:
+                return {"players": own, "max_steps": self.max_steps, "rules": self.rules}
             return {"team": own | {"state_size": team.state_size, "wins": team.wins}, "max_steps": self.max_steps}
         return {
             "observation_space": spaces.to_json(self.observation_space),
@@ -159,8 +190,10 @@ class Spec:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Spec:
-        if team := data.get("team"):
+        if team := data.get("team") or data.get("players"):
             agents, members = tuple(team["agents"]), tuple(map(cls.from_json, team["members"]))
+            if "players" in data:
+                return cls.of_game(Team(agents, members), data["max_steps"], data["rules"])
             return cls.of_team(Team(agents, members, team["state_size"], team["wins"]), data["max_steps"])
         observations, actions = spaces.from_json(data["observation_space"]), spaces.from_json(data["action_space"])
         return cls(observations, actions, data["mask"], data["max_steps"])

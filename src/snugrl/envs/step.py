@@ -36,9 +36,13 @@ class Step(NamedTuple):
     """Those whose part has terminated. One that is neither is absent, or was cut off by a time limit of its own."""
     state: Any = None
     """The env's global state as one vector, if it gives one."""
+    mover: Any = None
+    """In a pool of games, the seat that is shown and moves next, or -1. An algorithm sees one seat's Steps alone."""
+    seat: Any = None
+    """In such a pool, the seat whose reward and ending these are."""
 
 
-OPTIONAL = ("legal", "alive", "dead", "state")
+OPTIONAL = ("legal", "alive", "dead", "state", "mover", "seat")
 
 
 class Row(NamedTuple):
@@ -59,6 +63,11 @@ class Episode(NamedTuple):
     """For a team, the mean over its agents."""
     length: int
     won: bool | None = None
+    drawn: bool = False
+
+    @property
+    def points(self) -> float:
+        return 1.0 if self.won else 0.5 * self.drawn
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

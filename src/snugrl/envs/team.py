@@ -1,4 +1,4 @@
-"""Agents that act together, brought to one observation space and one action space so that they can share a network."""
+"""A team's agents or a game's seats, brought to one observation space and one action space to share a network."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from snugrl.envs.spaces import Space, make_leaf, to_json
 from snugrl.envs.step import Arrays
 
 if TYPE_CHECKING:
-    from snugrl.envs.spec import Spec
+    from snugrl.envs.spec import MaskSource, Spec
 
 Agent = str | int
 STATE_KEY = "world_state"
@@ -33,6 +33,14 @@ class Team:
     wins: bool = False
     """Whether the env tells a won episode from others."""
 
+    @property
+    def mask(self) -> MaskSource | None:
+        return next((member.mask for member in self.members if member.mask), None)
+
+    @cached_property
+    def acts_alike(self) -> bool:
+        return all(to_json(member.action_space) == to_json(self.members[0].action_space) for member in self.members)
+
     @cached_property
     def kinds(self) -> list[int]:
         """For each agent, the number of its observation space among the different ones."""
@@ -49,9 +57,8 @@ class Team:
     @cached_property
     def action_space(self) -> Space:
         """Unlike actions are padded to the widest, and masks rule out the options that an agent lacks."""
-        first = self.members[0].action_space
-        if all(to_json(member.action_space) == to_json(first) for member in self.members):
-            return first
+        if self.acts_alike:
+            return self.members[0].action_space
         layouts = [member.actions for member in self.members]
         choices = np.array([max(each) for each in zip_longest(*(own.choices for own in layouts), fillvalue=1)])
         discrete = make_leaf("MultiDiscrete", np.int32, len(choices), 0, choices - 1)

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from snugrl.compiling import tree_bytes
 from snugrl.config.algorithms import ImpalaSettings
+from snugrl.config.references import POOL
+from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
 from snugrl.machine import Gpu
 from snugrl.planner.plan import GRANTS, Item
@@ -31,6 +33,9 @@ _WORKER_RUNTIME_BYTES = 4 * 2**20
 _POOL_BYTES = 128 * 2**20
 _POOL_SHARE = 0.05
 _LOG_BYTES = 2**20
+_SNAPSHOT_BYTES = 16 * 2**10
+RETIRED_OPPONENTS = 2
+"""Past policies that stay in memory after leaving the pool, to finish their games."""
 
 
 class Measured(NamedTuple):
@@ -130,6 +135,7 @@ def estimate(
         temporaries = measured.training + (tree_bytes(blueprint.batch) if resources.gpu else 0)
         add("batch", "host", tree_bytes(blueprint.batch) if settings.replay else 0, "windows gathered from the replay")
     add_for_each_seed("temporaries", device, temporaries, "of one update, from the compiler")
+    add("opponents", device, *_opponents(blueprint))
     add("evaluation", device, measured.evaluation, "")
     piece = stored.piece_bytes if stored else layout.piece_ticks * layout.envs * layout.row_bytes
     add("checkpoint", "host", learner + 2 * env_state + 3 * piece, "buffers for saving and resuming")
@@ -152,6 +158,26 @@ def estimate(
     add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
     disk = _disk_bytes(blueprint, stored, learner + env_state, resources.trainers)
     return Estimate(items, disk, stored, posts, cards, worker_bytes, width)
+
+
+def _opponents(blueprint: Blueprint) -> tuple[int, str]:
+    """Saved runs are loaded before the trainer is measured."""
+    selfplay, players, policy = blueprint.settings.selfplay, blueprint.spec.players, tree_bytes(blueprint.weights)
+    if not selfplay or not players:
+        return 0, ""
+    pool = selfplay.pool_size if selfplay.opponents.get(POOL) else 0
+    memories = 3 * len(players.agents) * tree_bytes(blueprint.carry) + 3 * tree_bytes(blueprint.step)
+    # Besides those, a rival in evaluation, and one that is being read.
+    return (pool + RETIRED_OPPONENTS + 3) * policy + memories, f"a pool of {pool:,} x {format_size(policy)}" * bool(
+        pool
+    )
+
+
+def _snapshots(settings: Settings) -> int:
+    if not settings.selfplay:
+        return 0
+    pooled = settings.selfplay.snapshot_every if settings.selfplay.opponents.get(POOL) else None
+    return sum(settings.steps // every + 1 for every in (pooled, settings.eval.every or settings.steps) if every)
 
 
 def _for_each_trainer(item: Item, trainers: int) -> Item:
@@ -191,7 +217,8 @@ def _disk_bytes(blueprint: Blueprint, stored: Footprint | None, state_bytes: int
     # A new checkpoint is written before the oldest is deleted.
     keep = settings.checkpoint_keep
     kept = (settings.seeds - trainers) * checkpoints(keep) + trainers * checkpoints(keep + 1)
-    return kept + settings.seeds * (policy + _LOG_BYTES) + trainers * (stored.spill if stored else 0)
+    snapshots = _snapshots(settings) * (policy + _SNAPSHOT_BYTES)
+    return kept + settings.seeds * (policy + snapshots + _LOG_BYTES) + trainers * (stored.spill if stored else 0)
 
 
 def _saved_rows(blueprint: Blueprint, checkpoints: int) -> int:

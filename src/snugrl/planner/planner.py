@@ -219,6 +219,8 @@ class Planner:
         if settings.replay:
             # Checkpoints that lie close together share most of their replay.
             fewer.append({"checkpoint_every": math.ceil(settings.replay.capacity / 20)})
+        if settings.selfplay:
+            fewer.append({"selfplay.snapshot_every": math.ceil(settings.steps / settings.selfplay.pool_size)})
         for change in fewer if needs and needs.disk_bytes > self._disk else ():
             if self._try(changed(settings, change)) is None:
                 suggestions.append([f"{key}={value}" for key, value in change.items()])

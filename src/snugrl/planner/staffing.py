@@ -88,7 +88,10 @@ def _by_timing(settings: Settings, probe: Probe, cores: int) -> Staff:
         return Staff(0, f"{took}, and these envs already step side by side, on threads of their own")
     copying = _TICK_SECONDS + _BYTE_SECONDS * shared_bytes(probe.spec, envs)
     ticks = {0: envs * step}
-    ticks |= {n: math.ceil(envs / n) * step + copying + n * _WORKER_SECONDS for n in range(2, min(envs, cores) + 1)}
+    calls = 2 if probe.spec.players else 1  # The games at which it is another seat's turn move again, a few at a time.
+    ticks |= {
+        n: math.ceil(envs / n) * step + calls * (copying + n * _WORKER_SECONDS) for n in range(2, min(envs, cores) + 1)
+    }
     best = next(n for n, seconds in ticks.items() if seconds <= _AS_GOOD * min(ticks.values()))
     if not best:
         return Staff(0, f"{took}, so messages to workers would cost more than they save")

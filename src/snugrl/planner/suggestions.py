@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from snugrl.config.algorithms import ImpalaSettings, OffPolicySettings, PolicyGradientSettings
+from snugrl.config.references import POOL
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.config.units import round_down
@@ -45,7 +46,7 @@ def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfa
 def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
     estimate = missing.estimate
     on_disk = missing.where == "disk"
-    names = ("replay", "rollout", "learner") if on_disk else ("replay", "rollout", "learner", "envs", "temporaries")
+    names = ["replay", "rollout", "learner", *([] if on_disk else ["envs", "temporaries", "opponents"])]
     items = [item for item in estimate.items if on_disk or item.where == missing.where]
     sizes = {item.name: item.bytes for item in items if item.name in names}
     if on_disk and settings.replay:
@@ -90,6 +91,9 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
     if item == "replay" and settings.replay:
         capacity = max(round_down(settings.replay.capacity * factor), settings.smallest_capacity)
         return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
+    if item == "opponents":
+        size = settings.selfplay.pool_size if settings.selfplay and settings.selfplay.opponents.get(POOL) else 1
+        return {"selfplay.pool_size": max(1, int(size * factor))} if size > 1 else {}
     if item == "learner":
         hidden = [min(width, max(8, _power_below(width * math.sqrt(factor)))) for width in settings.net.hidden]
         return {"net.hidden": hidden} if tuple(hidden) != settings.net.hidden else {}

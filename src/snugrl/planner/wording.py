@@ -62,7 +62,7 @@ def describe(
         seeds_per_wave=min(settings.seeds, trainers * needs.width),
         cores=resources.cores.amount,
         cores_limit=resources.cores.source,
-        spaces=blueprint.spec.describe(cnn=settings.net.cnn),
+        spaces=blueprint.spec.describe(cnn=settings.net.cnn) | _opponents(settings),
         updates=blueprint.algorithm.describe(),
         memory=Memory(
             budget_bytes=resources.budget.amount,
@@ -79,6 +79,12 @@ def describe(
         adjustments=adjustments,
         notes=[*resources.notes, *_process_notes(settings, probe, resources, needs), *_notes(blueprint, probe)],
     )
+
+
+def _opponents(settings: Settings) -> dict[str, str]:
+    shares = settings.selfplay.opponents if settings.selfplay else {}
+    listed = ", ".join(f"{name} {share / sum(shares.values()):.0%}" for name, share in shares.items() if share)
+    return {"opponents": listed} if listed else {}
 
 
 def _processes(settings: Settings, probe: Probe, resources: Resources, needs: Estimate) -> list[Process]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from snugrl.envs.spec import Spec
@@ -11,31 +13,42 @@ LONGEST_REPLAY = 30_000
 
 
 class ActionLog:
-    """A ring with one row per tick. An env's episode is its column of the newest rows."""
+    """A ring for each env, whose newest rows are its episode."""
 
     def __init__(self, spec: Spec, envs: int) -> None:
         self.length = self.rows(spec)
         self._ring = spec.zero_action(self.length, envs)
-        self._added = 0
+        self._added, self._ticks = np.zeros(envs, np.int64), 0
+        """An env has had the rows that were added for it alone, and one for each tick of all envs."""
+        self._in_step = True
 
     @staticmethod
     def rows(spec: Spec) -> int:
         return min(spec.max_steps or LONGEST_REPLAY, LONGEST_REPLAY)
 
-    def add(self, action: Arrays) -> None:
-        row = self._added % self.length
+    def add(self, action: Arrays, active: Sequence[int] | None = None) -> None:
+        if active is None and self._in_step:
+            row = self._ticks % self.length
+            for name, ring in self._ring.items():
+                ring[row] = action[name]
+            self._ticks += 1
+            return
+        envs = np.arange(len(self._added)) if active is None else np.asarray(active, np.int64)
+        rows, self._in_step = (self._added[envs] + self._ticks) % self.length, False
         for name, ring in self._ring.items():
-            ring[row] = action[name]
-        self._added += 1
+            ring[rows, envs] = action[name][envs]
+        self._added[envs] += 1
 
     def newest(self, count: int) -> Arrays:
-        """Up to `count` rows, oldest first."""
-        rows = np.arange(self._added - min(count, self.length, self._added), self._added) % self.length
-        return {name: ring[rows] for name, ring in self._ring.items()}
+        """Up to `count` rows of each env, oldest first."""
+        ends = self._added + self._ticks
+        rows = (ends + np.arange(-min(count, self.length, ends.max(initial=0)), 0)[:, None]) % self.length
+        return {name: ring[rows, np.arange(len(ends))] for name, ring in self._ring.items()}
 
     def refill(self, actions: Arrays) -> int:
         """Makes `actions` the whole log, and returns how many rows that is."""
+        self._added[:], self._in_step = 0, True
         for name, ring in self._ring.items():
-            self._added = len(actions[name])
-            ring[: self._added] = actions[name]
-        return self._added
+            self._ticks = len(actions[name])
+            ring[: self._ticks] = actions[name]
+        return self._ticks

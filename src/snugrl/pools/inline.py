@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from snugrl.envs.host_env import HostEnv, read_reward
+from snugrl.envs.host_game import GameWriter, HostGame
 from snugrl.envs.host_team import TeamWriter
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.spec import MaskSource, Spec
@@ -30,10 +31,17 @@ class InlinePool:
         self._tick: tuple[Any, Sequence[int]] = (), ()
         self._everyone = range(len(envs))
         self._log = ActionLog(spec, len(envs))
-        self.current = step = spec.zero_step(len(envs))
-        # A team's writer sees to its masks and rewards as well.
-        self._writer = TeamWriter(spec.team, step) if spec.team else ObservationWriter(spec, step.obs)
-        self._mask = None if spec.team else spec.mask
+        self.current = step = spec.pool_step(len(envs))
+        # The writers of teams and games see to their masks, and a team's to its rewards.
+        self._writer: ObservationWriter | TeamWriter | GameWriter = ObservationWriter(spec, step.obs)
+        self._mask = None if spec.team or spec.players else spec.mask
+        self._games = [env for env in envs if isinstance(env, HostGame)]
+        if spec.team:
+            self._writer = TeamWriter(spec.team, step)
+        elif spec.players:
+            self._writer = GameWriter(spec.players, step)
+            for game in self._games:
+                game.play_as(spec.players)
         reward: Any = np.zeros(len(envs)) if spec.team else step.reward
         # One item is set several times faster through a memoryview than through NumPy.
         self._reward, self._first, self._last = reward.data, step.first.data, step.last.data
@@ -57,7 +65,7 @@ class InlinePool:
         self._check_finite()
 
     def begin(self, action: Arrays, active: Sequence[int] | None = None) -> None:
-        self._log.add(action)
+        self._log.add(action, active)
         self._tick = actions, active = self._spec.for_envs(action), self._everyone if active is None else active
         for index in active if self._threaded else ():
             if not self._last[index] and (begin := self._envs[index].begin_step):
@@ -114,6 +122,9 @@ class InlinePool:
         return True
 
     def _reset(self, index: int) -> None:
+        if players := self._spec.players:
+            seat = (self._offset + index + self._episodes[index]) % len(players.agents)
+            self._games[index].seat = self.current.seat[index] = seat
         obs, info = self._envs[index].reset(
             reset_seed(self._seed, self._role, self._offset + index, self._episodes[index])
         )
@@ -160,7 +171,10 @@ class InlinePool:
         self._last[index], self.current.terminal[index] = True, terminal
         if self._mask:
             self.current.legal[index] = True
-        self.finished.append(Episode(self.steps, self._offset + index, self._returns[index], self._lengths[index]))
+        result = self._games[index].result() if self._games else ()
+        self.finished.append(
+            Episode(self.steps, self._offset + index, self._returns[index], self._lengths[index], *result)
+        )
 
     def _write_mask(self, index: int, source: MaskSource, obs: Any, info: Any) -> None:
         self.current.legal[index] = self._spec.actions.read_mask(self._envs[index].mask(source, obs, info))

@@ -22,7 +22,7 @@ class Standing(NamedTuple):
 
     @classmethod
     def zeros(cls, spec: Spec, envs: int) -> Standing:
-        return cls(spec.zero_step(envs), np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros(envs))
+        return cls(spec.pool_step(envs), np.zeros(envs, np.int64), np.zeros(envs, np.int64), np.zeros(envs))
 
     def columns(self) -> Arrays:
         tallies = {"episodes": self.episodes, "lengths": self.lengths, "returns": self.returns}

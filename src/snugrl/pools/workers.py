@@ -38,7 +38,7 @@ class WorkerPool:
         self._seed = 0
         self._role: Role = "env"
         self._copies: dict[int, tuple[object, list[tuple[Any, Any]]]] = {}
-        self._action: Arrays = {}
+        self._tick: tuple[Arrays, Sequence[int] | None] = {}, None
         self._request: Request = lambda number: ()
 
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
@@ -53,12 +53,12 @@ class WorkerPool:
             actions = {name: column[part] for name, column in action.items()}
             return "advance", self._name, actions, own, self.handover(number)
 
-        self._action = action
+        self._tick = action, active
         self._send(request)
 
     def finish(self) -> Sequence[int]:
         lost = self._collect()
-        self.log.add(self._action)
+        self.log.add(*self._tick)
         self.report(lost)
         return lost
 

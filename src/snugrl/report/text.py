@@ -22,12 +22,24 @@ def score(value: float) -> str:
 
 def progress_text(progress: dict[str, Any]) -> str:
     recent, evaluated = progress["episode_return"], progress["eval_return"]
+    if "rating" in progress:  # Returns in self-play say nothing.
+        return f"{progress['step'] / progress['time']:,.0f} steps/s  {'; '.join(_game_rows(progress).values())}"
     parts = [
         f"{progress['step'] / progress['time']:,.0f} steps/s" if progress["time"] else "",
         "no episode has finished yet" if recent is None else f"return {score(recent)}",
         "evaluating" if progress["phase"] == "evaluating" else "" if evaluated is None else f"eval {score(evaluated)}",
     ]
     return "  ".join(filter(None, parts))
+
+
+def _game_rows(scored: dict[str, Any]) -> dict[str, str]:
+    rows = {"random": f"against random {scored['win_rate']:.0%} wins, payoff {score(scored['eval_return'])}"}
+    if scored["past_win_rate"] is not None:
+        rows["past"] = f"against its past {scored['past_win_rate']:.0%}, {score(scored['past_return'])}"
+    rows["rating"] = f"rating {scored['rating']:,.0f}"
+    if "exploitability" in scored:
+        rows["exploitability"] = f"exploitability {score(scored['exploitability'])}"
+    return rows
 
 
 def summary_text(summary: dict[str, Any]) -> str:
@@ -38,6 +50,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         listed = f" (by seed: {', '.join(score(seed['eval_return']) for seed in seeds)})" if each else ""
         rows["eval return"] = score(summary["eval_return"]) + listed
         rows |= _over_seeds(summary)
+        rows |= {f"seed {seed['seed']}": "; ".join(_game_rows(seed).values()) for seed in seeds if "rating" in seed}
     rows["speed"] = f"{summary['steps_per_second']:,.0f} steps/s"
     if part := summary["bottleneck"]:
         rows["speed"] += (
@@ -65,9 +78,21 @@ def eval_text(result: dict[str, Any]) -> str:
     rows = {
         f"seed {seed['seed']}": f"{score(seed['eval_return'])} (standard deviation {score(seed['return_std'])}), "
         f"{seed['episode_length']:,.0f} steps an episode, policy of step {seed['step']:,}"
+        + (f", exploitability {score(seed['exploitability'])}" if "exploitability" in seed else "")
         for seed in result["seeds"]
     } | _over_seeds(result)
+    if "opponent" in result:
+        seats = {f"seat {seat['seat']}": _record_text(seat) for seat in result["seats"]}
+        title = f"Against {result['opponent']}, over {result['games']:,} games, with 95% intervals:"
+        rows.pop("wins")
+        return _table(title, {"all seats": _record_text(result)} | seats | rows)
     return _table(f"Mean return {score(result['eval_return'])}, over {result['episodes']:,} episodes a seed.", rows)
+
+
+def _record_text(record: dict[str, Any]) -> str:
+    interval = " ({} to {})".format(*map(score, record["return_interval"])) if record["return_interval"] else ""
+    wins = "{:.1%} wins ({:.1%} to {:.1%})".format(record["win_rate"], *record["win_interval"])
+    return f"payoff {score(record['eval_return'])}{interval}, {wins}, {record['draw_rate']:.1%} draws"
 
 
 def check_text(result: dict[str, Any]) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,8 @@ class Scores(NamedTuple):
     cut: int
     """Episodes that had not ended at the step limit."""
     win_rate: float | None = None
+    more: Mapping[str, float | None] = MappingProxyType({})
+    """Further metrics of a game."""
 
     @property
     def mean(self) -> float:
@@ -44,7 +47,7 @@ def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
 class Evaluator:
     def __init__(self, settings: Settings, spec: Spec, jax_env: JaxEnv | None, algorithm: Algorithm, weights: Any):
         """`weights` may be only their shapes."""
-        self._episodes, self._wins = settings.eval.episodes, bool(spec.team and spec.team.wins)
+        self._episodes, self._wins = settings.eval.episodes, spec.wins
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
         self.envs = evaluation_envs(settings, jax_env=jax_env is not None)
         self.pool = JaxPool(jax_env, self.envs) if jax_env else None
@@ -56,9 +59,9 @@ class Evaluator:
 
         # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
         carry = jax.eval_shape(lambda: algorithm.initial_carry(self.envs))
-        self._carry = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), carry)
-        self._act = compile_program(act, leaves, carry, shapes_of(spec.zero_step(), self.envs), count.SHAPE)
-        self.working_bytes = self._act.working_bytes + (self.pool.working_bytes if self.pool else 0)
+        self.carry = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), carry)
+        self.act = compile_program(act, leaves, carry, shapes_of(spec.zero_step(), self.envs), count.SHAPE)
+        self.working_bytes = self.act.working_bytes + (self.pool.working_bytes if self.pool else 0)
 
     def score(self, weights: Any, pool: Pool, seed: int, stopping: Callable[[], bool]) -> Scores | None:
         """Plays the same episodes every time for one seed. None if asked to stop first."""
@@ -68,11 +71,11 @@ class Evaluator:
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
         while left := self._episodes - len(played):
             pool.start(seed, "eval env", len(played) // self.envs)
-            carry, playing, before = self._carry, list(range(min(self.envs, left))), len(played)
+            carry, playing, before = self.carry, list(range(min(self.envs, left))), len(played)
             for length in range(1, self.limit + 1):
                 if stopping():
                     return None
-                carry, action = self._act.run(leaves, carry, step, words)
+                carry, action = self.act.run(leaves, carry, step, words)
                 lost = advance(pool, host_action(action), playing)
                 winners = [episode.env for episode in pool.finished if episode.won]
                 pool.finished.clear()

@@ -100,6 +100,11 @@ class HostLoop:
         return self._programs.whole(self._leaves)
 
     @property
+    def acting_weights(self) -> list[Any]:
+        """As `act` takes them, and good until the next update."""
+        return self._programs.weights(self._leaves)
+
+    @property
     def stored(self) -> Stored:
         return self._feed.stored
 

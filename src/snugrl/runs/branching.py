@@ -8,7 +8,7 @@ from pathlib import Path
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.files import as_lines, read_rows, write_atomically
-from snugrl.runs.checkpoints import Checkpoint
+from snugrl.runs.checkpoints import SNAPSHOTS, Checkpoint
 from snugrl.runs.folder import RunFolder
 
 
@@ -39,8 +39,12 @@ def copy_past(source: RunFolder, target: RunFolder, points: dict[int, Checkpoint
             shutil.copyfile(piece, pieces / piece.name)
         for checkpoint in (point, *best):
             shutil.copytree(checkpoint.path, target.checkpoints(seed).folder / checkpoint.path.name)
-    if source.code.exists():
-        shutil.copytree(source.code, target.code)
+        for snapshot in (each for kind in SNAPSHOTS for each in source.snapshots(seed).newest_first(kind)):
+            if snapshot.tick <= point.tick:
+                shutil.copytree(snapshot.path, target.snapshots(seed).folder / snapshot.path.name)
+    for folder, copy in ((source.code, target.code), (source.opponents, target.opponents)):
+        if folder.exists():
+            shutil.copytree(folder, copy)
     shutil.copyfile(source.spec, target.spec)
     for log, copy in ((source.metrics, target.metrics), (source.episodes, target.episodes)):
         if log.exists():

@@ -20,9 +20,10 @@ from snugrl.errors import InputError, RunError
 from snugrl.files import FORMAT, read_sealed, sha256_of, sync, write_sealed
 from snugrl.replay.pieces import SavedStore, prune
 
-_NAME = re.compile(r"(step|best)-(\d+)-tick-(\d+)")
+_NAME = re.compile(r"(step|best|pool|rated)-(\d+)-tick-(\d+)")
 _MANIFEST = "manifest.json"
 POLICY, STATE = "policy", "state"
+POOLED, RATED = SNAPSHOTS = ("pool", "rated")
 _STORE = "store"
 
 
@@ -56,6 +57,11 @@ class Checkpoint:
         except InputError as error:
             return str(error)
         return None if only else self.store.damage(ignoring_rows=ignoring_rows)
+
+    def sound(self) -> Checkpoint:
+        if damage := self.damage():
+            raise InputError(f"{damage} Restore it from a copy of the run.")
+        return self
 
     def read(self, name: str) -> dict[str, Any]:
         from safetensors.numpy import load
@@ -92,7 +98,7 @@ class Checkpoints:
         return {}
 
     def newest_first(self, kind: str = "step") -> list[Checkpoint]:
-        """`kind` is `step` for whole checkpoints, or `best` for the best evaluated policy."""
+        """`kind` is `step` for whole checkpoints, `best` for the best evaluated policy, or that of a snapshot."""
         paths = self.folder.iterdir() if self.folder.is_dir() else ()
         matches = [(path, match) for path in paths if (match := _NAME.fullmatch(path.name)) and match[1] == kind]
         found = [Checkpoint(path, int(match[2]), int(match[3])) for path, match in matches]
@@ -178,9 +184,7 @@ class Checkpoints:
                 side.rename(target)
                 sync(self.folder)
             for old in [kept for kept in self.newest_first(kind) if kept.path != target][keep - 1 :]:
-                # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
-                shutil.rmtree(side, ignore_errors=True)
-                old.path.rename(side)
+                self.drop(old)
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"Writing a checkpoint in {self.folder} failed: {error}.\n"
@@ -194,6 +198,11 @@ class Checkpoints:
                     self.folder / _STORE, [entry for kept in self.newest_first() for entry in kept.manifest["pieces"]]
                 )
         return store
+
+    def drop(self, checkpoint: Checkpoint) -> None:
+        """Renames it first, so that a kill leaves no half-deleted checkpoint under a real name."""
+        shutil.rmtree(side := self.folder / ".partial", ignore_errors=True)
+        shutil.rmtree(checkpoint.path.rename(side))
 
     @staticmethod
     def set_aside(path: Path) -> Path:

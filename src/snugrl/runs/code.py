@@ -13,7 +13,7 @@ _INDEX = "index.json"
 
 
 def store_code(folder: Path, settings: EnvSettings, code: UserCode) -> None:
-    references = filter(None, map(Reference.parse, (settings.env, *settings.wrappers)))
+    references = filter(None, map(Reference.parse, settings.code_names))
     # A file that is missing is left for the trainer to report, with what it was wanted for.
     sources = {reference.file: code.copies.get(str(reference.file), reference.file) for reference in references}
     files = [file for file, source in sources.items() if source.is_file()]

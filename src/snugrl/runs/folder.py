@@ -35,7 +35,8 @@ class RunFolder:
         self.findings = path / "findings.jsonl"
         self.summary = path / "summary.json"
         self.code = path / "code"
-        self._lock = path / ".lock"
+        self.opponents = path / "checkpoints" / "opponents"
+        self._lock, self._turn = path / ".lock", path / ".turn"
         self._made: list[Path] = []
 
     @classmethod
@@ -51,6 +52,10 @@ class RunFolder:
 
     def checkpoints(self, seed: int) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints" / f"seed-{seed}")
+
+    def snapshots(self, seed: int) -> Checkpoints:
+        """The policies that self-play has set aside: of the kind `pool` to train against, and `rated` ones."""
+        return Checkpoints(self.checkpoints(seed).folder / "snapshots")
 
     def result(self, seed: int) -> Path:
         """Written when a seed has finished and been evaluated."""
@@ -110,13 +115,15 @@ class RunFolder:
     @contextmanager
     def in_turn(self) -> Iterator[None]:
         """For changing a file that the trainers of one run share."""
-        with (self.path / ".turn").open("a") as file:
+        with self._turn.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
     def discard(self) -> None:
         """Undoes `created`, for a run that never started. It removes only what snugrl writes."""
-        for file in (self.config, self.provenance, self.spec, self.metrics, self.episodes, self.findings, self._lock):
+        for file in (self.config, self.provenance, self.spec, self.metrics, self.episodes, self.findings):
+            file.unlink(missing_ok=True)
+        for file in (self._lock, self._turn):
             file.unlink(missing_ok=True)
         for folder in (self.code, self.path / "checkpoints"):
             shutil.rmtree(folder, ignore_errors=True)

@@ -17,7 +17,7 @@ from snugrl.envs.step import Step
 from snugrl.errors import InputError
 from snugrl.runners import counters as count
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.policy_input import step_of
+from snugrl.runs.policy_input import seat_of, seat_step, step_of
 from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, weight_shapes
 
 
@@ -48,34 +48,43 @@ class Policy:
     def reset(self) -> None:
         """Call this at each episode's start: a recurrent policy forgets what it has seen."""
         with jax.enable_x64(False):
-            self._carry = self._algorithm.initial_carry(1)
-        self._first = True
+            self._blank = self._algorithm.initial_carry(1)
+        self._carries: dict[int | None, Any] = {}
 
-    def act(self, obs: Any, mask: Any = None, *, greedy: bool = True) -> Any:
-        """A valid action for one observation. `mask` marks the legal actions, unless the observation holds it."""
-        step, words = self._step(obs, mask), count.as_words(self._counts.copy())
+    def act(self, obs: Any, mask: Any = None, *, greedy: bool = True, player: Any = None) -> Any:
+        """A valid action for one observation. `mask` marks the legal actions, unless the observation holds it.
+
+        In a game, each `player` has a memory of its own.
+        """
+        seat, words = seat_of(self._spec, player), count.as_words(self._counts.copy())
+        inputs = self._inputs(obs, mask, seat)
         with jax.enable_x64(False):
-            self._carry, action = self._act(self._weights, self._carry, step, words, bool(greedy))
-        self._first = False
+            self._carries[seat], action = self._act(self._weights, *inputs, words, bool(greedy))
         self._counts[count.TICKS] += 1
-        chosen = self._spec.for_envs({name: np.asarray(array) for name, array in action.items()})[0]
+        action = {name: np.asarray(array) for name, array in action.items()}
+        if self._spec.players and seat is not None:
+            return self._spec.players.members[seat].actions.for_env({name: row for name, (row,) in action.items()}, np)
+        chosen = self._spec.for_envs(action)[0]
         return {agent: own for agent, own in chosen.items() if agent in obs} if self._spec.team else chosen
 
-    def probabilities(self, obs: Any, mask: Any = None) -> Any:
+    def probabilities(self, obs: Any, mask: Any = None, *, player: Any = None) -> Any:
         """The chance of each discrete action under `greedy=False`, several choices side by side as in a mask.
 
         It does not advance a recurrent policy's memory, so call it before `act` on the same observation.
         """
-        layout, team = self._spec.actions, self._spec.team
+        layout, team, seat = self._spec.actions, self._spec.team, seat_of(self._spec, player)
         if not layout.choices:
             raise InputError(f"Actions in {describe(layout.space)} have no probabilities to list. Sample with `act`.")
         with jax.enable_x64(False):
-            chances = np.asarray(self._probabilities(self._weights, self._carry, self._step(obs, mask)), np.float64)[0]
+            chances = np.asarray(self._probabilities(self._weights, *self._inputs(obs, mask, seat)), np.float64)[0]
         # Renormalised in 64 bits, since NumPy's `choice` refuses float32's rounding.
         chances /= np.repeat(np.add.reduceat(chances, layout.starts, -1), layout.choices, -1)
+        if self._spec.players and seat is not None:
+            return chances[self._spec.players.places[seat]]
         if team is None:
             return chances
         return {agent: chances[index, team.places[index]] for index, agent in enumerate(team.agents) if agent in obs}
 
-    def _step(self, obs: Any, mask: Any) -> Step:
-        return step_of(self._spec, obs, mask)._replace(first=np.array([self._first]))
+    def _inputs(self, obs: Any, mask: Any, seat: int | None) -> tuple[Any, Step]:
+        step = step_of(self._spec, obs, mask) if seat is None else seat_step(self._spec, seat, obs, mask)
+        return self._carries.get(seat, self._blank), step._replace(first=np.array([seat not in self._carries]))

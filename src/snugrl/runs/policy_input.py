@@ -8,10 +8,42 @@ from typing import Any
 import numpy as np
 
 from snugrl.envs.observations import ObservationWriter, about
+from snugrl.envs.rlcard_game import shaped
 from snugrl.envs.spec import MASK_KEY, Spec
 from snugrl.envs.step import Step
 from snugrl.envs.team import STATE_KEY, Team
 from snugrl.errors import InputError
+
+
+def seat_of(spec: Spec, player: Any) -> int | None:
+    """The number of a game's `player`, which may go unnamed where all seats are alike."""
+    players = spec.players
+    if players is None:
+        if player is not None:
+            raise InputError("This policy plays no game, so it takes no player. Leave it out.")
+        return None
+    if player is None and players.acts_alike and not max(players.kinds):
+        return 0
+    if player not in players.agents:
+        raise InputError(f"player is {player!r}. Say whose turn it is: one of {list(players.agents)}.")
+    return players.agents.index(player)
+
+
+def seat_step(spec: Spec, seat: int, obs: Any, mask: Any) -> Step:
+    assert spec.players is not None
+    players, member, step = spec.players, spec.players.members[seat], spec.zero_step(1)
+    if member.mask == "rlcard":
+        if isinstance(obs, Mapping) and "obs" in obs:
+            obs, mask = obs["obs"], obs.get("legal_actions") if mask is None else mask
+        if isinstance(mask, Mapping):
+            mask = np.isin(np.arange(member.actions.mask_size), list(mask))
+    own = step_of(member, shaped(obs, member.obs["obs"].shape) if member.mask in ("rlcard", "openspiel") else obs, mask)
+    for name, shared in players.names(seat).items():
+        step.obs[shared][:] = own.obs[name]
+    legal = players.possible[seat].copy()
+    if own.legal is not None:
+        legal[players.places[seat]] = own.legal[0]
+    return step._replace(legal=legal[None] if legal.size else None)
 
 
 def step_of(spec: Spec, obs: Any, mask: Any) -> Step:

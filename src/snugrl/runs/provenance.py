@@ -15,7 +15,7 @@ from snugrl.machine import Machine
 
 _PACKAGES = (
     *("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy"),
-    *("gymnasium", "gymnax", "box2d", "mujoco", "ale-py", "jaxmarl", "pettingzoo", "mpe2"),
+    *("gymnasium", "gymnax", "box2d", "mujoco", "ale-py", "jaxmarl", "pettingzoo", "mpe2", "rlcard", "open-spiel"),
 )
 
 

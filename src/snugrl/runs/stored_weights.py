@@ -13,7 +13,7 @@ from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.errors import InputError
 from snugrl.files import FORMAT, read_json, to_json, write_json
-from snugrl.runs.checkpoints import POLICY, Checkpoint
+from snugrl.runs.checkpoints import POLICY, SNAPSHOTS, Checkpoint
 from snugrl.runs.folder import RunFolder
 
 
@@ -50,6 +50,10 @@ def find_policy(
 ) -> Checkpoint:
     if seed not in settings.seed_list:
         raise InputError(f"{folder.path} has no seed {seed!r}. Its seeds are {list(settings.seed_list)}.")
+    if isinstance(step, int) and not any(kept.answers_to(step) for kept in folder.checkpoints(seed).newest_first()):
+        snapshots = (each for kind in SNAPSHOTS for each in folder.snapshots(seed).newest_first(kind))
+        if snapshot := next((each for each in snapshots if each.answers_to(step)), None):
+            return snapshot.sound()
     if step is not None:
         return folder.checkpoints(seed).at(step, only=POLICY)
     checkpoint, damaged = folder.checkpoints(seed).latest(only=POLICY)

@@ -12,6 +12,8 @@ from snugrl.errors import InputError
 from snugrl.files import read_json, read_rows
 from snugrl.runs.folder import RunFolder
 
+GAME_SCORES = ("past_return", "past_win_rate", "rating", "exploitability")
+
 
 def seed_result(folder: RunFolder, settings: Settings, seed: int) -> dict[str, Any] | None:
     """A seed's final evaluation, if it is of the newest checkpoint and meets these settings."""
@@ -55,6 +57,7 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
                 "steps": manifest.get("step", 0),
                 "eval_return": result.get("eval_return"),
                 "win_rate": result.get("win_rate"),
+                **{name: result[name] for name in GAME_SCORES if name in result},
                 "weights_sha256": manifest.get("weights_sha256"),
             }
         )

@@ -126,6 +126,9 @@ def _play(pool: Pool, spec: Spec, seed: int) -> Play:
 
 def _observed(spec: Spec, step: Step) -> list[tuple[str, Any]]:
     """What the first env really showed: of a team, each live agent's own leaves."""
+    if spec.players:
+        names = spec.players.names(step.mover[0]).values() if step.mover[0] >= 0 else ()
+        return [(name, step.obs[name][0]) for name in names]
     if spec.team is None:
         return [(name, array[0]) for name, array in step.obs.items()]
     live = np.flatnonzero(step.alive[0]).tolist()

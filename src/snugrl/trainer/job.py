@@ -80,13 +80,14 @@ class EvalJob:
     folder: Path
     seed: int | None
     step: int | str | None
+    opponent: str | None = None
 
     def run(self, link: Link) -> dict[str, Any]:
         from snugrl.trainer.device import start_jax
         from snugrl.trainer.scoring import score_run
 
         start_jax(self.resources)
-        return score_run(self.settings, self.code, self.folder, self.seed, self.step, link)
+        return score_run(self.settings, self.code, self.folder, self.seed, self.step, self.opponent, link)
 
 
 Job = CheckJob | PlanJob | TrainJob | EvalJob

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.algos import build_algorithm
-from snugrl.config.references import UserCode
+from snugrl.config.references import RANDOM, UserCode
 from snugrl.config.settings import Settings
+from snugrl.errors import InputError
 from snugrl.planner.probe import probe_env
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
@@ -16,11 +17,19 @@ from snugrl.runners.evaluation import Evaluator
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import find_policy, read_weights, require_same_spec, weight_shapes
 from snugrl.runs.summary import over_seeds
+from snugrl.selfplay.contest import Contest
+from snugrl.selfplay.opponents import Opponents
 from snugrl.trainer.job import Link
 
 
 def score_run(
-    settings: Settings, code: UserCode, path: Path, seed: int | None, step: int | str | None, link: Link
+    settings: Settings,
+    code: UserCode,
+    path: Path,
+    seed: int | None,
+    step: int | str | None,
+    opponent: str | None,
+    link: Link,
 ) -> dict[str, Any]:
     folder = RunFolder(path)
     started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()]
@@ -33,11 +42,17 @@ def score_run(
     algorithm = build_algorithm(settings, probe.spec)
     shapes = weight_shapes(algorithm, probe.spec)
     evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes)
+    if opponent and not probe.spec.players:
+        raise InputError(f"{settings.env} is not a game, so it has no opponent. Leave out --opponent.")
+    contest = None
+    if probe.spec.players:
+        opponents = Opponents(probe.spec, evaluator.envs, code, link.beat, link.note)
+        contest = Contest(settings, probe.spec, evaluator, opponents, opponent or RANDOM)
     results: list[dict[str, Any]] = []
     for each, checkpoint in policies.items():
         with open_envs(settings, code, range(0 if probe.jax_env else evaluator.envs), link.beat) as envs:
             pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat)
-            scores = evaluator.score(read_weights(checkpoint, shapes), pool, each, link.stopping)
+            scores = (contest or evaluator).score(read_weights(checkpoint, shapes), pool, each, link.stopping)
         if scores is None:
             return {}
         if scores.cut:
@@ -48,9 +63,11 @@ def score_run(
                 "step": checkpoint.step,
                 "eval_return": scores.mean,
                 "win_rate": scores.win_rate,
+                **scores.more,
                 "return_std": statistics.pstdev(scores.returns),
                 "episode_length": statistics.fmean(scores.lengths),
                 "returns": scores.returns,
             }
         )
-    return {"status": "finished", "episodes": settings.eval.episodes, **over_seeds(results), "seeds": results}
+    whole = {"episodes": len(results[0]["returns"]), **(contest.record() if contest else {}), **over_seeds(results)}
+    return {"status": "finished", **whole, "seeds": results}

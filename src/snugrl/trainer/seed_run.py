@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -18,7 +18,7 @@ from snugrl.config.units import format_size
 from snugrl.errors import FaultError
 from snugrl.pools.pool import Pool
 from snugrl.runners.evaluation import Scores
-from snugrl.runners.loop import Loop
+from snugrl.runners.loop import Loop, Position
 from snugrl.runners.programs import Programs
 from snugrl.runners.waves import Ask, Outcome
 from snugrl.runs.checkpoints import Checkpoint
@@ -52,13 +52,13 @@ class SeedRun:
         state: SeedState,
         link: Link,
         watch: Stopwatch,
-        eval_pool: Pool | None,
+        judge: Callable[[Any, Position], Scores | None],
         lent: Pool | None = None,
     ) -> None:
-        """`lent` is the training pool, if `eval_pool` plays on the same envs."""
+        """`lent` is the training pool, if `judge` plays on the same envs."""
         self._programs, self._blueprint, self._evaluator = programs, programs.blueprint, programs.evaluator
         self._settings = programs.blueprint.settings
-        self._loop, self._state, self._link, self._eval_pool, self._lent = loop, state, link, eval_pool, lent
+        self._loop, self._state, self._link, self._judge, self._lent = loop, state, link, judge, lent
         self._scores: Scores | None = None
         self._spills = programs.form.storage == "disk"
         self._watch = watch
@@ -152,12 +152,12 @@ class SeedRun:
         return last
 
     def _evaluate(self, *, last: bool) -> bool:
-        assert self._evaluator is not None and self._eval_pool is not None
+        assert self._evaluator is not None
         state, steps = self._state, self._loop.position.steps
         self._count_time()
         self._show("evaluating")
         weights = self._blueprint.algorithm.weights(self._loop.state)
-        scores = self._evaluator.score(weights, self._eval_pool, state.seed, self._link.stopping)
+        scores = self._judge(weights, self._loop.position)
         if scores is not None:
             self._scores, state.progress.evaluated_step = scores, steps
             state.keep_if_best(self._loop, weights, scores.mean)
@@ -171,7 +171,7 @@ class SeedRun:
         if self._scores is None:
             return {"eval_return": None}
         wins = self._scores.win_rate
-        return {"eval_return": self._scores.mean} | ({} if wins is None else {"win_rate": wins})
+        return {"eval_return": self._scores.mean, **self._scores.more} | ({} if wins is None else {"win_rate": wins})
 
     def save(self, marks: list[int]) -> None:
         began = self._count_time()

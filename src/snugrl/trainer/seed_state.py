@@ -23,6 +23,7 @@ from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.metrics import MetricsLog, Tally
 from snugrl.runs.summary import eval_terms
+from snugrl.selfplay.archive import Archive
 from snugrl.trainer.job import Link
 
 
@@ -62,6 +63,13 @@ class SeedState:
             kept = self._checkpoints.set_aside(path)
             message = f"{damage} The run goes on from step {start.step:,}, and the damaged one is kept as {kept.name}."
             self._link.finding("damaged_checkpoint", "learner", message)
+
+    def archive(self, shapes: Any, start: Checkpoint | None) -> Archive:
+        """Its snapshots, as they were at `start`."""
+        damaged = partial(self._link.finding, "inexact_resume", "learner")
+        archive = Archive(self._folder.snapshots(self.seed), shapes, damaged)
+        archive.rewind(start.tick if start else -1)
+        return archive
 
     def begin(self, loop: Loop, layout: Layout, start: Checkpoint | None) -> None:
         if start is None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from snugrl.algos import settled
 from snugrl.cluster.connection import joined
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
@@ -21,11 +23,16 @@ from snugrl.planner.storage import LANES, Past
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool
+from snugrl.runners.evaluation import Evaluator, Scores
+from snugrl.runners.host import HostLoop
+from snugrl.runners.loop import Position
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import seed_result
+from snugrl.selfplay.opponents import Opponents
+from snugrl.selfplay.setup import SelfPlay
 from snugrl.trainer.device import start_jax
 from snugrl.trainer.driving import drive
 from snugrl.trainer.hiring import Hiring
@@ -39,6 +46,7 @@ class _Prepared(NamedTuple):
     probe: Probe
     hiring: Hiring
     device: str
+    selfplay: SelfPlay | None
 
 
 def plan(settings: Settings, code: UserCode, resources: Resources, path: Path | None, link: Link) -> dict[str, Any]:
@@ -64,9 +72,9 @@ def train(
             write_spec(folder, prepared.probe.spec)
         if settings.supervise and not resources.gpu:
             reuse_freed_blocks(programs.working_bytes)
-        team, waiting = prepared.probe.spec.team, []
+        waiting = []
         for seed, (start, damaged) in starts.items():
-            state = SeedState(folder, settings, seed, platform, link, wins=bool(team and team.wins))
+            state = SeedState(folder, settings, seed, platform, link, wins=prepared.probe.spec.wins)
             state.set_aside(damaged, start)
             if seed_result(folder, settings, seed) is None:
                 waiting.append((state, start))
@@ -91,12 +99,18 @@ def _prepared(
             probe = hiring.probe(stacks, settings.workers or 1)
         else:
             probe = probe_env(settings, code, settings.envs, link.beat, survey=bool(settings.replay), stacks=stacks)
+        settled(settings, probe.spec)  # An algorithm that does not suit the env is refused before any worker starts.
         staff = choose_workers(settings, probe, resources)
         if staff.workers and not settings.needs_workers:
             probe = hiring.probe(stacks, staff.workers)
         if past and path:
             require_same_spec(RunFolder(path), probe.spec)
-        yield _Prepared(Planner(probe, resources, past, staff).plan(settings), probe, hiring, device)
+        selfplay = None
+        if settings.selfplay:
+            with RunFolder(path).in_turn() if path else nullcontext():
+                opponents = Opponents(probe.spec, settings.envs, code, link.beat, link.note)
+                selfplay = SelfPlay(settings, probe.spec, opponents, path)
+        yield _Prepared(Planner(probe, resources, past, staff).plan(settings), probe, hiring, device, selfplay)
 
 
 def _past(settings: Settings, path: Path | None) -> Past | None:
@@ -129,10 +143,26 @@ def _train_wave(prepared: _Prepared, code: UserCode, starts: dict[SeedState, Che
         # Actors are in the middle of later episodes anyway, and play them again after an evaluation.
         lent = None if extra or (posts and settings.has_actors) else pool
         seeds, watch = [state.seed for state in starts], Stopwatch()
-        wave = stack.enter_context(closing(programs.wave(seeds, pool, next(iter(starts)).spill_folder)))
+        first, referee = next(iter(starts)), None
+        if prepared.selfplay and pool:
+            archive = first.archive(programs.blueprint.weights, starts[first])
+            pool = seats = prepared.selfplay.seat_pool(pool, programs, first.seed, archive)
+            if eval_pool:
+                referee = prepared.selfplay.referee(eval_pool, programs, first.seed, archive, link.stopping).score
+        wave = stack.enter_context(closing(programs.wave(seeds, pool, first.spill_folder)))
+        if prepared.selfplay and isinstance(learner := wave.loops[0], HostLoop):
+            seats.league.current = lambda: learner.acting_weights
         runs = {}
         for lane, (loop, (state, start)) in enumerate(zip(wave.loops, starts.items(), strict=True)):
-            runs[lane] = run = SeedRun(programs, loop, state, link, watch, eval_pool, lent)
+            judge = referee or partial(_score, evaluator, eval_pool, state.seed, link)
+            runs[lane] = run = SeedRun(programs, loop, state, link, watch, judge, lent)
             with run.named_in_faults():
                 run.begin(start)
         return drive(wave, runs, watch, link)
+
+
+def _score(
+    evaluator: Evaluator | None, pool: Pool | None, seed: int, link: Link, weights: Any, _: Position
+) -> Scores | None:
+    assert evaluator is not None and pool is not None
+    return evaluator.score(weights, pool, seed, link.stopping)

@@ -16,13 +16,13 @@ def file_of(algo: str) -> Path:
     return Path(__file__).with_name(f"{_FAMILIES.get(algo, algo)}.yaml")
 
 
-def preset(algo: str, env: str, *, tuned: bool, recurrent: bool) -> dict[str, Any]:
+def preset(algo: str, env: str, *, tuned: bool, recurrent: bool, game: bool) -> dict[str, Any]:
     """The algorithm's defaults, under the first preset whose patterns match `env` if `tuned`, by dotted key."""
     data = read_yaml(file_of(algo))
     settings = flatten(data.get("defaults", {})) | flatten(data.get("algorithms", {}).get(algo, {}))
     for entry in data["presets"] if tuned else ():
         # `batch_size` counts sequences in a recurrent net, so a preset for one kind never serves the other.
-        suits = entry.get("recurrent", False) in ("either", recurrent)
+        suits = entry.get("recurrent", False) in ("either", recurrent) and entry.get("game", False) == game
         if suits and any(fnmatchcase(env.lower(), glob.lower()) for glob in entry["envs"]):
             return settings | flatten(entry["settings"])
     return settings

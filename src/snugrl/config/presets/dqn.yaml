@@ -2,6 +2,15 @@ defaults:
   envs: 1
   net: {activation: relu}
 presets:
+  - envs: ["*"]
+    game: true
+    settings:
+      steps: 500k
+      envs: 32
+      net: {hidden: [128, 128], cnn: false}
+      algo: {lr: 5e-4, lr_decay_to: 0.1, batch_size: 128, updates_per_step: 0.0625, n_step: 3, dueling: true,
+             exploration_fraction: 0.3}
+
   # With more frequent target copies, values can run away through the states where the time limit cuts an episode.
   - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
     settings:

@@ -1,5 +1,34 @@
 presets:
   - envs: ["*"]
+    game: true
+    recurrent: true
+    settings:
+      steps: 1M
+      envs: 64
+      net: {hidden: [128], activation: relu, cnn: false}
+      algo: {rollout_steps: 32, sequence_length: 16, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1,
+             entropy_coef: 0.02, normalize_reward: true}
+
+  # Poker needs a policy that mixes its moves. A large entropy bonus keeps self-play from circling round it.
+  - envs: ["openspiel/*poker*", "rlcard/*holdem", "pettingzoo/classic/*holdem*"]
+    game: true
+    settings:
+      steps: 1M
+      envs: 128
+      net: {hidden: [128, 128], activation: relu}
+      selfplay: {opponents: current}
+      algo: {rollout_steps: 32, epochs: 2, lr: 1e-3, lr_decay_to: 0.02, gamma: 1, entropy_coef: 0.1}
+
+  - envs: ["*"]
+    game: true
+    settings:
+      steps: 1M
+      envs: 64
+      net: {hidden: [256, 256], activation: relu, cnn: false}
+      algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1, entropy_coef: 0.02,
+             normalize_reward: true}
+
+  - envs: ["*"]
     recurrent: true
     settings:
       steps: 300k

@@ -1,0 +1,54 @@
+"""Runs self-play with two workers for half an hour, and holds its memory flat and within the plan.
+
+    python benchmarks/growth.py [--minutes N]
+
+Memory is the summed PSS of the command's process tree, read once a second. Growth is from the median of the run's
+second tenth, by when the pool is full, to that of its last.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from memory import MIB, tree_pss
+
+RUN = (
+    "ppo rlcard/leduc-holdem workers=2 steps=50M selfplay.opponents=[current,pool] selfplay.snapshot_every=5k "
+    "selfplay.sampling=hardest log_every=5k eval.every=100k"
+)
+MOST_GROWTH = 0.01
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--minutes", type=float, default=30)
+    end, sizes = time.monotonic() + 60 * parser.parse_args().minutes, []
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "snugrl", "train", *RUN.split(), "--out", scratch, "--json"]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        while time.monotonic() < end and process.poll() is None:
+            sizes.append(tree_pss(psutil.Process(process.pid)))
+            time.sleep(1)
+        process.terminate()
+        summary = json.loads(process.communicate()[0])
+        snapshots = len(list(Path(scratch).glob("checkpoints/*/snapshots/pool-*")))
+    if summary["status"] != "interrupted":
+        sys.exit(f"The run ended early: {summary.get('error', summary['status'])}")
+    tenth, planned = len(sizes) // 10, summary["memory"]["planned_bytes"]
+    early, late = statistics.median(sizes[tenth : 2 * tenth]), statistics.median(sizes[-tenth:])
+    print(
+        f"{summary['steps']:,} steps and {snapshots:,} snapshots: {early / MIB:,.1f} MiB, then {late / MIB:,.1f} MiB "
+        f"({late / early - 1:+.2%}). Peak {max(sizes) / MIB:,.0f} MiB, planned {planned / MIB:,.0f} MiB. "
+        f"Findings: {[finding['kind'] for finding in summary['findings']] or 'none'}."
+    )
+    return int(late / early - 1 >= MOST_GROWTH or max(sizes) > planned or bool(summary["findings"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
