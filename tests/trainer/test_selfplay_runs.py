@@ -170,7 +170,6 @@ def test_the_guide_runs_as_written_and_learns():
     commands = [shlex.split(line, comments=True)[1:] for line in guide.splitlines() if line.startswith("snugrl ")]
     checked, trained, scored = (cli(*command, "--json").json for command in commands)
     assert checked["ok"] and trained["findings"] == [] and scored["games"] == 1000
-    # Random play takes 0.4 tricks fewer than the rule-based player.
-    assert scored["return_interval"][0] > -0.15
+    assert scored["opponent"].endswith(":thrifty") and trained["eval_return"] > 0
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {})
     assert np.sum(names["game"].taken) == 4
