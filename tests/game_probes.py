@@ -97,7 +97,7 @@ class Cards(Script):
     num_actions = 4
 
     def __init__(self, config):
-        assert config.pop("allow_step_back") is False and config.pop("seed") is None
+        assert config["allow_step_back"] is False and config["seed"] is None
         super().__init__(**config)
         self.num_players, self.state_shape = self.seats, [[3 + (seat == 1)] for seat in range(self.seats)]
 

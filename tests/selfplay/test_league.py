@@ -109,3 +109,11 @@ def test_ratings_on_worked_numbers():
     assert rating_of([Result(100, 9.5, 10)]) == pytest.approx(500)
     assert rating_of([Result(0, 100, 100)]) == pytest.approx(400 * np.log10(201))
     assert rating_of([Result(0, 9.5, 10), Result(800, 0.5, 10)]) == pytest.approx(400)
+
+
+def test_a_game_that_is_lost_with_its_worker_is_played_again():
+    pool, spec = games_of(game("TurnBased"), 1)
+    finish, calls = pool.finish, iter(range(1000))
+    pool.finish = lambda: [0] if (finish(), next(calls))[1] == 8 else []
+    games = Matches(pool, spec, 0, 100, lambda: False).play(Random(spec), Random(spec), 3)
+    assert [each.seat for each in games] == [0, 2, 1]

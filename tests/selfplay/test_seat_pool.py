@@ -1,14 +1,20 @@
 """What the learner is shown of a game."""
 
+import pickle
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 from snugrl import InputError
+from snugrl.config.references import UserCode
 from snugrl.heartbeat import Heartbeat
+from snugrl.planner.probe import probe_env
+from snugrl.runs.policy_input import seat_step
 from snugrl.selfplay import seat_pool as module
 from snugrl.selfplay.players import Scripted
-from tests.helpers import game
+from tests.helpers import game, settings_of
 from tests.selfplay.seats import games_of, lowest_legal, played, rows_of, seat_pool
 
 SCRIPTED = [game("TurnBased"), game("Rllib")]
@@ -100,6 +106,8 @@ def test_real_games_pay_the_losers_last_move_and_go_on_from_a_snapshot(env):
         totals = np.diff(np.cumsum(rows.reward[:, index])[ends], prepend=0)
         scored = [each.total_reward for each in pool.finished if each.env == index and each.length]
         assert totals.tolist() == pytest.approx(scored[: len(totals)])
+    if not any(name in env for name in ("rps", "goofspiel")):  # All others pay only at the end.
+        assert not rows.reward[~rows.last].any() and rows.reward[rows.last].min() == min(e.total_reward for e in losses)
     # PettingZoo answers an illegal move by truncating, which only its rock, paper, scissors does otherwise.
     assert (rows.last == rows.terminal).all() != ("rps" in env)
 
@@ -149,3 +157,65 @@ def test_a_function_gets_the_envs_own_form_of_its_seats_view():
 def test_a_functions_mistakes_are_named(function, message):
     with pytest.raises(InputError, match=message):
         scripted(game("TurnBased"), function)
+
+
+def test_an_env_that_leaves_old_rewards_in_place_is_not_paid_twice():
+    pool, spec = seat_pool(game("TurnBased"), 1)
+    env = pool._games._envs[0]._env
+    env._accumulate_rewards = lambda: env.move == 1 and type(env)._accumulate_rewards(env)
+    pool.start(0, "env")
+    with pytest.raises(InputError, match=r"env.rewards has paid it 30, and last\(\) gives 10"):
+        rows_of(pool, spec, 3)
+
+
+SOURCE = """
+import gymnasium, rlcard
+from rlcard.envs.leducholdem import LeducholdemEnv
+
+def keywords(**config):
+    return gymnasium.make("CartPole-v1", **config)
+
+def marked():
+    env = gymnasium.make("CartPole-v1")
+    env.action_spaces = env.possible_agents = [0]
+    return env
+
+def cards(config):
+    env = LeducholdemEnv(config)
+    env.action_space = env.actions
+    return env
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "seats"),
+    [("keywords", {"max_episode_steps": 5}, 0), ("marked", {}, 0), ("cards", {"game_num_players": 3}, 3)],
+)
+def test_an_env_is_told_by_its_whole_shape(name, arguments, seats):
+    Path("mine.py").write_text(SOURCE)
+    players = games_of(f"mine.py:{name}", 1, **arguments)[1].players
+    assert len(players.agents if players else ()) == seats
+
+
+@pytest.mark.parametrize(("env", "key"), [("leduc-holdem", "num_players"), ("uno", "game_num_players")])
+def test_a_setting_that_rlcard_would_ignore_is_refused(env, key):
+    with pytest.raises(InputError, match=f"has no setting {key}"):
+        games_of(f"rlcard/{env}", 1, **{key: 3})
+
+
+@pytest.mark.parametrize(
+    ("env", "tell", "blind"),
+    [("markov_soccer", False, True), ("markov_soccer", True, False), ("kuhn_poker", False, False)],
+)
+def test_seats_that_see_the_same_can_be_told_apart(env, tell, blind):
+    settings = settings_of("ppo", f"openspiel/{env}", selfplay={"tell_seats": tell})
+    probe = probe_env(settings, UserCode(), 1, Heartbeat())
+    assert (probe.seat_blind, len(pickle.loads(pickle.dumps(probe.spec)).obs)) == (blind, 1 + tell)
+
+
+def test_a_loaded_policy_reads_legal_actions_as_numbers():
+    spec = games_of("rlcard/leduc-holdem", 1)[1]
+    step = seat_step(spec, 0, {"obs": np.zeros(36), "legal_actions": [0, 1, 2, 3]}, None)
+    assert step.legal.all()
+    with pytest.raises(InputError, match="not their numbers"):
+        seat_step(spec, 0, np.zeros(36), [0, 1, 2, 3])

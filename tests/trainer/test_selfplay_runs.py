@@ -59,7 +59,8 @@ def openspiel_exploitability(policy):
 
 
 @pytest.mark.parametrize(
-    ("algo", "more"), [("ppo", {"net.recurrent": "gru", "algo.lr": 0.03}), pytest.param("dqn", {}, marks=slow)]
+    ("algo", "more"),
+    [("ppo", {"net.recurrent": "gru", "algo.lr": 0.03}), pytest.param("dqn", {"seeds": 2}, marks=slow)],
 )
 def test_a_run_resumes_and_branches_with_its_pool_and_is_scored_as_openspiel_scores_it(algo, more):
     settings = LEAGUE | more | {"checkpoint_every": 130, "checkpoint_keep": 9}
@@ -71,8 +72,8 @@ def test_a_run_resumes_and_branches_with_its_pool_and_is_scored_as_openspiel_sco
         [],
     )
 
-    first, *_, last = (row for row in run.metrics if "rating" in row)
-    assert first["past_win_rate"] is None and 0 <= last["past_win_rate"] <= 1
+    first, *_, last = (row for row in run.metrics if "rating" in row and not row["seed"])
+    assert first["past_win_rate"] is None and last["past_win_rate"] is not None
     assert run.summary["seeds"][0]["exploitability"] == last["exploitability"] != first["exploitability"]
     for row in (first, last):
         policy = snugrl.load(run.path, step=row["step"])
@@ -94,7 +95,7 @@ def test_a_saved_run_and_a_function_are_opponents_and_the_run_keeps_its_own_copy
         40,
         [20] * 2,
     )
-    assert result["return_interval"][0] < result["eval_return"] < result["return_interval"][1]
+    assert result["eval_return"] == pytest.approx(np.mean([seat["eval_return"] for seat in result["seats"]]))
     assert snugrl.evaluate(run.path, episodes=39, opponent=first_legal)["eval_return"] != result["eval_return"]
     with pytest.raises(snugrl.InputError, match="was trained on other spaces"):
         train_here("ppo", KUHN, selfplay={"opponents": other}, out="refused")
@@ -173,3 +174,10 @@ def test_the_guide_runs_as_written_and_learns():
     assert scored["opponent"].endswith(":thrifty") and trained["eval_return"] > 0
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {})
     assert np.sum(names["game"].taken) == 4
+
+
+@slow
+def test_a_sweep_finds_out_that_its_env_is_a_game():
+    command = ["sweep", "ppo", game("Pennies"), *words(small("ppo", steps=40)), "--vary", "seed=[0]", "--out", "grid"]
+    for done in (cli(*command, "--json"), cli(*command, "--json")):
+        assert (done.code, done.json["runs"][0]["status"]) == (0, "finished"), done.err

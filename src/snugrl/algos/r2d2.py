@@ -41,7 +41,7 @@ def stretch(y: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 class Carry(NamedTuple):
     memory: Float[Array, "batch memory"]
     action: Int[Array, " batch"]
-    """The one before, which the net sees beside the reward that it brought."""
+    """The one before, which the net sees."""
 
 
 class RecurrentQNetwork(NamedTuple):
@@ -53,7 +53,7 @@ class RecurrentQNetwork(NamedTuple):
     ) -> tuple[Float[Array, "batch memory"], Float[Array, "time batch actions"]]:
         """Over rows of [time, batch], with the action `before` each: the memory after the last, and the values."""
         action = jax.nn.one_hot(jnp.where(step.first, -1, before), math.prod(self.head.layout.choices))
-        x = self.torso.embed(normalizer.observe(step.obs), action, jnp.tanh(step.reward)[..., None])
+        x = self.torso.embed(normalizer.observe(step.obs), action)
         memories, x = self.torso.remember(memory, x, step.first)
         return memories[-1], self.head(x)
 
@@ -90,7 +90,7 @@ class R2d2:
         s = self._settings
         q.require_listable_actions(spec, s.name)
         torso_key, head_key = jax.random.split(key)
-        torso = Torso(spec, self._net, torso_key, beside=math.prod(spec.actions.choices) + 1)
+        torso = Torso(spec, self._net, torso_key, beside=math.prod(spec.actions.choices))
         net = RecurrentQNetwork(torso, ActionValueHead(self._net.hidden[-1], spec.actions, head_key, dueling=s.dueling))
         normalizer = Normalizer.build(spec, obs=s.normalize_obs, reward=s.normalize_reward)
         return State(Weights(net, normalizer), net, self._optimizer.init(net), jnp.zeros((), jnp.int32))

@@ -39,7 +39,7 @@ class _Finder(ModuleFinder):
 
 def _files_of(settings: EnvSettings, code: UserCode) -> Files:
     files: Files = {}
-    for name in (settings.env, *settings.wrappers):
+    for name in settings.code_names:
         reference = Reference.parse(name)
         root = reference.file.parent if reference else Path.cwd()
         finder, found = _Finder([str(root)]), files.setdefault(root, {})

@@ -73,6 +73,7 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
     defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
     if game:
         defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"} | defaults
+        defaults |= {"net.cnn": False} if tuned else {}  # Most boards are too small for convolutions with no padding.
     if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     reasons = {}
@@ -93,9 +94,11 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
 
 
 def _is_game(algo: str, flat: Mapping[str, Any]) -> bool:
-    env = str(flat["env"]).lower()
-    named = env.startswith(_GAME_LIBRARIES) and ":" not in env and "selfplay" in groups_of(algo)
-    return named or any(key.startswith("selfplay.") for key in flat)
+    env, given = str(flat["env"]).lower(), [key for key in flat if key.startswith("selfplay.")]
+    if "selfplay" not in groups_of(algo):
+        _check_keys(dict.fromkeys(given), keys_of(algo), algo)
+        return False
+    return bool(given) or (env.startswith(_GAME_LIBRARIES) and ":" not in env)
 
 
 def resolve_env(given: Mapping[str, Any]) -> EnvSettings:

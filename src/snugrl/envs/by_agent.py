@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium
+
 from snugrl.envs.host_env import find
 from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
@@ -73,7 +75,7 @@ class RllibEnv:
         if any(kind.__name__ == "MultiAgentEnv" for kind in type(env).__mro__):
             return True
         marked = any(hasattr(env, name) for name in ("possible_agents", "action_spaces", "_agent_ids"))
-        return marked and not callable(getattr(env, "action_space", None))
+        return marked and not isinstance(env, gymnasium.Env) and not callable(getattr(env, "action_space", None))
 
     def observation_space(self, agent: Agent) -> Any:
         return self._space("observation", agent)

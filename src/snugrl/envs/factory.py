@@ -24,7 +24,7 @@ from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_team import HostTeam
 from snugrl.envs.openspiel_game import OpenSpielGame
 from snugrl.envs.pettingzoo_games import SimultaneousGame, TurnBasedGame
-from snugrl.envs.rlcard_game import RlcardGame
+from snugrl.envs.rlcard_game import Config, RlcardGame
 from snugrl.envs.user_code import import_module, load_object, user_traceback
 from snugrl.errors import InputError, SnugError
 
@@ -59,7 +59,7 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
 def _host_env(env: Any, trains_team: bool | None) -> HostEnv:
     if hasattr(env, "new_initial_state"):
         return OpenSpielGame(env)
-    if hasattr(env, "get_payoffs") and not hasattr(env, "action_space"):
+    if hasattr(env, "get_payoffs") and (hasattr(env, "state_shape") or not hasattr(env, "action_space")):
         return RlcardGame(env)
     if hasattr(env, "agent_iter"):
         return TurnBasedGame(env)
@@ -100,11 +100,9 @@ def _call(factory: Any, arguments: dict[str, Any]) -> Any:
     parameters = []
     with suppress(ValueError, TypeError):  # Not everything that can be called has a signature.
         parameters = list(inspect.signature(factory).parameters.values())
-    only = parameters[0] if len(parameters) == 1 else None
+    only = parameters[0] if len(parameters) == 1 and parameters[0].kind.name.startswith("POSITIONAL") else None
     if only and only.name in {"config", "env_config"} - set(arguments) and (arguments or only.default is only.empty):
-        return factory(
-            ({"seed": None, "allow_step_back": False} if hasattr(factory, "get_payoffs") else {}) | arguments
-        )
+        return factory(Config(arguments))
     return factory(**arguments)
 
 
@@ -161,8 +159,12 @@ def _pettingzoo(name: str, arguments: dict[str, Any]) -> Any:
 def _rlcard(name: str, arguments: dict[str, Any]) -> Any:
     rlcard = _require("rlcard", "games", f"rlcard/{name}")
     known = _known(name, rlcard.envs.registration.registry.env_specs, "RLCard has no game")
-    # No-limit hold'em would draw its dealer in the first game and keep it, which no later seed could repeat.
-    return rlcard.make(known, config={"dealer_id": 0} | arguments)
+    env = rlcard.make(known, config=arguments)
+    # RLCard ignores what it does not read, and reads the settings of only some of the games that declare any.
+    read = set(getattr(env, "default_game_config", ())) if known.endswith(("holdem", "blackjack")) else set()
+    if unread := sorted(set(arguments) - read):
+        raise InputError(f"RLCard's {known} has no setting {unread[0]}. It has: {', '.join(sorted(read)) or 'none'}.")
+    return env
 
 
 def _openspiel(name: str, arguments: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,9 @@ class _NamedSeats(HostGame):
 class TurnBasedGame(_NamedSeats):
     def _deal(self, seed: int) -> Turn:
         self._env.reset(seed=seed)
+        self._pay(getattr(self._env, "_cumulative_rewards", {}))
+        self._told = [0.0] * len(self._agents)
+        """What each seat had been paid at its last turn."""
         return self._next()
 
     def _move(self, action: Any) -> Turn:
@@ -79,9 +83,24 @@ class TurnBasedGame(_NamedSeats):
                 return NOBODY
             agent = env.agent_selection
             if not dead[agent] and not cut[agent]:
+                if any(self.payoffs):
+                    self._check_paid(agent)
                 return self._turn_of(agent, env.observe(agent))
             env.step(None)
         raise InputError(f"Agent {agent} has ended, and stays selected. Call self._was_dead_step(action) in step.")
+
+    def _check_paid(self, agent: Agent) -> None:
+        """An env that leaves old values in `rewards` would be paid twice, and works in PettingZoo's own loop."""
+        seat, summed = self._seat_of(agent), getattr(self._env, "_cumulative_rewards", {}).get(agent)
+        total = self.payoffs[seat]
+        since, self._told[seat] = total - self._told[seat], total
+        if summed is not None and not any(
+            math.isclose(read_reward(summed), paid, rel_tol=1e-3, abs_tol=1e-3) for paid in (since, total)
+        ):
+            raise InputError(
+                f"Since agent {agent}'s last turn, env.rewards has paid it {since:g}, and last() gives {summed}. "
+                "In every step, set or clear all rewards, and then call self._accumulate_rewards()."
+            )
 
 
 class SimultaneousGame(_NamedSeats):

@@ -25,6 +25,13 @@ def shaped(obs: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(shape) if array.shape != shape and array.shape == (math.prod(shape),) else array
 
 
+class Config(dict[str, Any]):
+    """The user's arguments, with defaults for the two that RLCard's base class looks up."""
+
+    def __missing__(self, key: str) -> Any:
+        return {"seed": None, "allow_step_back": False}[key]
+
+
 class RlcardGame(HostGame):
     def __init__(self, env: Any) -> None:
         needed = ("num_players", "num_actions", "state_shape", "reset", "step", "is_over", "seed")
@@ -37,6 +44,8 @@ class RlcardGame(HostGame):
         self._shapes = [tuple(map(int, shape)) for shape in shapes]
         # RLCard's own `seed` builds a generator, which takes longer than a game of Leduc.
         self._reseeds = getattr(env.seed, "__module__", "") == "rlcard.envs.env" and hasattr(env, "np_random")
+        # No-limit hold'em would keep the dealer that it drew for its first game, which no later seed could repeat.
+        self._draws_dealer = getattr(getattr(env, "game", None), "dealer_id", 0) is None
 
     def spec(self, info: Any) -> Spec:
         with reading_spaces():
@@ -47,6 +56,8 @@ class RlcardGame(HostGame):
 
     def _deal(self, seed: int) -> Turn:
         (self._env.np_random if self._reseeds else self._env).seed(seed)
+        if self._draws_dealer:
+            self._env.game.dealer_id = None
         return self._next(self._env.reset())
 
     def _move(self, action: Any) -> Turn:

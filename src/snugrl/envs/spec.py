@@ -168,7 +168,7 @@ class Spec:
         if self.team:
             more += f", agents {list(self.team.agents)}, state of {self.team.state_size}, limit {self.max_steps}"
         if self.players:
-            more += f", seats {list(self.players.agents)}"
+            more += f", seats {list(self.players.agents)}" + ", told apart" * self.players.apart
         return f"{spaces.describe(self.observation_space)} -> {self._actions_text()}{more}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,7 +179,7 @@ class Spec:
         if team := self.team or self.players:
             own = {"agents": list(team.agents), "members": [member.to_json() for member in team.members]}
             if self.players:
-                return {"players": own, "max_steps": self.max_steps, "rules": self.rules}
+                return {"players": own | {"apart": team.apart}, "max_steps": self.max_steps, "rules": self.rules}
             return {"team": own | {"state_size": team.state_size, "wins": team.wins}, "max_steps": self.max_steps}
         return {
             "observation_space": spaces.to_json(self.observation_space),
@@ -193,7 +193,7 @@ class Spec:
         if team := data.get("team") or data.get("players"):
             agents, members = tuple(team["agents"]), tuple(map(cls.from_json, team["members"]))
             if "players" in data:
-                return cls.of_game(Team(agents, members), data["max_steps"], data["rules"])
+                return cls.of_game(Team(agents, members, apart=team["apart"]), data["max_steps"], data["rules"])
             return cls.of_team(Team(agents, members, team["state_size"], team["wins"]), data["max_steps"])
         observations, actions = spaces.from_json(data["observation_space"]), spaces.from_json(data["action_space"])
         return cls(observations, actions, data["mask"], data["max_steps"])

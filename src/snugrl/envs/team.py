@@ -32,6 +32,8 @@ class Team:
     """Of the env's global state, if it gives one."""
     wins: bool = False
     """Whether the env tells a won episode from others."""
+    apart: bool = False
+    """Whether each has inputs of its own, even where their spaces are alike."""
 
     @property
     def mask(self) -> MaskSource | None:
@@ -46,7 +48,7 @@ class Team:
         """For each agent, the number of its observation space among the different ones."""
         seen = [to_json(member.observed_space) for member in self.members]
         distinct = [space for index, space in enumerate(seen) if space not in seen[:index]]
-        return list(map(distinct.index, seen))
+        return list(range(len(seen)) if self.apart else map(distinct.index, seen))
 
     @cached_property
     def observation_space(self) -> Space:

@@ -40,6 +40,10 @@ from snugrl.seeding import reset_seed
 if TYPE_CHECKING:
     from snugrl.envs.jax_env import JaxEnv
 
+SEAT_BLIND = (
+    "The seats are shown the same observation, so the network cannot tell which it plays. "
+    "Unless the game is the same for all of them, set selfplay.tell_seats=true."
+)
 _TICKS = 20
 _SECONDS = 0.5
 _LONG_EPISODE = 200
@@ -63,6 +67,8 @@ class Probe:
     step_seconds: float = 0.0
     threaded: bool = False
     """Whether copies step side by side by themselves."""
+    seat_blind: bool = False
+    """Whether a game showed each next seat just what it had shown the one before."""
     worker_bytes: int = 0
     """What a worker holds besides its envs, if the probe ran in one."""
     library_bytes: int = 0
@@ -130,6 +136,9 @@ def probe_env(
         with env_call(beat, heartbeat.RESET, 0):
             _, info = env.reset(reset_seed(0, "probe", 0, 0))
         spec = env.spec(info)
+        if spec.players and isinstance(settings, Settings) and settings.selfplay and settings.selfplay.tell_seats:
+            spec = Spec.of_game(replace(spec.players, apart=True), spec.max_steps, spec.rules)
+        seat_blind = spec.players is not None and _seat_blind(InlinePool([env], spec, beat), spec)
         step_seconds, threaded = _play(env, spec, beat), env.begin_step is not None
         copy_bytes, old_api = tree_rss(os.getpid()) - before, env.old_api
         slow = perf_counter() - began > _SLOW_BUILD
@@ -139,7 +148,19 @@ def probe_env(
     if not slow or copies > 1:
         copy_bytes = _copy_bytes(settings, code, spec, min(copies, _MOST_COPIES), beat)
     confirm_view()
-    return Probe(spec, None, max(copy_bytes, 0), old_api, partial(replace, found), step_seconds, threaded)
+    return Probe(spec, None, max(copy_bytes, 0), old_api, partial(replace, found), step_seconds, threaded, seat_blind)
+
+
+def _seat_blind(pool: Pool, spec: Spec) -> bool:
+    """Of seats that move at once, one sees what the other did every other move."""
+    pool.start(0, "probe")
+    rng, step, alike = np.random.default_rng(0), pool.current, []
+    for _ in range(_TICKS):
+        mover, obs = step.mover[0], {name: array.copy() for name, array in step.obs.items()}
+        advance(pool, spec.random_action(rng, step))
+        if not step.first[0] and not step.last[0] and step.mover[0] > mover >= 0:
+            alike.append(all(np.array_equal(obs[name], array) for name, array in step.obs.items()))
+    return bool(alike) and all(alike)
 
 
 def _survey_jax(env: JaxEnv, stacks: Mapping[str, Stack] | None) -> forms.Survey:

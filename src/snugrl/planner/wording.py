@@ -19,7 +19,7 @@ from snugrl.planner.plan import (
     item_lines,
     learner_gpu_bytes,
 )
-from snugrl.planner.probe import Probe
+from snugrl.planner.probe import SEAT_BLIND, Probe
 from snugrl.planner.resources import Resources, part_of
 from snugrl.planner.staffing import Post, Staff, extra_eval_envs
 from snugrl.planner.storage import storage_choice
@@ -173,6 +173,8 @@ def _notes(blueprint: Blueprint, probe: Probe) -> list[str]:
     settings, algo, notes = blueprint.settings, blueprint.settings.algo, []
     if probe.old_api:
         notes.append("The env has the old Gym API, and is adapted. TimeLimit.truncated in its info marks a time limit.")
+    if probe.seat_blind:
+        notes.append(SEAT_BLIND)
     if not settings.supervise:
         notes.append("supervise=false: there are no deadlines and no restarts.")
     if algo.schedule_steps != settings.steps and (algo.lr_decay_to < 1 or isinstance(algo, QSettings)):

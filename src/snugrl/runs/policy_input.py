@@ -33,10 +33,14 @@ def seat_step(spec: Spec, seat: int, obs: Any, mask: Any) -> Step:
     assert spec.players is not None
     players, member, step = spec.players, spec.players.members[seat], spec.zero_step(1)
     if member.mask == "rlcard":
+        options = mask if isinstance(mask, Mapping) else None
         if isinstance(obs, Mapping) and "obs" in obs:
-            obs, mask = obs["obs"], obs.get("legal_actions") if mask is None else mask
-        if isinstance(mask, Mapping):
-            mask = np.isin(np.arange(member.actions.mask_size), list(mask))
+            obs, options = obs["obs"], obs.get("legal_actions") if mask is None else options
+        mask = mask if options is None else np.isin(np.arange(member.actions.mask_size), list(options))
+    if member.mask in ("rlcard", "openspiel") and np.ndim(mask) == 1 and not np.isin(mask, (0, 1)).all():
+        raise InputError(
+            f"The mask is {mask!r:.80}. Give 1 for each legal action and 0 for the others, not their numbers."
+        )
     own = step_of(member, shaped(obs, member.obs["obs"].shape) if member.mask in ("rlcard", "openspiel") else obs, mask)
     for name, shared in players.names(seat).items():
         step.obs[shared][:] = own.obs[name]

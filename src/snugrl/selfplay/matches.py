@@ -50,7 +50,7 @@ class Matches(NamedTuple):
                 if wanted[seat]:
                     wanted[seat] -= 1
                     playing.append(env)
-            for _ in range(self.limit):
+            for _ in range(self.limit if playing else 0):
                 if self.stopping():
                     return None
                 envs = table.awaiting(np.array(playing))

@@ -12,7 +12,7 @@ import jax
 
 from snugrl.algos import build_algorithm
 from snugrl.compiling import compile_program, flat, shapes_of
-from snugrl.config.references import RANDOM, UserCode, names_a_run
+from snugrl.config.references import CURRENT, POOL, RANDOM, UserCode, names_a_run
 from snugrl.envs.spec import Spec
 from snugrl.envs.user_code import load_object
 from snugrl.errors import InputError
@@ -33,6 +33,8 @@ class Opponents:
         """Of a run folder it takes the latest policy of seed `number`, counting round."""
         if name == RANDOM:
             return Random(self._spec)
+        if name in (CURRENT, POOL):
+            raise InputError(f"{name} is an opponent only in training. Give random, a run folder or file.py:name.")
         if names_a_run(name):
             return self._saved(self._run(name), number, greedy=greedy)
         return Scripted(name, load_object(name, self._code), self._spec, self._beat)

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -94,6 +95,12 @@ class Sweep:
 
     def write(self, path: Path) -> None:
         write_json(path / _FILE, {"format": FORMAT, **asdict(self)})
+
+    def remove(self, path: Path) -> None:
+        """Undoes a sweep that has just been laid out."""
+        (path / _FILE).unlink(missing_ok=True)
+        for name in self.runs:
+            shutil.rmtree(path / name, ignore_errors=True)
 
     def settings(self, folder: RunFolder) -> Settings:
         return resumed_settings(folder.read_settings(), self.changes, branching=False)

@@ -15,7 +15,7 @@ from snugrl.cluster.connection import joined, require_visible
 from snugrl.cluster.nodes import Ask, free_lines
 from snugrl.cluster.shipping import Shipped
 from snugrl.config.references import UserCode
-from snugrl.config.resolve import anchored, changed, layered
+from snugrl.config.resolve import AS_A_GAME, anchored, changed, layered
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
 from snugrl.errors import InputError, RefusedError, RunError, SnugError
@@ -40,12 +40,21 @@ _TAIL_BYTES = 8192
 
 def sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, out: Path | None) -> dict[str, Any]:
     """Goes on with the sweep in `out`, if that is the same one."""
+    try:
+        return _sweep(given, vary, config, out)
+    except InputError as error:
+        if not error.details.get("game"):
+            raise
+    return _sweep({**given, **AS_A_GAME}, vary, config, out)
+
+
+def _sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, out: Path | None) -> dict[str, Any]:
     grid, fixed = read_grid(vary, given), layered(given, config)
     shared = {key: fixed.pop(key, default) for key, default in SHARED.items()}
     points = [settings_at(fixed, varied) for varied in grid]
     new = Sweep.of(*json.loads(to_json([fixed, grid, shared])))
     if out and Sweep.is_at(out):
-        if (stored := Sweep.read(out)).fixed != new.fixed or stored.runs != new.runs:
+        if (stored := Sweep.read(out)).fixed not in (new.fixed, new.fixed | AS_A_GAME) or stored.runs != new.runs:
             raise InputError(f"{out} holds another sweep. Go on with it by `snugrl resume`, or pick another folder.")
         return resume(out, shared)
     bounds = new.bounds(points)
@@ -62,7 +71,9 @@ def sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, ou
                     lay_out(RunFolder(folder.path / name), settings, UserCode(), machine)
                 new.write(folder.path)
                 return _Sitting(new, folder.path, bounds, here, packer).run()
-        except SnugError:
+        except SnugError as error:
+            if error.details.get("game"):
+                new.remove(folder.path)
             if not Sweep.is_at(folder.path):
                 folder.discard()
             raise
@@ -145,6 +156,8 @@ class _Sitting:
         largest, tasks = max(host.memory for host in hosts), []
         planning = [self._task(name, "plan", largest, min(largest, _PLANNING_BYTES), None) for name in left]
         for name, plan in self._packer.run(planning, lambda _: None):
+            if plan.get("game") and not self._outcomes:
+                raise InputError(plan["error"], details={"game": True})
             if not plan.get("fits"):
                 self._record(name, {"status": "refused"} | plan | {"error": _for_the_sweep(plan.get("error", ""))})
                 continue

@@ -17,7 +17,7 @@ from snugrl.config.units import format_size
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step, step_columns
 from snugrl.machine.usage import release_freed_memory, tree_rss
-from snugrl.planner.probe import probe_env
+from snugrl.planner.probe import SEAT_BLIND, probe_env
 from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool, advance
@@ -82,6 +82,7 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> dict[str, Any]:
         )
         findings.append(("slow", message))
     notes = ["The env has the old Gym API, and is adapted."] if probe.old_api else []
+    notes += [SEAT_BLIND] * probe.seat_blind
     if not plays[0].returns:
         notes.append(f"No episode ended in {plays[0].steps:,} steps of random play.")
     return {

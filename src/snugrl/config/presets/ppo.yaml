@@ -5,7 +5,7 @@ presets:
     settings:
       steps: 1M
       envs: 64
-      net: {hidden: [128], activation: relu, cnn: false}
+      net: {hidden: [128], activation: relu}
       algo: {rollout_steps: 32, sequence_length: 16, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1,
              entropy_coef: 0.02, normalize_reward: true}
 
@@ -24,7 +24,7 @@ presets:
     settings:
       steps: 1M
       envs: 64
-      net: {hidden: [256, 256], activation: relu, cnn: false}
+      net: {hidden: [256, 256], activation: relu}
       algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1, entropy_coef: 0.02,
              normalize_reward: true}
 
