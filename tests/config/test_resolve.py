@@ -48,7 +48,7 @@ def test_an_env_in_another_letter_case_keeps_its_preset():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_shipped_preset_is_valid(algo):
     for entry in read_yaml(presets.file_of(algo))["presets"]:
-        for pattern in entry["envs"]:
+        for pattern in entry["envs"] if algo in entry.get("algorithms", [algo]) else ():
             recurrent = ["net.recurrent=gru"] if entry.get("recurrent") else []
             game = ["selfplay.opponents=auto"] if entry.get("game") else []
             made = flatten(read(*recurrent, *game, algo=algo, env=pattern.replace("*", "1")).as_dict())

@@ -23,6 +23,7 @@ def preset(algo: str, env: str, *, tuned: bool, recurrent: bool, game: bool) -> 
     for entry in data["presets"] if tuned else ():
         # `batch_size` counts sequences in a recurrent net, so a preset for one kind never serves the other.
         suits = entry.get("recurrent", False) in ("either", recurrent) and entry.get("game", False) == game
+        suits &= algo in entry.get("algorithms", [algo])
         if suits and any(fnmatchcase(env.lower(), glob.lower()) for glob in entry["envs"]):
             return settings | flatten(entry["settings"])
     return settings

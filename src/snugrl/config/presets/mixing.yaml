@@ -8,9 +8,18 @@ algorithms:
   qmix: {algo: {mixer: qmix}}
   shaq: {algo: {mixer: shaq}}
 presets:
+  # The other agents' moves are noise to an independent learner, so it takes one step and only its own reward.
+  - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]
+    algorithms: [iql]
+    settings:
+      replay: {capacity: 135k}
+      algo: {lr: 5e-3, lr_decay_to: 0, gamma: 0.9, max_grad_norm: 25, updates_per_step: 0.00462963, target_every: 50,
+             dueling: true, team_reward: false}
+
   # Rutherford et al. 2024, with 3-step returns and a lower rate, which make qmix steadier.
   # An episode has 27 rows, so 8 envs give an update for each round of episodes.
   - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]
+    algorithms: [vdn, qmix, shaq]
     settings:
       replay: {capacity: 135k}
       algo: {lr: 3e-3, lr_decay_to: 0, gamma: 0.9, n_step: 3, max_grad_norm: 25, updates_per_step: 0.00462963}
