@@ -73,7 +73,7 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
     defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
     if game:
         defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"} | defaults
-        defaults |= {"net.cnn": False} if tuned else {}  # Most boards are too small for convolutions with no padding.
+        defaults.setdefault("net.cnn", not tuned)  # Most boards are too small for convolutions with no padding.
     if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     reasons = {}

@@ -19,6 +19,17 @@ presets:
       selfplay: {opponents: current}
       algo: {rollout_steps: 32, epochs: 2, lr: 1e-3, lr_decay_to: 0.02, gamma: 1, entropy_coef: 0.1}
 
+  # A kernel of 4 sees a whole line, and the discount prefers a win now to one later. Random play leads to positions
+  # that self-play alone never shows.
+  - envs: ["pettingzoo/classic/connect_four*", "openspiel/connect_four*"]
+    game: true
+    settings:
+      steps: 1M
+      envs: 64
+      net: {hidden: [128], activation: relu, cnn: true, convolutions: [[64, 4, 1], [64, 2, 1]]}
+      selfplay: {opponents: {current: 0.3, pool: 0.5, random: 0.2}}
+      algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9, entropy_coef: 0.005}
+
   - envs: ["*"]
     game: true
     settings:
