@@ -19,8 +19,8 @@ import psutil
 from memory import MIB, tree_pss
 
 RUN = (
-    "ppo rlcard/leduc-holdem workers=2 steps=50M selfplay.opponents=[current,pool] selfplay.snapshot_every=5k "
-    "selfplay.sampling=hardest log_every=5k eval.every=100k"
+    "ppo rlcard/leduc-holdem workers=2 steps=50M selfplay.opponents=[current,pool] selfplay.snapshot_every=2k "
+    "selfplay.sampling=hardest log_every=2k eval.every=40k"
 )
 MOST_GROWTH = 0.01
 

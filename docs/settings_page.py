@@ -25,6 +25,7 @@ SECTIONS = {
     "ddpg and td3": ("algo.", algorithms.Td3Settings),
     "sac": ("algo.", algorithms.SacSettings),
     "Self-play": ("selfplay.", settings.SelfPlaySettings),
+    "W&B": ("wandb.", settings.WandbSettings),
     "Replay": ("replay.", settings.ReplaySettings),
 }
 

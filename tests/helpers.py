@@ -184,5 +184,9 @@ def workers_of(pid):
 
 def with_fake_gpus(free="8000,8000", **variables):
     """Variables under which processes find cards with these MiB free. Learners note what they take in `taken`."""
-    fake = {"PYTHONPATH": str(HERE / "fake_gpus"), "FAKE_GPUS": free, "FAKE_GPU_LOG": str(Path("taken").resolve())}
+    fake = {
+        "PYTHONPATH": f"{HERE / 'fake_gpus'}{os.pathsep}{HERE.parent / 'src'}",
+        "FAKE_GPUS": free,
+        "FAKE_GPU_LOG": str(Path("taken").resolve()),
+    }
     return {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | fake | variables

@@ -39,8 +39,10 @@ class RunError(SnugError):
 class FaultError(RunError):
     """Private: a RunError that is also recorded as a finding."""
 
-    def __init__(self, message: str, *, kind: str, source: str, retry: bool = False) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, *, kind: str, source: str, retry: bool = False, details: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(message, details=details)
         self.kind, self.source = kind, source
         self.retry = retry
         """Whether a fresh trainer could get past it."""

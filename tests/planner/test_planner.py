@@ -14,7 +14,6 @@ from snugrl.planner.planner import Planner
 from snugrl.planner.probe import probe_env
 from snugrl.planner.resources import grant
 from snugrl.planner.storage import Past
-from snugrl.replay import capacity
 from tests.helpers import odd, probe, settings_of, small
 
 MIB, GIB = 2**20, 2**30
@@ -140,7 +139,7 @@ def test_a_budget_below_the_machines_suggests_raising_it_and_a_started_run_only_
 
 
 def test_a_machine_too_small_for_anything_says_so_and_names_what_holds_its_memory(monkeypatch):
-    monkeypatch.setattr(capacity, "biggest_programs", lambda *_: [("browser", 7, 9 * GIB), ("shell", 8, MIB)])
+    monkeypatch.setattr(usage, "biggest_programs", lambda *_: [("browser", 7, 9 * GIB), ("shell", 8, MIB)])
     plan = plan_of(dqn(), machine(memory=50 * MIB))
     assert (plan.fits, plan.suggestions) == (False, [])
     assert "browser (pid 7) 9.0 GiB." in plan.error

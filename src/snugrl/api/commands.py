@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +21,12 @@ from snugrl.errors import InputError
 from snugrl.machine import inspect_machine
 from snugrl.planner import variables
 from snugrl.planner.resources import CUDA_CONTEXT, gpu_for_envs, grant, part_of
+from snugrl.report.page import write_report
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
+
+_VIDEO_EPISODES = 3
 
 
 def plan(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
@@ -74,7 +78,12 @@ def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | Non
 
 
 def evaluate(
-    path: Path, changes: Mapping[str, Any], seed: int | None, step: object, opponent: Any = None
+    path: Path,
+    changes: Mapping[str, Any],
+    seed: int | None,
+    step: object,
+    opponent: Any = None,
+    video: Path | None = None,
 ) -> dict[str, Any]:
     folder = RunFolder(path)
     stored = folder.read_settings()
@@ -84,6 +93,9 @@ def evaluate(
     # A policy trained on a GPU can be scored anywhere.
     here_alone = {"device": "auto", "gpu_memory": "auto", "workers": 0, "cluster": "none"}
     settings = changed(stored, {"eval.episodes": stored.eval.episodes or 10, **here_alone, **changes})
+    if video:
+        _require_recordable(video)
+        settings = changed(settings, {"eval.episodes": changes.get("eval.episodes", _VIDEO_EPISODES)})
     if not settings.eval.episodes:
         raise InputError("Evaluating needs at least one episode. Give --episodes 1 or more.")
     resources = grant(settings, path)
@@ -100,8 +112,15 @@ def evaluate(
     with Sitting.opened(settings.cores) as here:
         for file in edited:
             here.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
-        job = EvalJob(settings, code, resources, path, seed, read_step(step), opponent)
+        job = EvalJob(settings, code, resources, path, seed, read_step(step), opponent, video and video.resolve())
         return here.answer(job, resources.environment())
+
+
+def _require_recordable(video: Path) -> None:
+    if video.suffix.lower() not in (".mp4", ".gif", ".webm") or not video.parent.is_dir():
+        raise InputError(f"--video {video}: give a file that ends in .mp4, .webm or .gif, in a folder that exists.")
+    if importlib.util.find_spec("imageio_ffmpeg") is None:
+        raise InputError('--video needs the video extra. In the snugrl checkout, run: pip install ".[video]"')
 
 
 def check(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,6 +131,22 @@ def check(given: Mapping[str, Any]) -> dict[str, Any]:
     environment = variables.for_worker(machine.cores.amount, gpu, share, actor=False)
     with Sitting.opened() as here:
         return here.answer(CheckJob(settings, code), environment)
+
+
+def report(paths: Sequence[Path], out: Path | None) -> Path:
+    """A folder of runs, such as a sweep's, stands for those in it."""
+    runs = []
+    for path in paths:
+        inside = [] if RunFolder(path).config.exists() else sorted(each.parent for each in path.glob("*/config.yaml"))
+        if not inside and not RunFolder(path).usage.exists():
+            RunFolder(path).read_settings()
+        runs += inside or [path]
+    target = out or (RunFolder(paths[0]).report if len(paths) == 1 else Path("report.html"))
+    try:
+        write_report(runs, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Give another file with --out.") from None
+    return target
 
 
 def read_step(step: object) -> int | str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, UserCode
-from snugrl.config.resolve import OPPONENTS
+from snugrl.config.resolve import CODE_LISTS, OPPONENTS
 from snugrl.errors import InputError
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
@@ -29,6 +29,8 @@ def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, 
     def named(value: Any, name: str) -> Any:
         if isinstance(value, str):
             return value
+        if not callable(value) and name != "env":
+            raise InputError(f"The {name} is a {type(value).__name__}. Give a function, a class or file.py:name.")
         if not callable(value):
             raise InputError(
                 f"The {name} is a {type(value).__name__} object, and a live env cannot be copied faithfully. "
@@ -42,9 +44,9 @@ def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, 
         registry = getattr(sys.modules.get("gymnasium"), "registry", {})
         if (spec := registry.get(settings["env"])) and not str(spec.entry_point).startswith(("gymnasium.", "ale_py")):
             objects[REGISTRATION] = _pickled(spec, "env")
-    if "wrappers" in settings:
-        wrappers = settings["wrappers"] if isinstance(settings["wrappers"], list | tuple) else [settings["wrappers"]]
-        settings["wrappers"] = [named(wrapper, f"wrapper-{index}") for index, wrapper in enumerate(wrappers)]
+    for key in (key for key in CODE_LISTS if key in settings):
+        listed = settings[key] if isinstance(settings[key], list) else [settings[key]]
+        settings[key] = [named(each, f"{key[:-1]}-{index}") for index, each in enumerate(listed)]
     if opponents := settings.get(OPPONENTS):
         listed = opponents if isinstance(opponents, dict | list) else [opponents]
         names = [named_opponent(each, f"opponent-{index}", objects) for index, each in enumerate(listed)]

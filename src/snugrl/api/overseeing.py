@@ -12,16 +12,21 @@ from functools import partial
 from typing import Any
 
 from snugrl.api.sitting import Sitting
-from snugrl.config.references import UserCode
+from snugrl.config.references import Reference, UserCode
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
-from snugrl.errors import FaultError, RefusedError, RunError, SnugError, StoppedError
+from snugrl.errors import FaultError, InputError, RefusedError, RunError, SnugError, StoppedError
 from snugrl.files import append_rows, read_json, write_json
+from snugrl.machine.limits import free_memory
 from snugrl.planner.plan import Plan
 from snugrl.planner.resources import Resources
+from snugrl.report.page import write_report
+from snugrl.report.verdict import Commentary, verdict_of, with_verdict
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import sitting
 from snugrl.runs.summary import summarize
+from snugrl.supervisor.caretaker import Caretaker
+from snugrl.supervisor.guard import PLANNED
 from snugrl.trainer.job import PlanJob, TrainJob
 
 
@@ -35,6 +40,10 @@ class Training:
         self._edited: list[str] = []
         self._restarts = 0
         self._turn = threading.RLock()
+        self._code = UserCode()
+        self._caretaker = Caretaker(folder, self.settings, resources.budget.amount, self._record, self._turn)
+        self._commentary = Commentary()
+        self._plan: dict[str, Any] = {}
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -50,9 +59,14 @@ class Training:
             elif self._new:
                 self._folder.discard()
             raise
+        finally:
+            self._caretaker.close()
 
     def run(self, code: UserCode, edited: Sequence[str] = ()) -> dict[str, Any]:
-        self._edited = list(edited)
+        self._edited, self._code = list(edited), code
+        for file in (reference.file for reference in map(Reference.parse, self.settings.loggers) if reference):
+            if not code.copies.get(str(file), file).is_file():
+                raise InputError(f"There is no file {file}. Check the path in loggers.")
         for original, copy in code.copies.items():
             self._here.display.say(f"Note: {original} is gone, so its copy is used: {copy}")
         settings, resources = self.settings, self._resources
@@ -74,7 +88,9 @@ class Training:
         """Plans in a process of its own, since JAX takes its cap on a GPU before anything can be compiled."""
         resources = self._resources
         job = PlanJob(self.settings, code, resources, self._folder.path.resolve())
-        made = self._see_through(lambda: self._here.run(job, resources.environment(), self._listen))
+        made = self._see_through(
+            lambda _: self._here.run(job, resources.environment(), self._listen, (), self._caretaker)
+        )
         if made is None or self._here.stop.signals:
             raise self._stopped(saved=False)
         plan = Plan.model_validate(made)
@@ -87,11 +103,18 @@ class Training:
         return changed(self.settings, chosen), resources
 
     def _train(self, settings: Settings, code: UserCode, resources: Resources) -> dict[str, Any] | None:
-        def attempt() -> dict[str, Any] | None:
+        def attempt(after: FaultError | None) -> dict[str, Any] | None:
+            nonlocal resources
+            if after and after.kind == "pressure":
+                resources = resources.at_most(free_memory())
             left = max(0, settings.max_restarts - self._restarts)
-            job = TrainJob(settings, code, resources, self._folder.path.resolve(), left)
-            environment = resources.environment(reserve=True)
-            return self._here.run(job, environment, self._listen, (self._lock,), resources.trainer)
+            leaked = after.details["calls"] if after and (after.kind, after.source) == ("leak", "env") else None
+            job = TrainJob(
+                settings, code, resources, self._folder.path.resolve(), left, leaked if self._inline else None
+            )
+            return self._here.run(
+                job, resources.environment(reserve=True), self._listen, (self._lock,), self._caretaker
+            )
 
         try:
             return self._see_through(attempt)
@@ -102,48 +125,89 @@ class Training:
                 )
             raise
 
-    def _see_through(self, attempt: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+    def _see_through(self, attempt: Callable[[FaultError | None], dict[str, Any] | None]) -> dict[str, Any] | None:
+        """`attempt` is told of the fault that ended the one before."""
+        last: FaultError | None = None
         while True:
+            saved = self._saved()
             try:
-                return attempt()
+                return attempt(last)
             except RefusedError as error:
-                if self._started and self._restarts:
-                    raise RunError(f"The run could not be restarted. {error}") from error
+                if self._started and last:
+                    raise RunError(f"{last}\nThe run could not be restarted. {error}") from error
                 raise
             except FaultError as fault:
                 with self._turn:
-                    finding = {"kind": fault.kind, "source": fault.source, "message": str(fault)}
+                    last, finding = fault, {"kind": fault.kind, "source": fault.source, "message": str(fault)}
+                    if fault.details.get("worthwhile") and self._saved() > saved:
+                        self._record(
+                            finding | {"message": f"{fault}\nThe trainer restarts from a new checkpoint."} | PLANNED
+                        )
+                        continue
                     left = self.settings.supervise and self._restarts < self.settings.max_restarts
                     if fault.retry and left and not self._here.stop.signals:
                         self._listen("restart", finding)
                         continue
-                    with suppress(OSError):
-                        append_rows(self._folder.findings, [finding | {"restarted": False}])
+                    self._note(finding | {"restarted": False})
                     if self._restarts:
                         fault.args = (f"{fault}\nThis came after {self._restarts} restarts.",)
+                    if fault.kind == "leak":
+                        fault.args = (f"{fault} That is too fast to get past. Mend the leak, or raise memory.",)
                     raise
+
+    def _saved(self) -> int:
+        """Grows with every checkpoint that gets further, and with every seed that finishes."""
+        folder, seeds = self._folder, self.settings.seed_list
+        newest = (kept.tick for seed in seeds for kept in folder.checkpoints(seed).newest_first()[:1])
+        return sum(newest) + sum(folder.result(seed).exists() for seed in seeds)
+
+    @property
+    def _inline(self) -> bool:
+        return not self._plan.get("workers")
 
     def _stopped(self, *, saved: bool) -> StoppedError:
         how = "with a checkpoint" if saved else "with no new checkpoint"
         return self._here.stopped(f"Stopped {how}. To go on: snugrl resume {shlex.quote(str(self._folder.path))}")
 
     def record(self, kind: str, source: str, message: str) -> None:
-        self._listen("finding", {"kind": kind, "source": source, "message": message})
+        self._record({"kind": kind, "source": source, "message": message})
+
+    def _record(self, finding: dict[str, Any]) -> None:
+        self._note(finding)
+        self._here.show("finding", finding)
+
+    def _note(self, finding: dict[str, Any]) -> None:
+        with suppress(OSError):  # The disk may be what failed.
+            append_rows(self._folder.findings, [finding | {"time": self._caretaker.timeline.now}])
 
     def _listen(self, event: str, data: dict[str, Any]) -> None:
         with self._turn:
             if event == "restart":
                 self._restarts += 1
-                with suppress(OSError):
-                    append_rows(self._folder.findings, [data | {"restarted": True}])
+                self._note(data | {"restarted": True})
                 self._here.display.say(f"{data['message']}\nRestart {self._restarts} of {self.settings.max_restarts}.")
-                return
-            if event == "finding":
-                append_rows(self._folder.findings, [data])
-            if event != "plan" or not self._started:
+            elif event == "finding":
+                self._record(data)
+            elif event == "plan":
+                self._planned(data)
+            else:
                 self._here.show(event, data)
-            if event == "plan" and not self._started:
-                self._start(data)
+            if event == "progress" and self._commentary.due(data):
+                verdict = verdict_of(
+                    data["seconds"], data["ticks"], self._plan, self.settings, self._caretaker.busy_cores
+                )
+                if verdict and self._commentary.is_news(verdict):
+                    self._here.display.say(verdict.message)
+
+    def _planned(self, plan: dict[str, Any]) -> None:
+        before, self._plan = self._plan, plan
+        if not self._started:
+            self._here.show("plan", plan)
+            self._start(plan)
+            self._caretaker.start_loggers(self._code)
+        elif plan["memory"]["budget_bytes"] < before["memory"]["budget_bytes"]:
+            self._here.show("plan", plan)
+            write_json(self._folder.plan, plan)
 
     def _start(self, plan: dict[str, Any]) -> None:
         folder, self._started = self._folder, True
@@ -163,10 +227,18 @@ class Training:
         self._here.display.say(f"Run folder: {folder.path}")
 
     def _summary(self, status: str, error: str | None = None) -> dict[str, Any]:
-        summary = summarize(self._folder, self.settings, status, self._here.peak_bytes)
+        caretaker = self._caretaker
+        caretaker.finish(lambda: bool(self._here.stop.signals))
+        summary = summarize(self._folder, self.settings, status, caretaker.census.peak, caretaker.seconds)
+        summary |= {"busy_cores": caretaker.busy_cores, "gpus": caretaker.gpus.summary() if caretaker.gpus else []}
+        summary = with_verdict(summary, self._plan, self.settings)
         summary |= {"error": error} if error else {}
         # A resume that never started leaves the earlier summary. After a failure the disk may be what failed.
         if self._started or self._new:
             with suppress(OSError) if error else nullcontext():
                 write_json(self._folder.summary, summary)
+            try:
+                write_report([self._folder.path], self._folder.report)
+            except (OSError, SnugError) as problem:
+                self._here.display.say(f"Note: the report was not written. {problem}")
         return summary

@@ -84,12 +84,13 @@ def evaluate(
     seed: int | None = None,
     step: int | str | None = None,
     opponent: Location | Callable[[Any, Any], Any] | None = None,
+    video: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Scores a run's policies on fresh envs, and gives what `snugrl eval --json` prints."""
     changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
     with _signals_passed_on():
-        return commands.evaluate(Path(path).expanduser(), changes, seed, step, opponent)
+        return commands.evaluate(Path(path).expanduser(), changes, seed, step, opponent, _path(video))
 
 
 def check(env: Env, /, **settings: Any) -> dict[str, Any]:

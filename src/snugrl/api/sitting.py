@@ -13,10 +13,10 @@ from snugrl.errors import SnugError, StoppedError
 from snugrl.heartbeat import Heartbeat
 from snugrl.machine.affinity import held_to
 from snugrl.planner.plan import Plan
-from snugrl.planner.resources import PARENT_SHARE
 from snugrl.processes.faults import unexpected
 from snugrl.report.display import Display
 from snugrl.stopping import StopRequests
+from snugrl.supervisor.caretaker import Caretaker
 from snugrl.supervisor.supervisor import Listener, Supervisor
 from snugrl.trainer.job import Job, Link
 
@@ -24,11 +24,6 @@ from snugrl.trainer.job import Job, Link
 class Sitting:
     def __init__(self, display: Display, stop: StopRequests) -> None:
         self.display, self.stop = display, stop
-        self._peaks: dict[int, int] = {}
-
-    @property
-    def peak_bytes(self) -> int:
-        return sum(self._peaks.values())
 
     @classmethod
     @contextmanager
@@ -45,7 +40,7 @@ class Sitting:
             self.display.pass_on(data["text"])
         elif event == "plan":
             self.display.say(str(Plan.model_validate(data)))
-        else:
+        elif event != "started":
             self.display.say(f"{data['kind']}: {data['message']}" if event == "finding" else data["message"])
 
     def answer(self, job: Job, environment: Mapping[str, str]) -> dict[str, Any]:
@@ -61,31 +56,31 @@ class Sitting:
         environment: Mapping[str, str],
         listener: Listener,
         inherit: tuple[int, ...] = (),
-        trainer: int = 0,
+        caretaker: Caretaker | None = None,
     ) -> dict[str, Any] | None:
-        """The job's result, or None if a signal ended it first. Each `trainer` may call from its own thread."""
-        supervisor = Supervisor(listener, self.stop, job.settings.timeout, 0 if trainer else PARENT_SHARE)
-        try:
-            if job.settings.supervise:
-                return supervisor.run(job, environment, inherit)
-            return self._run_here(job, environment, listener, supervisor)
-        finally:
-            self._peaks[trainer] = max(self._peaks.get(trainer, 0), supervisor.memory.peak)
+        """The job's result, or None if a signal ended it first. Each trainer may call from its own thread."""
+        if job.settings.supervise:
+            return Supervisor(listener, self.stop, job.settings.timeout, caretaker).run(job, environment, inherit)
+        return self._run_here(job, environment, listener, caretaker)
 
     def stopped(self, message: str, details: dict[str, Any] | None = None) -> StoppedError:
         return StoppedError(message, signal=(self.stop.signals or [signal.SIGINT])[0], details=details)
 
     def _run_here(
-        self, job: Job, environment: Mapping[str, str], listener: Listener, supervisor: Supervisor
+        self, job: Job, environment: Mapping[str, str], listener: Listener, caretaker: Caretaker | None
     ) -> dict[str, Any] | None:
         def emit(event: str, data: dict[str, Any]) -> None:
             if event == "plan":
                 self.stop.patience = 1
-            supervisor.memory.poll(os.getpid())
+            if caretaker:
+                caretaker.hear(os.getpid(), event, data)
+                caretaker.look()
             listener(event, data)
 
         if "jax" in sys.modules:
             self.display.say("Note: JAX is already imported here, so it keeps its own threads and options.")
+        if caretaker:
+            caretaker.adopt(os.getpid())
         self.stop.patience = 0
         try:
             with _variables(environment), Heartbeat() as beat:

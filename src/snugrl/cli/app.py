@@ -16,6 +16,8 @@ class Answer(NamedTuple):
 
     data: dict[str, Any]
     text: str
+    status: int | None = None
+    """That of another program, whose standard output this is."""
 
 
 app = typer.Typer(
@@ -134,6 +136,9 @@ def evaluate(
     opponent: Annotated[
         str | None, typer.Option(metavar="WHO", help="In a game: random, a run folder or file.py:name.")
     ] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Record the episodes: .mp4, .webm or .gif.")
+    ] = None,
     json: Json = False,
     debug: Debug = False,
 ) -> Answer:
@@ -142,7 +147,7 @@ def evaluate(
     from snugrl.report.text import eval_text
 
     changes = _settings(words) | ({} if episodes is None else {"eval.episodes": episodes})
-    result = commands.evaluate(folder, changes, seed, step, opponent)
+    result = commands.evaluate(folder, changes, seed, step, opponent, video)
     return Answer(result, eval_text(result))
 
 
@@ -172,6 +177,50 @@ def doctor(
 
     result = examine(python)
     return Answer(result, doctor_text(result))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR [DIR ...]", help="Runs, or a sweep.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default report.html, in DIR if there is one.")
+    ] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Write one HTML page on a run, or compare several."""
+    from snugrl.api import commands
+
+    written = str(commands.report(folders, out))
+    return Answer({"status": "finished", "report": written}, written)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def watch(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG ...]", help="Any training script.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For summary.json and the report.")] = None,
+    stall: Annotated[
+        float, typer.Option(metavar="SECONDS", min=1, help="No output or work for so long is a hang.")
+    ] = 300,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its limit. By default, what is free.")] = None,
+    restart_with: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Near the limit or on a hang, stop it and run this.")
+    ] = None,
+    max_restarts: Annotated[int, typer.Option(metavar="N", min=0, help="After these it only observes.")] = 20,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Run any command, and name its leaks and hangs."""
+    from snugrl.config.units import parse_size
+    from snugrl.report.text import watch_text
+    from snugrl.watch import watching
+
+    try:
+        limit = None if memory is None else parse_size(memory)
+    except ValueError as error:
+        raise InputError(f"--memory {memory}: {error}.") from None
+    summary = watching.watch(command, watching.Terms(stall, limit, restart_with, max_restarts), out)
+    return Answer(summary, watch_text(summary), summary["exit_code"])
 
 
 def _settings(words: list[str] | None, *leading: str) -> dict[str, Any]:

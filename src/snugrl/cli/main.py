@@ -21,9 +21,10 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    as_json, debug = "--json" in arguments, "--debug" in arguments
+    own = set(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+    as_json, debug = "--json" in own, "--debug" in own
     try:
-        with _output_to_stderr(as_json and not {"-h", "--help"} & set(arguments)):
+        with _output_to_stderr(as_json and not {"-h", "--help"} & own):
             answer = app(arguments, prog_name="snugrl", standalone_mode=False)
         if answer == 128 + signal.SIGINT:  # Typer's answer to Ctrl-C.
             raise KeyboardInterrupt
@@ -36,9 +37,10 @@ def run(arguments: list[str]) -> int:
             _print_json({**error.details, "status": error.status, "error": str(error)})
         return error.exit_code
     if isinstance(answer, Answer):
-        _print(answer.text, sys.stderr if as_json else sys.stdout)
+        _print(answer.text, sys.stderr if as_json or answer.status is not None else sys.stdout)
         if as_json:
             _print_json(answer.data)
+        return answer.status or 0
     return 0
 
 

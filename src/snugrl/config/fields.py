@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from snugrl.config.references import BUILT_IN_OPPONENTS
+from snugrl.config.references import BUILT_IN_LOGGERS, BUILT_IN_OPPONENTS
 from snugrl.config.units import parse_count, parse_size
 
 
@@ -87,6 +87,12 @@ def _some_share(shares: dict[str, float]) -> dict[str, float]:
     return shares
 
 
+def _logger(name: str) -> str:
+    if ":" not in name and name.lower() not in BUILT_IN_LOGGERS:
+        raise ValueError("expected tensorboard, wandb or file.py:name")
+    return name if ":" in name else name.lower()
+
+
 Name = BeforeValidator(_name)
 """Marks a choice among names: any letter case is read."""
 Listed = BeforeValidator(_as_list)
@@ -122,3 +128,9 @@ AutoGpuPart = Annotated[_GpuPart, _or_word("auto", _gpu_part)]
 OptionalGpuPart = Annotated[_GpuPart, _or_word("none", _gpu_part)]
 Address = Annotated[str | None, _or_word("none", _address)]
 Opponents = Annotated[dict[str, NonNegative], BeforeValidator(_shares), AfterValidator(_some_share)]
+Loggers = Annotated[
+    tuple[Annotated[str, AfterValidator(_logger)], ...],
+    Listed,
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
+Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from snugrl.errors import InputError
 
-GROUPS = ("algo", "net", "eval", "replay", "selfplay", "env_args")
+GROUPS = ("algo", "net", "eval", "replay", "selfplay", "wandb", "env_args")
 
 _PEER_NAMES = {
     "workers": "num_workers num_env_runners num_rollout_workers n_workers",
@@ -62,6 +62,8 @@ _PEER_NAMES = {
     "net.hidden": "net_arch fcnet_hiddens hidden_sizes hidden_size fc_dim_size gru_hidden_dim",
     "net.recurrent": "use_lstm",
     "selfplay.opponents": "policy_mapping_fn policies policies_to_train",
+    "loggers": "tensorboard_log logger logger_config",
+    "callbacks": "callback callbacks_class",
     "eval.episodes": "n_eval_episodes evaluation_duration",
     "eval.every": "eval_freq evaluation_interval",
 }

@@ -10,6 +10,8 @@ OBJECT_PREFIX = "object:"
 REGISTRATION = "registration"
 """The name under which an id that the caller registered with Gymnasium travels."""
 CURRENT, POOL, RANDOM = BUILT_IN_OPPONENTS = ("current", "pool", "random")
+BUILT_IN_LOGGERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+"""Each is also the name of its extra, and comes with the module that it needs."""
 
 
 @dataclass(frozen=True)

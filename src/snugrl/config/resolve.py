@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from snugrl.config.algorithms import ALGORITHMS, MixingSettings, OffPolicySettings, TeamPolicySettings
 from snugrl.config.fields import Group
-from snugrl.config.keys import flatten, nest, unknown_key
+from snugrl.config.keys import GROUPS, flatten, nest, unknown_key
 from snugrl.config.presets import preset
 from snugrl.config.references import Reference, anchor_opponent
 from snugrl.config.settings import (
@@ -21,6 +21,7 @@ from snugrl.config.settings import (
     ReplaySettings,
     SelfPlaySettings,
     Settings,
+    WandbSettings,
 )
 from snugrl.config.units import parse_count
 from snugrl.config.yaml_file import parse_value, read_yaml
@@ -30,6 +31,7 @@ GroupT = TypeVar("GroupT", bound=Group)
 _ENVS = Settings.model_fields["envs"].default
 _GAME_LIBRARIES = ("rlcard/", "openspiel/", "pettingzoo/classic/")
 OPPONENTS = "selfplay.opponents"
+CODE_LISTS = ("wrappers", "loggers", "callbacks")
 AS_A_GAME = {OPPONENTS: "auto"}
 """Says that an env is a game, where its name does not."""
 
@@ -128,6 +130,7 @@ def validate(flat: Mapping[str, Any]) -> Settings:
 def groups_of(algo: str) -> dict[str, type[Group]]:
     """The groups of settings that an algorithm has, by prefix."""
     groups: dict[str, type[Group]] = {"algo": ALGORITHMS[algo], "net": NetSettings, "eval": EvalSettings}
+    groups["wandb"] = WandbSettings
     if issubclass(ALGORITHMS[algo], OffPolicySettings):
         groups["replay"] = ReplaySettings
     if not issubclass(ALGORITHMS[algo], MixingSettings | TeamPolicySettings):
@@ -136,7 +139,7 @@ def groups_of(algo: str) -> dict[str, type[Group]]:
 
 
 def keys_of(algo: str) -> set[str]:
-    top = set(Settings.model_fields) - {"algo", "net", "eval", "replay", "selfplay"}
+    top = set(Settings.model_fields) - set(GROUPS) | {"env_args"}
     return top | {f"{prefix}.{name}" for prefix, group in groups_of(algo).items() for name in group.model_fields}
 
 
@@ -195,5 +198,5 @@ def anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             return [opponents(name) for name in value]
         return anchor_opponent(value, base) if isinstance(value, str) and value.lower() != "auto" else value
 
-    ways = {"env": anchor, "wrappers": anchor, OPPONENTS: opponents}
+    ways = dict.fromkeys(("env", *CODE_LISTS), anchor) | {OPPONENTS: opponents}
     return {key: ways[key](value) if key in ways else value for key, value in flat.items()}

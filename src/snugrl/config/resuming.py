@@ -16,6 +16,7 @@ _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
     | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage", "replay.skip_damaged"}
     | {"cluster", "gpu_memory", "env_gpu_memory", "seeds_per_wave"}
+    | {"loggers", "callbacks", "wandb.project", "wandb.entity"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy"}
 )
 # These would change the shape or meaning of what a checkpoint holds.

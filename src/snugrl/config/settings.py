@@ -25,7 +25,9 @@ from snugrl.config.fields import (
     Count,
     Device,
     Group,
+    Label,
     Listed,
+    Loggers,
     Name,
     Opponents,
     OptionalCount,
@@ -88,6 +90,15 @@ class SelfPlaySettings(Group):
     """Give each seat inputs of its own, for a game whose observation does not say who is looking."""
 
 
+class WandbSettings(Group):
+    """Where the `wandb` logger sends a run."""
+
+    project: Label = "snugrl"
+    """The W&B project."""
+    entity: Label | None = None
+    """The user or team. With `none`, it is that of your W&B login."""
+
+
 class EvalSettings(Group):
     """How policies are scored."""
 
@@ -115,7 +126,7 @@ class EnvSettings(Group):
     seed: Annotated[Count, Field(lt=2**32)] = 0
     """The first seed."""
     timeout: Positive = 300.0
-    """Seconds that one env call may take."""
+    """Seconds that one call to an env, a callback or a logger may take, and that the trainer may idle."""
     supervise: bool = True
     """`false` works in the calling process, with no deadlines or restarts."""
 
@@ -159,7 +170,7 @@ class Settings(EnvSettings):
     memory: AutoSize = None
     """Budget for the whole process tree. `auto` is what is free, less 5%."""
     max_restarts: Count = 3
-    """Restarts after a crash or a hang before the run fails."""
+    """Restarts after a crash or a hang before the run fails. Those that get past a leak do not count."""
     checkpoint_every: AutoCount = None
     """Steps between checkpoints. `auto` writes one every three minutes."""
     checkpoint_keep: PositiveCount = 2
@@ -168,6 +179,11 @@ class Settings(EnvSettings):
     """Steps between rows of metrics. `auto` is a hundredth of `steps` at the start."""
     log_episodes: bool = False
     """Also write `episodes.jsonl`, a row per episode."""
+    loggers: Loggers = ()
+    """`tensorboard`, `wandb` or `file.py:name`. Each gets every row of metrics, in a process of its own."""
+    callbacks: Annotated[tuple[str, ...], Listed] = ()
+    """Functions, as `file.py:name`, that the trainer calls with every row of metrics."""
+    wandb: WandbSettings = WandbSettings()
     net: NetSettings = NetSettings()
     eval: EvalSettings = EvalSettings()
     replay: ReplaySettings | None = None
@@ -213,7 +229,12 @@ class Settings(EnvSettings):
 
     @property
     def code_names(self) -> tuple[str, ...]:
-        return (*super().code_names, *(self.selfplay.opponents if self.selfplay else ()))
+        return (
+            *super().code_names,
+            *self.loggers,
+            *self.callbacks,
+            *(self.selfplay.opponents if self.selfplay else ()),
+        )
 
     @property
     def smallest_capacity(self) -> int:

@@ -18,9 +18,9 @@ from snugrl.errors import InputError
 from snugrl.machine import Gpu, Machine, inspect_machine
 from snugrl.machine.cuda import VISIBLE, view_of
 from snugrl.machine.gpus import INSTALL, NO_DRIVER, driver_version, nvml_inventory
+from snugrl.machine.usage import other_programs
 from snugrl.planner import variables
 from snugrl.planner.plan import SMALL_SHM, counted
-from snugrl.replay.capacity import other_programs
 
 _SECONDS = 90
 _LEAST_MEMORY = _LEAST_DISK = 2**30

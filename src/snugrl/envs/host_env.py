@@ -89,6 +89,14 @@ class HostEnv:
         limit = find(self._env, "_max_episode_steps")
         return Spec(observations, actions, mask, int(limit) if limit else None)
 
+    def frame(self) -> tuple[Any, float | None]:
+        """What it renders, if anything, and the frames a second that it declares."""
+        metadata = getattr(self._env, "metadata", None)
+        renders = callable(getattr(self._env, "render", None)) and getattr(self._env, "render_mode", True)
+        return self._env.render() if renders else None, metadata.get("render_fps") if isinstance(
+            metadata, Mapping
+        ) else None
+
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()

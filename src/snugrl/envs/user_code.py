@@ -52,6 +52,18 @@ def load_object(text: str, code: UserCode) -> Any:
     return getattr(module, name)
 
 
+def load_listener(text: str, code: UserCode) -> Any:
+    """A callback or a logger: a function of a row of metrics, or a class whose instances are."""
+    found = load_object(text, code)
+    try:
+        listener = found() if isinstance(found, type) else found
+    except Exception as error:
+        raise InputError(f"Building {text} failed.\n{user_traceback(error)}") from error
+    if not callable(listener):
+        raise InputError(f"{text} cannot be called. Give a function of a row, or a class with __call__(self, row).")
+    return listener
+
+
 def import_module(name: str) -> ModuleType:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -64,16 +64,21 @@ def _core_limits(root: Path, environ: Mapping[str, str], allowed: int, cpuinfo: 
     yield from cgroups.core_limits(root)
 
 
-def _memory_limits(
-    root: Path, environ: Mapping[str, str], getrlimit: Callable[[int], tuple[int, int]]
-) -> Iterator[Limit]:
+def free_memory(root: Path = Path("/")) -> Limit:
+    """What the machine or a cgroup has left at this moment, which other programs change."""
     available = read_fields(root / "proc/meminfo").get("MemAvailable")
     if available is None:
         import psutil
 
         available = psutil.virtual_memory().available
-    yield Limit(available, "this machine's free memory")
-    yield from cgroups.memory_limits(root)
+    limits = [Limit(available, "this machine's free memory"), *cgroups.memory_limits(root)]
+    return min(limits, key=lambda limit: limit.amount)
+
+
+def _memory_limits(
+    root: Path, environ: Mapping[str, str], getrlimit: Callable[[int], tuple[int, int]]
+) -> Iterator[Limit]:
+    yield free_memory(root)
 
     status = read_fields(root / "proc/self/status")
     per_node, per_cpu = (_slurm_number(environ, f"SLURM_MEM_PER_{unit}") for unit in ("NODE", "CPU"))

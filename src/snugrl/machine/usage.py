@@ -13,9 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from snugrl.config.units import format_size
 from snugrl.machine.kernel_files import read_fields, read_text
 
 _PROC = Path("/proc")
+_WORTH_NAMING = 200 * 2**20
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _GLIBC_KEEPS = -1, -3, 2**20
 
 
@@ -89,6 +91,13 @@ def biggest_programs(count: int, exclude: Collection[int]) -> list[tuple[str, in
     return sorted(programs, key=lambda program: -program[2])[:count]
 
 
+def other_programs(own: Collection[int] = ()) -> list[str]:
+    """A line for a message, if any program but this one and its `own` holds enough to be worth closing."""
+    programs = [program for program in biggest_programs(3, {os.getpid(), *own}) if program[2] >= _WORTH_NAMING]
+    listed = ", ".join(f"{name} (pid {pid}) {format_size(size)}" for name, pid, size in programs)
+    return [f"Other programs that hold the most memory: {listed}."] if programs else []
+
+
 def _rss(pid: int) -> int:
     try:
         return psutil.Process(pid).memory_info().rss
@@ -112,3 +121,8 @@ def process_tree(pid: int) -> set[int]:
             for thread in (_PROC / str(parent) / "task").iterdir():
                 waiting |= set(map(int, read_text(thread / "children").split())) - found
     return found
+
+
+def own_children() -> set[int]:
+    """The processes that this one's main thread has started."""
+    return set(map(int, read_text(_PROC / f"self/task/{os.getpid()}/children").split()))

@@ -14,7 +14,7 @@ from snugrl.config.units import format_size
 from snugrl.machine import Gpu
 from snugrl.planner.plan import GRANTS, Item
 from snugrl.planner.probe import Probe
-from snugrl.planner.resources import CUDA_CONTEXT, PARENT_SHARE, Resources
+from snugrl.planner.resources import CUDA_CONTEXT, PARENT_SHARE, Resources, logger_bytes
 from snugrl.planner.staffing import Post, extra_eval_envs, posts_of
 from snugrl.planner.storage import replay_detail
 from snugrl.pools.action_log import ActionLog
@@ -61,6 +61,8 @@ class Estimate(NamedTuple):
     """The largest worker, with its envs."""
     width: int = 1
     """The seeds that each trainer has at once."""
+    trainer_bytes: int = 0
+    """Each trainer, once it trains."""
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -107,7 +109,7 @@ def estimate(
     name, size = "replay" if settings.replay else "rollout", stored.memory if stored else layout.total_bytes
     add_for_each_seed(name, device if blueprint.fused else "host", size, replay_detail(layout, stored))
 
-    worker_bytes = 0
+    worker_bytes = in_workers = 0
     if probe.jax_env:
         env_state = tree_bytes(batch_shapes(probe.jax_env, settings.envs))
         add_for_each_seed("envs", device, env_state, f"{settings.envs:,} x {format_size(env_state // settings.envs)}")
@@ -124,6 +126,7 @@ def estimate(
             share = -(-settings.envs // workers)
             each = _worker_bytes(blueprint, probe, share)
             worker_bytes = each + probe.library_bytes + share * (2 if extra else 1) * copy
+            in_workers = 0 if settings.cluster else (settings.envs + extra) * copy
             size = 0 if settings.cluster else workers * each + probe.library_bytes
             add("workers", "host", size, f"{workers:,} x {format_size(each)}, without their envs")
             add("transport", "host", *_transport(blueprint, workers))
@@ -155,9 +158,12 @@ def estimate(
     granted = cards.total() - len(resources.gpus) * Estimate(items, 0).total("gpu")
     items[:] = [_for_each_trainer(item, resources.trainers) for item in items]
     add(GRANTS, "gpu", granted, "env_gpu_memory for each copy")
+    trainers = sum(item.bytes for item in items if item.where == "host" and item.name not in ("workers", "compiling"))
+    loggers = sum(map(logger_bytes, settings.loggers))
+    add("loggers", "host", loggers, "a process for each")
     add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
     disk = _disk_bytes(blueprint, stored, learner + env_state, resources.trainers)
-    return Estimate(items, disk, stored, posts, cards, worker_bytes, width)
+    return Estimate(items, disk, stored, posts, cards, worker_bytes, width, trainers // resources.trainers - in_workers)
 
 
 def _opponents(blueprint: Blueprint) -> tuple[int, str]:

@@ -52,6 +52,8 @@ class Process(BaseModel):
     threads: int
     gpu: int | None
     gpu_bytes: int = 0
+    memory_bytes: int = 0
+    """The most that it should hold, with the processes that it starts."""
     node: str | None = None
     """Of the cluster, where Ray picks the GPU."""
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from snugrl.cluster.nodes import Node
+from snugrl.config.references import BUILT_IN_LOGGERS
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.config.units import format_size
 from snugrl.errors import InputError, RefusedError
@@ -20,6 +22,13 @@ _MARGIN = 0.05
 # A notebook that starts a run may hold gigabytes of its own. Only about this much of it is the run's.
 PARENT_SHARE = 64 * 2**20
 CUDA_CONTEXT = 768 * 2**20
+# What a tick's messages cost, measured on two cores: waking the workers, and talking to each.
+TICK_SECONDS, WORKER_SECONDS = 150e-6, 50e-6
+
+
+def logger_bytes(name: str) -> int:
+    """What a logger's processes are allowed. For the user's own it can only be a guess."""
+    return {"tensorboard": 80, "wandb": 256}.get(name, 96) * 2**20
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,7 @@ def grant(settings: Settings, folder: Path, machine: Machine | None = None, cuda
     """Raises RefusedError if the devices that are asked for cannot be had."""
     machine = machine or inspect_machine(folder)
     gpus, notes = _learner_gpus(settings, machine, cuda=jax_has_cuda() if cuda is None else cuda)
+    _require_loggers(settings)
     env_gpu = None if settings.cluster else gpu_for_envs(settings, machine)
     if not variables.cache_is_writable():
         cache = variables.cache_folder()
@@ -104,6 +114,15 @@ def grant(settings: Settings, folder: Path, machine: Machine | None = None, cuda
     env_gpu = env_gpu if settings.inline else None
     granted = Resources(machine, available, budget, cores, threads, gpus, env_gpu, tuple(notes))
     return replace(granted, gpu_cap=cap, capped_by_user=cap is not None)
+
+
+def _require_loggers(settings: Settings) -> None:
+    """A logger's faults do not stop a run, so these would otherwise show only in the morning."""
+    for name in settings.loggers:
+        if name in BUILT_IN_LOGGERS and importlib.util.find_spec(BUILT_IN_LOGGERS[name]) is None:
+            raise InputError(
+                f'loggers={name} needs the {name} extra. In the snugrl checkout, run: pip install ".[{name}]"'
+            )
 
 
 def host_limits(settings: Settings, machine: Machine, notes: list[str]) -> tuple[Limit, Limit, Limit]:

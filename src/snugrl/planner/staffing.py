@@ -13,14 +13,11 @@ from snugrl.errors import RefusedError
 from snugrl.machine import Gpu
 from snugrl.planner.plan import counted
 from snugrl.planner.probe import Probe
-from snugrl.planner.resources import Resources, part_of
+from snugrl.planner.resources import TICK_SECONDS, WORKER_SECONDS, Resources, part_of
 from snugrl.pools.service import Share, shares_of
 from snugrl.pools.standing import shared_bytes
 from snugrl.runners.evaluation import evaluation_envs
 
-# What a tick's messages cost, measured on two cores: waking the workers, talking to each, and copying their steps.
-_TICK_SECONDS = 150e-6
-_WORKER_SECONDS = 50e-6
 _BYTE_SECONDS = 0.3e-9
 _START_SECONDS = 1.5
 _AS_GOOD = 1.05
@@ -86,11 +83,11 @@ def _by_timing(settings: Settings, probe: Probe, cores: int) -> Staff:
         return Staff(0, f"with one {'env' if envs == 1 else 'core'}, nothing could step side by side")
     if probe.threaded:
         return Staff(0, f"{took}, and these envs already step side by side, on threads of their own")
-    copying = _TICK_SECONDS + _BYTE_SECONDS * shared_bytes(probe.spec, envs)
+    copying = TICK_SECONDS + _BYTE_SECONDS * shared_bytes(probe.spec, envs)
     ticks = {0: envs * step}
     calls = 2 if probe.spec.players else 1  # The games at which it is another seat's turn move again, a few at a time.
     ticks |= {
-        n: math.ceil(envs / n) * step + calls * (copying + n * _WORKER_SECONDS) for n in range(2, min(envs, cores) + 1)
+        n: math.ceil(envs / n) * step + calls * (copying + n * WORKER_SECONDS) for n in range(2, min(envs, cores) + 1)
     }
     best = next(n for n, seconds in ticks.items() if seconds <= _AS_GOOD * min(ticks.values()))
     if not best:

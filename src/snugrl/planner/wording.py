@@ -5,6 +5,7 @@ from __future__ import annotations
 from snugrl.config.algorithms import QSettings
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
+from snugrl.machine.usage import other_programs
 from snugrl.planner.estimate import Estimate
 from snugrl.planner.plan import (
     GRANTS,
@@ -20,11 +21,10 @@ from snugrl.planner.plan import (
     learner_gpu_bytes,
 )
 from snugrl.planner.probe import SEAT_BLIND, Probe
-from snugrl.planner.resources import Resources, part_of
+from snugrl.planner.resources import PARENT_SHARE, Resources, logger_bytes, part_of
 from snugrl.planner.staffing import Post, Staff, extra_eval_envs
 from snugrl.planner.storage import storage_choice
 from snugrl.planner.suggestions import Shortfall
-from snugrl.replay.capacity import other_programs
 from snugrl.runners.blueprint import Blueprint
 
 _MANY_ROWS = 10_000
@@ -94,21 +94,39 @@ def _processes(settings: Settings, probe: Probe, resources: Resources, needs: Es
             role="trainer",
             envs=envs,
             threads=resources.threads,
+            memory_bytes=needs.trainer_bytes,
             gpu=gpu.index if gpu else None,
             gpu_bytes=learner_gpu_bytes(needs.items) + envs * part_of(gpu, settings.env_gpu_memory) if gpu else 0,
         )
         for gpu in resources.gpus or [resources.env_gpu]
     ]
-    processes += [_worker(post, "actor" if settings.has_actors else "worker") for post in needs.posts]
-    return processes + [Process(role="parent", envs=0, threads=1, gpu=None)] * settings.supervise
+    processes += [
+        _worker(post, "actor" if settings.has_actors else "worker", needs.worker_bytes) for post in needs.posts
+    ]
+    processes += [
+        Process(role="logger", envs=0, threads=1, gpu=None, memory_bytes=logger_bytes(name))
+        for name in settings.loggers
+    ]
+    return (
+        processes
+        + [Process(role="parent", envs=0, threads=1, gpu=None, memory_bytes=PARENT_SHARE)] * settings.supervise
+    )
 
 
-def _worker(post: Post, role: str) -> Process:
+def _worker(post: Post, role: str, size: int) -> Process:
     gpu_bytes = post.gpu_bytes
     if post.node and post.ask and post.node.cards:
         gpu_bytes = part_of(post.node.cards[0], post.ask.gpu)
     gpu, node = post.gpu.index if post.gpu else None, post.node.name if post.node else None
-    return Process(role=role, envs=post.share.copies, threads=post.threads, gpu=gpu, gpu_bytes=gpu_bytes, node=node)
+    return Process(
+        role=role,
+        envs=post.share.copies,
+        threads=post.threads,
+        gpu=gpu,
+        gpu_bytes=gpu_bytes,
+        memory_bytes=size,
+        node=node,
+    )
 
 
 def _process_notes(settings: Settings, probe: Probe, resources: Resources, needs: Estimate) -> list[str]:

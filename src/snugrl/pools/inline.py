@@ -50,6 +50,7 @@ class InlinePool:
         self._floats = [(name, flat, np.zeros_like(flat)) for name, flat in floats.items()]
         self.steps = 0
         self.finished: list[Episode] = []
+        self.seconds: dict[str, float] = {}
         self._seed = 0
         self._role: Role = "env"
         self._episodes = [0] * len(envs)
@@ -165,6 +166,7 @@ class InlinePool:
         except (Exception, SystemExit) as error:
             raise env_failure(error, call, offset + index) from error
         finally:
+            obs = info = None  # Or a trace would take them for memory that the env keeps.
             self._beat.leave()
 
     def _end(self, index: int, *, terminal: bool) -> None:

@@ -119,6 +119,7 @@ class JaxPool:
         self.current = env.spec.zero_step(count)
         self.steps = 0
         self.finished: list[Episode] = []
+        self.seconds: dict[str, float] = {}
 
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
         self.steps = 0

@@ -16,6 +16,9 @@ class Pool(Protocol):
     """Real transitions so far."""
     finished: list[Episode]
     """Episodes that have ended, until the caller clears them."""
+    seconds: dict[str, float]
+    """Until the caller clears them: the time in its ticks that went to other parts than the envs, and as `saved`,
+    what the envs would have taken more in one process."""
 
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
         """Resets every env, and numbers their episodes from `episode`."""

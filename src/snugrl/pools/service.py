@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from snugrl.config.references import UserCode
@@ -54,6 +55,7 @@ class Ticked(NamedTuple):
     finished: list[Episode]
     """Their steps count from the start of this worker's part of the tick."""
     lost: Sequence[int]
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,10 @@ class ServedPools:
 
     def advance(self, name: str, action: Arrays, active: Sequence[int] | None, handover: Handover | None) -> Ticked:
         pool, lost = self.pools[name], self.take_over(name, handover)
-        pool.steps, pool.finished = 0, []
+        pool.steps, pool.finished, began = 0, [], perf_counter()
         pool.begin(action, active)
         pool.finish()
-        return self._show(name, Ticked(pool.steps, pool.finished, lost))
+        return self._show(name, Ticked(pool.steps, pool.finished, lost, perf_counter() - began))
 
     def take_over(self, name: str, handover: Handover | None) -> Sequence[int]:
         return self.pools[name].restore(handover.seed, handover.saved, handover.role) if handover else ()

@@ -11,6 +11,10 @@ from snugrl.envs.step import Arrays, Step, step_columns, under
 from snugrl.pools.action_log import ActionLog
 
 _ALIGNMENT = 64
+NOT_PLAYED_AGAIN = (
+    "were too long to play again or did not come out the same, so fresh ones start. "
+    "`snugrl check` tells whether an env repeats from its seed."
+)
 
 
 class Standing(NamedTuple):
@@ -32,6 +36,18 @@ class Standing(NamedTuple):
         columns = {name: np.array(column[envs]) for name, column in self.columns().items()}
         actions = {name: column[:, envs] for name, column in log.newest(int(columns["lengths"].max())).items()}
         return columns | under("actions", actions) | {"steps": np.array(steps)}
+
+
+def after_a_leak(saved: Arrays, calls: int, envs: int) -> Arrays:
+    """A snapshot that holds a pool's, without the episodes that would bring back most of a leak if played again.
+
+    `calls` is the number of env calls over which the leak grew.
+    """
+    keep = calls // (2 * envs)
+    return {
+        name: array[max(0, len(array) - keep) :] if "/actions/" in f"/{name}" else array
+        for name, array in saved.items()
+    }
 
 
 def shared_bytes(spec: Spec, envs: int) -> int:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode, within
 from snugrl.pools.action_log import ActionLog
 from snugrl.pools.service import TRAINING, Handover, Share, Ticked
-from snugrl.pools.standing import Standing, shared_columns
+from snugrl.pools.standing import Standing, after_a_leak, shared_columns
 from snugrl.processes.crew import Crew
 from snugrl.seeding import Role
 
@@ -35,6 +36,9 @@ class WorkerPool:
         self.current = self.standing.step
         self.steps = 0
         self.finished: list[Episode] = []
+        self.seconds = {"transport": 0.0, "saved": 0.0}
+        self._begun = self._sent = 0.0
+        self._busy = [0.0]
         self._seed = 0
         self._role: Role = "env"
         self._copies: dict[int, tuple[object, list[tuple[Any, Any]]]] = {}
@@ -53,12 +57,19 @@ class WorkerPool:
             actions = {name: column[part] for name, column in action.items()}
             return "advance", self._name, actions, own, self.handover(number)
 
-        self._tick = action, active
+        self._tick, self._begun = (action, active), perf_counter()
         self._send(request)
+        self._sent = perf_counter()
 
     def finish(self) -> Sequence[int]:
-        lost = self._collect()
+        waiting, lost = perf_counter(), self._collect()
         self.log.add(*self._tick)
+        now = perf_counter()
+        # The learner may have worked in between, and only what was waited for counts.
+        spent = self._sent - self._begun + now - waiting
+        transport = min(spent, max(0.0, now - self._begun - max(self._busy)))
+        self.seconds["transport"] += transport
+        self.seconds["saved"] += sum(self._busy) - (spent - transport)
         self.report(lost)
         return lost
 
@@ -89,7 +100,10 @@ class WorkerPool:
         return self._handover(number)
 
     def _handover(self, number: int) -> Handover:
-        return Handover(self._seed, self._role, self.standing.snapshot(self.log, 0, self.parts[number]))
+        saved = self.standing.snapshot(self.log, 0, self.parts[number])
+        if self._name == TRAINING and (calls := self.crew.retired.pop(number, None)) is not None:
+            saved = after_a_leak(saved, calls, len(self._shares[number].training))
+        return Handover(self._seed, self._role, saved)
 
     def _send(self, request: Request, numbers: Sequence[int] | None = None) -> None:
         self._request = request
@@ -103,6 +117,7 @@ class WorkerPool:
             self._send(self._request, replaced)
             answers |= self.crew.collect(replaced)
         lost: list[int] = []
+        self._busy = [ticked.seconds for ticked in answers.values()]
         for number, ticked in answers.items():
             for own, shown in self._columns(number):
                 own[...] = shown

@@ -8,22 +8,24 @@ from contextlib import ExitStack
 from typing import Any
 
 from snugrl.errors import FaultError, SnugError
-from snugrl.processes.worker import POLL_SECONDS, Channel, Worker
+from snugrl.processes.worker import POLL_SECONDS, Worker
 
 
 class Crew:
-    def __init__(self, count: int, hire: Callable[[int], Channel], restart: Callable[[FaultError], None]) -> None:
+    def __init__(self, count: int, hire: Callable[[int], Worker], restart: Callable[[FaultError], None]) -> None:
         """`hire` starts the worker of a number. `restart` is told of each fault, and raises it if none is left."""
         self._hire, self._restart = hire, restart
         self.workers: dict[int, Worker] = {}
         self.holders: list[dict[str, object]] = [{} for _ in range(count)]
         """For each worker, who last played on each set of its envs. A new worker's are nobody's."""
+        self.retired: dict[int, int] = {}
+        """The env calls that a worker had made when it was replaced for a leak, until its envs are handed over."""
         self._threads: dict[int, ThreadPoolExecutor] = {}
 
     def __enter__(self) -> Crew:
         try:
             for number in range(len(self.holders)):
-                self.workers[number] = Worker(self._hire(number))
+                self.workers[number] = self._hire(number)
         except BaseException as error:
             self.__exit__(type(error))
             raise
@@ -68,13 +70,16 @@ class Crew:
         faults = [error for error in errors.values() if isinstance(error, FaultError) and error.retry]
         if len(faults) < len(errors):
             raise next(error for error in errors.values() if error not in faults)
-        if faults:
-            self._restart(faults[0])
-        for number in errors:
+        # A worker that leaks leaves on the supervisor's order, which uses up no restart.
+        if fault := next((fault for fault in faults if fault.kind != "leak"), None):
+            self._restart(fault)
+        for number, error in errors.items():
+            if isinstance(error, FaultError) and error.kind == "leak":
+                self.retired[number] = error.details["calls"]
             self._settle(number, cancel=True)
             self.workers.pop(number).__exit__(FaultError)
         for number in errors:
-            self.workers[number], self.holders[number] = Worker(self._hire(number)), {}
+            self.workers[number], self.holders[number] = self._hire(number), {}
         return list(errors)
 
     def _settle(self, number: int, *, cancel: bool) -> None:

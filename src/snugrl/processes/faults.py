@@ -25,6 +25,14 @@ class Lookout:
         self._beat, self._waited = process.beat.read(), 0.0
         self._looked = self._counted = time.monotonic()
 
+    @property
+    def waited(self) -> float:
+        """Since the last sign of life."""
+        return self._waited
+
+    def heard(self) -> None:
+        self._waited = 0.0
+
     def expect(self, own_work: float) -> None:
         """Starts a wait, in which the process may also spend no more than `own_work` seconds between env calls."""
         self._own_work, self._waited, self._looked = own_work, 0.0, time.monotonic()
@@ -38,7 +46,9 @@ class Lookout:
         if call == heartbeat.OWN_WORK and self._waited > self._own_work:
             raise self.silence()
         if call != heartbeat.OWN_WORK and self._waited > self._timeout:
-            raise self._hang(f"Env {env}, in {heartbeat.CALLS[call]}, did not return within {self._timeout:g} s")
+            raise self.hang(
+                f"{heartbeat.caller_of(call, env)} did not return within {self._timeout:g} s", heartbeat.source_of(call)
+            )
         self.count_strays(_CENSUS_SECONDS)
 
     def count_strays(self, every: float) -> None:
@@ -48,12 +58,12 @@ class Lookout:
             self._process.note_strays()
 
     def silence(self) -> FaultError:
-        return self._hang(f"{self._name} did not answer within {self._own_work:g} s, outside any env call")
+        return self.hang(f"{self._name} did not answer within {self._own_work:g} s, outside any env call")
 
-    def _hang(self, what: str) -> FaultError:
+    def hang(self, what: str, source: str = "env") -> FaultError:
         where = f" It was at (innermost first):\n{stack}" if (stack := self._process.stack()) else ""
         message = f"{what}.{where}\nIf it is only slow, raise timeout=SECONDS."
-        return FaultError(message, kind="hang", source="env", retry=True)
+        return FaultError(message, kind="hang", source=source, retry=True)
 
 
 def death(process: Process, status: int, name: str, source: str) -> FaultError:
@@ -63,10 +73,13 @@ def death(process: Process, status: int, name: str, source: str) -> FaultError:
     if status < 0:
         how = f"was ended by {next((s.name for s in signal.Signals if s == -status), f'signal {-status}')}"
     where = f" while env {env} was in {heartbeat.CALLS[call]}" if call else ""
+    where = f" in its {heartbeat.CALLS[call]}" if call >= heartbeat.OPPONENT else where
     lines = [f"{name} {how}{where}.", process.stack()]
     if status == -signal.SIGKILL:
         lines.append("If nobody killed it, the system may have run out of memory.")
-    return FaultError("\n".join(filter(None, lines)), kind="crash", source="env" if call else source, retry=True)
+    return FaultError(
+        "\n".join(filter(None, lines)), kind="crash", source=heartbeat.source_of(call) if call else source, retry=True
+    )
 
 
 def unexpected(error: Exception, name: str = "The trainer") -> FaultError:
@@ -103,7 +116,7 @@ def rebuilt(data: dict[str, Any]) -> SnugError:
     """The inverse of `described`."""
     error: SnugError
     if data["fault"]:
-        error = FaultError(data["message"], **data["fault"])
+        error = FaultError(data["message"], **data["fault"], details=data["details"])
     else:
         kind = {kind.exit_code: kind for kind in (InputError, RefusedError, RunError)}[data["exit_code"]]
         error = kind(data["message"], details=data["details"])

@@ -21,6 +21,7 @@ import psutil
 from snugrl import heartbeat
 from snugrl.heartbeat import Heartbeat
 from snugrl.machine.usage import process_tree
+from snugrl.processes.orders import Orders
 
 # It leads the group, and kills it once the starter's end of the pipe closes. Unlike a death signal, that also reaches
 # the processes that an env started; unlike a thread, it works while an env holds the GIL. Each line that it reads
@@ -137,6 +138,7 @@ class Arrival:
         for descriptor in self.descriptors:
             os.set_inheritable(descriptor, False)
         self.beat = Heartbeat(beat_file)
+        self.orders = Orders(self.beat)
 
     def job(self) -> Any:
         with os.fdopen(self._job_file, "rb") as source:

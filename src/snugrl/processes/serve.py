@@ -8,6 +8,7 @@ import pickle
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 
+from snugrl.errors import FaultError
 from snugrl.processes.process import Arrival
 from snugrl.processes.worker import CLOSE, failure
 from snugrl.stopping import StopRequests
@@ -33,6 +34,9 @@ def main() -> None:
                 method, arguments = pickle.loads(request)
                 if method == CLOSE:
                     result = stack.close()  # type: ignore[func-returns-value]
+                elif arrival.orders.retiring:
+                    calls = {"calls": arrival.beat.read()[0]}
+                    raise FaultError(f"{name} leaks.", kind="leak", source="env", retry=True, details=calls)
                 else:
                     served = served or stack.enter_context(service.open(arrival.beat, shown))
                     result = getattr(served, method)(*arguments)

@@ -12,7 +12,7 @@ import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -68,8 +68,9 @@ def failure(error: Exception, name: str) -> bytes:
 
 
 class Worker:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, waiting: Callable[[], None] = lambda: None) -> None:
+        """`waiting` is called whenever a reply has not come yet."""
+        self.channel, self._pulse = channel, waiting
         self._reply: bytes | None = None
         self._spent: bytes | None = None
         self._waiting = False
@@ -82,6 +83,8 @@ class Worker:
 
     def ready(self, patience: float) -> bool:
         self._reply = self._reply or self.channel.reply(patience)
+        if self._reply is None:
+            self._pulse()
         return self._reply is not None
 
     def receive(self) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +9,9 @@ from pathlib import Path
 from snugrl.config.units import format_size, round_down
 from snugrl.errors import RefusedError
 from snugrl.machine import Limit, inspect_machine
-from snugrl.machine.usage import biggest_programs
+from snugrl.machine.usage import other_programs
 from snugrl.replay.forms import STORAGES, Footprint, Survey, footprint
 from snugrl.replay.layout import Layout
-
-_WORTH_NAMING = 200 * 2**20
-
-
-def other_programs() -> list[str]:
-    """A line of a refusal, if any program holds enough to be worth closing."""
-    programs = [program for program in biggest_programs(3, {os.getpid()}) if program[2] >= _WORTH_NAMING]
-    listed = ", ".join(f"{name} (pid {pid}) {format_size(size)}" for name, pid, size in programs)
-    return [f"Other programs that hold the most memory: {listed}."] if programs else []
 
 
 def fitting_form(layout: Layout, found: Survey, storage: str, memory: int | None, folder: Path) -> Footprint:

@@ -1,1 +1,1 @@
-"""Private: what people see in a terminal or a log."""
+"""Private: what people see in a terminal, a log or the HTML report."""

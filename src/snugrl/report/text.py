@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from snugrl.config.units import format_size
+from snugrl.config.units import format_duration, format_size
+from snugrl.report.verdict import PARTS
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -52,15 +53,34 @@ def summary_text(summary: dict[str, Any]) -> str:
         rows |= _over_seeds(summary)
         rows |= {f"seed {seed['seed']}": "; ".join(_game_rows(seed).values()) for seed in seeds if "rating" in seed}
     rows["speed"] = f"{summary['steps_per_second']:,.0f} steps/s"
-    if part := summary["bottleneck"]:
-        rows["speed"] += (
-            f"; most time went to {part} ({summary['seconds'][part] / sum(summary['seconds'].values()):.0%})"
-        )
+    if verdict := summary["verdict"]:
+        seconds = summary["seconds"]
+        total = sum(seconds[part] for part in PARTS)
+        split = sorted(((seconds[part] / total, part) for part in PARTS if seconds[part] >= total / 200), reverse=True)
+        apart = (f"{format_duration(seconds[part])} {part}" for part in ("compiling", "evaluation") if seconds[part])
+        rows["time"] = ", ".join(f"{part} {share:.0%}" for share, part in split) + f"; besides, {' and '.join(apart)}"
+        rows["verdict"] = verdict["message"]
+    rows |= _gpu_rows(summary)
     rows["memory"] = f"{format_size(memory['measured_bytes'])} measured, {format_size(memory['planned_bytes'])} planned"
     if summary["findings"]:
-        rows["findings"] = ", ".join(finding["kind"] for finding in summary["findings"]) + " (see summary.json)"
+        rows["findings"] = ", ".join(dict.fromkeys(each["kind"] for each in summary["findings"])) + " (see report.html)"
     rows["run folder"] = summary["out"]
     return _table(f"Finished {summary['steps']:,} steps{each}.", rows)
+
+
+def _gpu_rows(summary: dict[str, Any]) -> dict[str, str]:
+    return {
+        f"GPU {gpu['index']}": f"{format_size(gpu['memory_bytes'])} of its memory held"
+        + ("" if gpu["busy"] is None else f", and busy {gpu['busy']:.0%} of the time")
+        for gpu in summary["gpus"]
+    }
+
+
+def watch_text(summary: dict[str, Any]) -> str:
+    rows = {"memory": f"{format_size(summary['memory']['measured_bytes'])} at most", **_gpu_rows(summary)}
+    rows["findings"] = ", ".join(dict.fromkeys(each["kind"] for each in summary["findings"])) or "none"
+    rows["report"] = str(Path(summary["out"], "report.html"))
+    return _table(f"The command ended with status {summary['exit_code']}, after {summary['restarts']} restarts.", rows)
 
 
 def _over_seeds(result: dict[str, Any]) -> dict[str, str]:

@@ -53,6 +53,7 @@ class ActorLoop(HostLoop):
                 self._update()
                 rounds -= 1
         self.seconds["env"] += waited * self._env_share
+        self.seconds["saved"] += waited * self._env_share * (len(self._ordered) - 1)
         self.seconds["inference"] += waited * (1 - self._env_share)
         return finished
 

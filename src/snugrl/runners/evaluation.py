@@ -45,11 +45,19 @@ def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
 
 
 class Evaluator:
-    def __init__(self, settings: Settings, spec: Spec, jax_env: JaxEnv | None, algorithm: Algorithm, weights: Any):
+    def __init__(
+        self,
+        settings: Settings,
+        spec: Spec,
+        jax_env: JaxEnv | None,
+        algorithm: Algorithm,
+        weights: Any,
+        envs: int | None = None,
+    ):
         """`weights` may be only their shapes."""
         self._episodes, self._wins = settings.eval.episodes, spec.wins
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
-        self.envs = evaluation_envs(settings, jax_env=jax_env is not None)
+        self.envs = envs or evaluation_envs(settings, jax_env=jax_env is not None)
         self.pool = JaxPool(jax_env, self.envs) if jax_env else None
         """The evaluator's own, for a JAX env. Host envs are lent to it."""
         leaves, whole = flat(weights)

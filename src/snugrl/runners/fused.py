@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -26,6 +26,7 @@ from snugrl.runners.rows import carry_columns, row_columns
 from snugrl.seeding import key_words
 
 _ROWS_PER_CHUNK = 65_536
+_TIMING_SECONDS = 0.05
 
 
 class World(NamedTuple):
@@ -36,6 +37,24 @@ class World(NamedTuple):
     envs: EnvBatch
     counters: Any
     sums: Any
+
+
+class Paces(NamedTuple):
+    """Seconds a round."""
+
+    acting: float
+    collecting: float
+    """Acting, stepping the envs and storing the rows."""
+
+
+def _seconds_a_round(run: Callable[[int], None], most: int) -> float:
+    def timed(rounds: int) -> float:
+        began = perf_counter()
+        run(rounds)
+        return (perf_counter() - began) / rounds
+
+    timed(1)
+    return timed(max(1, min(most, int(_TIMING_SECONDS / timed(1)))))
 
 
 class FusedPrograms:
@@ -54,11 +73,42 @@ class FusedPrograms:
         chunk: Any = self._chunk_of_lanes if axes else self._chunk
         world = [self.world] * lanes if axes else self.world
         self.chunk = compile_program(chunk, world, store, np.int32(0), idle, donate=(0, 1))
-        self.working_bytes = max(self.chunk.working_bytes, self.transfer.working_bytes if self.transfer else 0)
+        self._acting = compile_program(self._act_alone, self.world, np.int32(0))
+        self._lanes = lanes
+        self.paces = Paces(0.0, 0.0)
+        self.working_bytes = max(
+            self._acting.working_bytes, self.chunk.working_bytes, self.transfer.working_bytes if self.transfer else 0
+        )
 
     def first_world(self, seed: int) -> World:
         counters = count.as_words(count.training_counts(seed))
         return self._starter.run(key_words(seed, "init"), key_words(seed, "env", 0), counters)  # type: ignore[no-any-return]
+
+    def time_parts(self) -> None:
+        """A program's parts cannot be timed from outside. So it runs without updates, and `act` runs by itself."""
+        ticks, several = self._blueprint.cadence.ticks, self._lanes > 1
+        worlds, store = [self.first_world(0) for _ in range(self._lanes)], self.transfer and self.transfer.empty()
+
+        def acting(rounds: int) -> None:
+            jax.block_until_ready(self._acting.run(worlds[0], np.int32(rounds * ticks)))
+
+        def idle(rounds: int) -> None:
+            nonlocal worlds, store
+            counts = np.int32(rounds), np.full((self._lanes,) * several, rounds, np.int32)
+            after, store, _ = jax.block_until_ready(self.chunk.run(worlds if several else worlds[0], store, *counts))
+            worlds = after if several else [after]
+
+        self.paces = Paces(*(_seconds_a_round(run, self.most_rounds) for run in (acting, idle)))
+
+    def _act_alone(self, world: World, ticks: Any) -> Any:
+        def tick(_: Any, inputs: Any) -> Any:
+            # The barrier keeps the compiler from seeing that every tick has the same inputs.
+            carry, step, counters, _ = jax.lax.optimization_barrier(inputs)
+            carry, *chosen = self._blueprint.act(self._blueprint.algorithm.weights(world.state), carry, step, counters)
+            return carry, step, count.added(counters, count.TICKS, 1), chosen
+
+        chosen = jax.tree.map(jnp.zeros_like, list(self._blueprint.row[1:]))
+        return jax.lax.fori_loop(0, ticks, tick, (world.carry, world.envs.step, world.counters, chosen))[-1]
 
     def _start(self, init_words: Any, env_words: Any, counters: Any) -> World:
         blueprint, envs = self._blueprint, self._blueprint.settings.envs
@@ -84,7 +134,7 @@ class FusedPrograms:
         def one_round(index: Any, carried: Any) -> Any:
             world, store, tallies = carried
             if store is None:
-                world, tally = self._rollout_round(world)
+                world, tally = self._rollout_round(world, index >= idle)
             else:
                 kept = None if own_idle is None else index >= own_idle
                 world, store, tally = self._replay_round(world, store, index >= idle, kept)
@@ -92,7 +142,7 @@ class FusedPrograms:
 
         return jax.lax.fori_loop(0, rounds, one_round, (world, store, tallies))
 
-    def _rollout_round(self, world: World) -> tuple[World, Tally]:
+    def _rollout_round(self, world: World, learning: Any) -> tuple[World, Tally]:
         def tick(world: World, _: None) -> tuple[World, tuple[Row, Tally]]:
             world, row = self._tick(world)
             return world, (row, world.envs.tally)
@@ -101,7 +151,11 @@ class FusedPrograms:
         world, (rows, tallies) = jax.lax.scan(tick, world, length=self._blueprint.cadence.ticks)
         final = jax.tree.map(lambda x: jnp.zeros_like(x[0]), rows)._replace(step=world.envs.step)
         rows = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), rows, final)
-        return self._update(world, Batch(rows, first_carry), None)[0], tallies
+
+        def update(_: Any, world: World) -> World:
+            return self._update(world, Batch(rows, first_carry), None)[0]
+
+        return jax.lax.fori_loop(0, learning.astype(int), update, world), tallies
 
     def _replay_round(
         self, world: World, store: DeviceStore, learning: Any, kept: Any
@@ -157,7 +211,9 @@ class FusedLoop:
         self._seconds_per_round = float("inf")
         self.world = programs.world
         self.position = Position(0, 0, 0)
-        self.seconds: dict[str, float] = {}
+        self.seconds = dict.fromkeys(("env", "inference", "learner"), 0.0)
+        self.company = 1
+        """The seeds that share its seconds."""
 
     @property
     def state(self) -> Any:
@@ -199,6 +255,11 @@ class FusedLoop:
         """The episodes of a chunk that has just run."""
         tallies = jax.tree.map(lambda column: column[:rounds].reshape(-1, column.shape[-1]), tallies)
         _, episodes = read_tallies(tallies, self.position.steps)
+        paces = self._programs.paces
+        collecting = seconds if self.idle_rounds >= rounds else min(seconds, rounds * paces.collecting)
+        acting = min(collecting, rounds * paces.acting)
+        for part, spent in (("inference", acting), ("env", collecting - acting), ("learner", seconds - collecting)):
+            self.seconds[part] += spent / self.company
         if not self.idle_rounds:
             self._seconds_per_round = seconds / rounds
         self._read_position()

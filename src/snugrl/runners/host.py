@@ -85,7 +85,7 @@ class HostLoop:
         self._sums = jax.device_put(SUMS, may_alias=False)
         self._leaves: list[Any] = []
         self._carry: Any = ()
-        self.seconds = dict.fromkeys(("env", "inference", "learner", "replay"), 0.0)
+        self.seconds = dict.fromkeys(("env", "inference", "learner", "replay", "transport", "saved"), 0.0)
 
     @property
     def position(self) -> Position:
@@ -118,6 +118,7 @@ class HostLoop:
         ticks = int(counts[count.TICKS])
         end = (ticks // cadence.ticks + rounds) * cadence.ticks
         now = perf_counter()
+        pool.seconds.update(dict.fromkeys(pool.seconds, 0.0))
         deadline = now + seconds
         weights = self._programs.weights(self._leaves)
         replays, last = isinstance(self._feed, ReplayFeed), pool.current.last
@@ -148,6 +149,9 @@ class HostLoop:
                 weights = self._programs.weights(self._leaves)
             if now > deadline:
                 break
+        for part, seconds in pool.seconds.items():
+            spent[part] += seconds
+            spent["env"] -= seconds * (part != "saved")
         finished, pool.finished = pool.finished, []
         return finished
 

@@ -29,7 +29,7 @@ class Loop(Protocol):
     """Trains one seed. How its work is cut into calls of `advance` never changes a result."""
 
     seconds: dict[str, float]
-    """Time spent by part, where the loop can tell them apart."""
+    """Time spent by part, until the caller clears it. `saved` is what workers have spared it of the envs' time."""
 
     @property
     def position(self) -> Position: ...

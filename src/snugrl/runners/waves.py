@@ -61,6 +61,8 @@ class ThreadedWave:
     def advance(self, asked: Mapping[int, Ask]) -> dict[int, Outcome]:
         # The same rounds for all, so that none falls behind and ends up running alone.
         rounds = min(self.loops[lane].affordable(*ask) for lane, ask in asked.items())
+        for loop in self.loops:
+            loop.company = len(asked)
         futures = {lane: self._threads.submit(self.loops[lane].run, rounds) for lane in asked}
         wait(futures.values())
         return {lane: future.result for lane, future in futures.items()}
@@ -85,7 +87,7 @@ class VmappedWave:
         arguments = worlds, shelf.store, np.int32(rounds), np.array(idle, np.int32)
         worlds, shelf.store, tallies = self._programs.chunk.run(*arguments)
         for loop, world in zip(loops, worlds, strict=False):
-            loop.world = world
+            loop.world, loop.company = world, len(asked)
         self._vacant, tallies = worlds[len(loops) :], jax.tree.map(np.asarray, tallies)
         seconds = perf_counter() - began
         return {

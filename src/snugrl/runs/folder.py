@@ -34,6 +34,10 @@ class RunFolder:
         self.episodes = path / "episodes.jsonl"
         self.findings = path / "findings.jsonl"
         self.summary = path / "summary.json"
+        self.usage = path / "usage.jsonl"
+        self.report = path / "report.html"
+        self.loggers = path / "loggers"
+        self.orders = path / ".orders"
         self.code = path / "code"
         self.opponents = path / "checkpoints" / "opponents"
         self._lock, self._turn = path / ".lock", path / ".turn"
@@ -41,9 +45,13 @@ class RunFolder:
 
     @classmethod
     def named_for(cls, settings: Settings, prefix: str = "") -> RunFolder:
+        return cls.named("-".join(filter(None, (prefix, settings.algo.name))), settings.env)
+
+    @classmethod
+    def named(cls, kind: str, subject: str) -> RunFolder:
         """A folder under runs/ that no other run has."""
-        env = re.sub(r"[^\w.-]+", "-", settings.env.rpartition("/")[2].replace(".py:", "-"))[:60]
-        name = "-".join(filter(None, (prefix, settings.algo.name, env, time.strftime("%Y%m%d-%H%M%S"))))
+        subject = re.sub(r"[^\w.-]+", "-", subject.rpartition("/")[2].replace(".py:", "-"))[:60]
+        name = "-".join(filter(None, (kind, subject, time.strftime("%Y%m%d-%H%M%S"))))
         for attempt in range(1, 10_000):
             folder = cls(Path("runs") / (name if attempt == 1 else f"{name}-{attempt}"))
             if folder._make():

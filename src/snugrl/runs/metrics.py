@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool, wins: bool = False) -> None:
         self._folder, self._seed, self._log_episodes, self._wins = folder, seed, log_episodes, wins
         self.tally = Tally()
+        self.listener: Callable[[dict[str, Any]], None] = lambda row: None
+        """Is given each new row, once that is written."""
 
     def count(self, episodes: Sequence[Episode]) -> None:
         tally = self.tally
@@ -51,6 +53,7 @@ class MetricsLog:
         if step == tally.logged_step:
             rows = read_rows(self._folder.metrics)
             self._rewrite(self._folder.metrics, (row | metrics if self._is_at(row, step) else row for row in rows))
+            self.listener(next((row for row in read_rows(self._folder.metrics) if self._is_at(row, step)), metrics))
             return
         row = {
             "seed": self._seed,
@@ -64,6 +67,7 @@ class MetricsLog:
             row["episode_win_rate"] = tally.new_wins / count if count else None
         self._append(self._folder.metrics, [row | metrics])
         self._mark_logged(step)
+        self.listener(row | metrics)
 
     def rewind(self, step: int, tally: Tally) -> dict[str, Any] | None:
         """Drops this seed's rows past `step`, which will be written again. Gives the row at `step`, if any."""

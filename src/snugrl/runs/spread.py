@@ -18,15 +18,15 @@ def interquartile_mean(scores: Any) -> Any:
     return ordered[..., quarter : ordered.shape[-1] - quarter].mean(-1)
 
 
-def interval(scores: Sequence[float]) -> list[float] | None:
+def interval(scores: Sequence[float], resamples: int = _RESAMPLES) -> list[float] | None:
     """The middle 95% of the interquartile means of seeds drawn with replacement. One seed has none."""
     if len(scores) < 2:
         return None
-    drawn = np.random.default_rng(0).choice(np.sort(scores), (_RESAMPLES, len(scores)))
+    drawn = np.random.default_rng(0).choice(np.sort(scores), (resamples, len(scores)))
     return np.percentile(interquartile_mean(drawn), _PERCENTILES).tolist()  # type: ignore[no-any-return]
 
 
-def curve(rows: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+def curve(rows: Iterable[dict[str, Any]], name: str, resamples: int = _RESAMPLES) -> list[dict[str, Any]]:
     """One metric from where every seed has it. They log at other steps, so each is interpolated to the first one's."""
     logged: dict[int, dict[int, float]] = {}
     for row in rows:
@@ -43,7 +43,7 @@ def curve(rows: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
         {
             "step": step,
             "iqm": float(interquartile_mean(values)),
-            "interval": interval(values),
+            "interval": interval(values, resamples),
             "seeds": dict(zip(seeds, values, strict=True)),
         }
         for step, values in zip(steps, table.T.tolist(), strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -46,11 +47,15 @@ def over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes: int) -> dict[str, Any]:
-    seeds, manifests = [], []
+def summarize(
+    folder: RunFolder, settings: Settings, status: str, measured_bytes: int, waited: Mapping[str, float]
+) -> dict[str, Any]:
+    """`waited` is the time that no trainer has counted, by part."""
+    seeds, manifests, seconds = [], [], Counter[str](waited)
     for seed in settings.seed_list:
         manifest, result = folder.checkpoints(seed).newest_manifest(), seed_result(folder, settings, seed) or {}
         manifests += [manifest] if manifest else []
+        seconds.update(result.get("seconds") or manifest.get("seconds"))
         seeds.append(
             {
                 "seed": seed,
@@ -62,9 +67,6 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
             }
         )
     time = sum(manifest["time"] for manifest in manifests)
-    seconds: Counter[str] = Counter()
-    for manifest in manifests:
-        seconds.update(manifest["seconds"])
     plan = read_json(folder.plan) if folder.plan.exists() else {}
     findings = list(read_rows(folder.findings))
     return {
@@ -79,8 +81,7 @@ def summarize(folder: RunFolder, settings: Settings, status: str, measured_bytes
         "seeds": seeds,
         "memory": {"planned_bytes": plan.get("memory", {}).get("peak_bytes"), "measured_bytes": measured_bytes},
         "replay": manifests[0]["replay"] if manifests else {"steps": 0, "bytes": 0},
+        "ticks": sum(manifest["tick"] for manifest in manifests),
         "seconds": dict(seconds),
-        # The fused loop is one program, whose parts cannot be timed apart.
-        "bottleneck": seconds.most_common(1)[0][0] if "env" in seconds else None,
         "findings": findings,
     }

@@ -26,6 +26,7 @@ class SeatPool:
         self.current = spec.zero_step(envs)
         self.steps = self._ticks = 0
         self.finished: list[Episode] = []
+        self.seconds: dict[str, float] = games.seconds
         self._everyone, self._lengths = np.arange(envs), np.zeros(envs, np.int64)
         self._seen = np.zeros(envs, bool)
         """Where the learner has been shown a row of the game."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,11 +41,13 @@ class Table:
         """A move in each of `envs`, or a new game where one has ended. Gives the envs whose games were lost."""
         movers = self.shown.mover[envs]
         self._first[envs] = ~self.moved[envs, movers]
+        began = perf_counter()
         for player, own in players:
             for name, chosen in player.choose(self, own).items():
                 self._action[name][own] = chosen
         self.moved[envs, movers] = True
         self.rounds += 1
+        self.pool.seconds["inference"] = self.pool.seconds.get("inference", 0.0) + perf_counter() - began
         return advance(self.pool, self._action, envs.tolist())
 
     def awaiting(self, envs: Envs) -> Envs:

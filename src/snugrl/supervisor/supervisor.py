@@ -2,42 +2,84 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+import psutil
+
+from snugrl.errors import FaultError
+from snugrl.heartbeat import OWN_WORK
 from snugrl.processes.faults import Lookout, death, rebuilt
+from snugrl.processes.process import Process
 from snugrl.stopping import StopRequests
+from snugrl.supervisor.caretaker import Caretaker
 from snugrl.supervisor.child import Child
-from snugrl.supervisor.memory import MemoryWatch
 
 Listener = Callable[[str, dict[str, Any]], None]
 
 _POLL_SECONDS = 0.1
+_LEAST_IDLE_SECONDS = 10.0
+_START_SECONDS = 60.0
+_BUSY_PATIENCE = 10
+_IDLE_SHARE = 0.01
+
+
+class Stall:
+    """The deadline on the trainer's own work, which takes as long as it takes while it keeps a core busy."""
+
+    def __init__(self, process: Process, lookout: Lookout, timeout: float) -> None:
+        self._process, self._lookout, self._timeout = process, lookout, max(timeout, _LEAST_IDLE_SECONDS)
+        self._cpu = self._since = 0.0
+
+    def look(self, *, training: bool) -> None:
+        waited = self._lookout.waited
+        if waited < 1 or self._process.beat.read()[1] != OWN_WORK:
+            self._cpu, self._since = -1.0, 0.0
+            return
+        with suppress(psutil.Error):
+            trainer = psutil.Process(self._process.pid)
+            cpu = sum(trainer.cpu_times()[:2])
+            if cpu - self._cpu > _IDLE_SHARE * self._timeout or trainer.status() == psutil.STATUS_DISK_SLEEP:
+                self._cpu, self._since = cpu, waited if self._cpu >= 0 else 0.0
+        if (idle := waited - self._since) > self._timeout + _START_SECONDS * (not training):
+            raise self._lookout.hang(f"The trainer has done nothing for {idle:.0f} s, outside any env call", "learner")
+        if training and waited > _BUSY_PATIENCE * self._timeout:
+            raise self._lookout.hang(f"The trainer has been busy for {waited:.0f} s without making a step", "learner")
 
 
 class Supervisor:
-    def __init__(self, listener: Listener, stop: StopRequests, timeout: float, parent_share: int) -> None:
-        self._listener, self._stop, self._timeout, self._parent_share = listener, stop, timeout, parent_share
-        self.memory = MemoryWatch()
+    def __init__(self, listener: Listener, stop: StopRequests, timeout: float, caretaker: Caretaker | None) -> None:
+        self._listener, self._stop, self._timeout, self._caretaker = listener, stop, timeout, caretaker
 
     def run(self, job: object, environment: Mapping[str, str], inherit: tuple[int, ...] = ()) -> dict[str, Any] | None:
         """The job's result, or None if it was stopped before it had anything to save."""
-        with Child(job, environment, inherit) as child:
-            ending = self._watch(child)
-        if ending is None:
-            return None
-        if "result" not in ending:
+        caretaker, fault, stopped_for = self._caretaker, None, None
+        with Child(job, {**environment, **(caretaker.environment if caretaker else {})}, inherit) as child:
+            if caretaker:
+                caretaker.adopt(child.process.pid, child.process.beat)
+            try:
+                ending = self._watch(child)
+            except FaultError as error:
+                ending, fault = None, error
+            finally:
+                stopped_for = caretaker.release(child.process.pid) if caretaker else None
+        if ending and "result" not in ending:
             raise rebuilt(ending)
         # A scheduler may signal the trainer alone.
-        if ending["signal"] and not self._stop.signals:
+        if ending and ending["signal"] and not self._stop.signals:
             self._stop.signals.append(ending["signal"])
-        return ending["result"]  # type: ignore[no-any-return]
+        if stopped_for and not self._stop.signals and not (ending and ending["result"]["finished"]):
+            raise stopped_for
+        if fault:
+            raise fault
+        return ending and ending["result"]
 
     def _watch(self, child: Child) -> dict[str, Any] | None:
         training = told = False
         process, lookout = child.process, Lookout(child.process, self._timeout)
+        stall = Stall(process, lookout, self._timeout)
         while True:
             status = process.status()
             for event, data in child.messages(_POLL_SECONDS) if status is None else child.remaining():
@@ -46,6 +88,10 @@ class Supervisor:
                         self._listener(*message)
                     return data
                 training |= event == "plan"
+                if event in ("plan", "progress"):
+                    lookout.heard()
+                if self._caretaker:
+                    self._caretaker.hear(process.pid, event, data)
                 self._listener(event, data)
             if self._stop.signals and (status is not None or not training or self._stop.insistent):
                 return None
@@ -56,4 +102,6 @@ class Supervisor:
                 self._listener("note", {"message": "Stopping after a checkpoint. Ctrl-C again stops at once."})
                 process.send(signal.SIGTERM)
             lookout.look()
-            self.memory.poll(process.pid, os.getpid(), self._parent_share)
+            stall.look(training=training)
+            if self._caretaker:
+                self._caretaker.look()

@@ -21,7 +21,7 @@ from snugrl.planner.probe import Probe, ProbeService
 from snugrl.planner.resources import Resources, gpu_for_envs, part_of
 from snugrl.planner.staffing import Post, on_cluster
 from snugrl.pools.service import EVALUATION, TRAINING, EnvService, Share
-from snugrl.pools.standing import shared_bytes
+from snugrl.pools.standing import NOT_PLAYED_AGAIN, shared_bytes
 from snugrl.pools.workers import WorkerPool
 from snugrl.processes.crew import Crew
 from snugrl.processes.worker import Channel, LocalChannel, Order, Service, Worker
@@ -44,9 +44,8 @@ class Hiring:
         post = Post(Share(range(1), range(0), False), 1, gpu, part_of(gpu, settings.env_gpu_memory) if gpu else 0)
         if settings.cluster:
             post = on_cluster(settings, [post] * (settings.workers or 1), 0, resources.nodes)[0]
-        with Worker(
-            self._channel("The probe's worker", ProbeService(settings, self._code, stacks, workers), post)
-        ) as worker:
+        channel = self._channel("The probe's worker", ProbeService(settings, self._code, stacks, workers), post)
+        with Worker(channel, self._link.beat.pulse) as worker:
             return worker.call("probe")  # type: ignore[no-any-return]
 
     @contextmanager
@@ -55,14 +54,14 @@ class Hiring:
         service = ActorService if self._settings.has_actors else EnvService
         shares = [post.share for post in posts]
 
-        def hire(number: int) -> Channel:
+        def hire(number: int) -> Worker:
             if (former := self._remote.get(number)) and former.lost:
                 posts[number] = self._moved(posts, number)
             share = shares[number]
             job, size = service(self._settings, self._code, spec, share), shared_bytes(spec, len(share.training))
             channel = self._channel(f"Worker {number}", job, posts[number], size)
             self._remote |= {number: channel} if isinstance(channel, RayChannel) else {}
-            return channel
+            return Worker(channel, self._link.beat.pulse)
 
         with Crew(len(posts), hire, self._restart) as crew:
             evaluation = WorkerPool(crew, spec, shares, EVALUATION, lambda _: None) if shares[0].evaluation else None
@@ -104,8 +103,5 @@ class Hiring:
         self._link.emit("restart", {"kind": fault.kind, "source": fault.source, "message": str(fault)})
 
     def _report_loss(self, envs: Sequence[int]) -> None:
-        message = (
-            f"Replaying the actions of envs {list(envs)} in a worker did not reproduce their episodes, so they start "
-            "fresh ones. `snugrl check` tells whether an env repeats from its seed."
-        )
+        message = f"In a new worker, the episodes of envs {list(envs)} {NOT_PLAYED_AGAIN}"
         self._link.finding("inexact_resume", "env", message)

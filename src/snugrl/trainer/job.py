@@ -18,10 +18,10 @@ class Link:
     """The trainer's end of its tie to the parent."""
 
     emit: Callable[[str, dict[str, Any]], None]
-    """Sends an event: `plan`, `progress`, `finding`, `restart` or `note`."""
+    """Sends an event: `plan`, `progress`, `finding`, `restart`, `started` or `note`."""
     beat: Heartbeat
     stopping: Callable[[], bool]
-    """Whether a signal has asked for a checkpoint and an end."""
+    """Whether a signal or the supervisor has asked for a checkpoint and an end."""
 
     def note(self, message: str) -> None:
         self.emit("note", {"message": message})
@@ -65,11 +65,13 @@ class TrainJob:
     folder: Path
     restarts: int
     """How many the run has left, for replacing workers."""
+    leaked: int | None = None
+    """The env calls that the trainer before had made, if its envs leaked."""
 
     def run(self, link: Link) -> dict[str, Any]:
         from snugrl.trainer.training import train
 
-        return train(self.settings, self.code, self.resources, self.folder, self.restarts, link)
+        return train(self, link)
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,14 @@ class EvalJob:
     seed: int | None
     step: int | str | None
     opponent: str | None = None
+    video: Path | None = None
 
     def run(self, link: Link) -> dict[str, Any]:
         from snugrl.trainer.device import start_jax
         from snugrl.trainer.scoring import score_run
 
         start_jax(self.resources)
-        return score_run(self.settings, self.code, self.folder, self.seed, self.step, self.opponent, link)
+        return score_run(self, link)
 
 
 Job = CheckJob | PlanJob | TrainJob | EvalJob

@@ -21,7 +21,7 @@ def main() -> None:
         try:
             from snugrl.trainer.job import Link
 
-            result = arrival.job().run(Link(emit, arrival.beat, lambda: bool(stop.signals)))
+            result = arrival.job().run(Link(emit, arrival.beat, lambda: bool(stop.signals) or arrival.orders.retiring))
         except Exception as error:
             emit("error", described(error))
         else:

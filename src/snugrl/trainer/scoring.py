@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import statistics
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 from snugrl.algos import build_algorithm
-from snugrl.config.references import RANDOM, UserCode
-from snugrl.config.settings import Settings
+from snugrl.config.references import RANDOM
 from snugrl.errors import InputError
 from snugrl.planner.probe import probe_env
 from snugrl.pools.env_calls import open_envs
@@ -19,19 +18,24 @@ from snugrl.runs.stored_weights import find_policy, read_weights, require_same_s
 from snugrl.runs.summary import over_seeds
 from snugrl.selfplay.contest import Contest
 from snugrl.selfplay.opponents import Opponents
-from snugrl.trainer.job import Link
+from snugrl.trainer.job import EvalJob, Link
+from snugrl.trainer.recording import Recorder, rendering
 
 
-def score_run(
-    settings: Settings,
-    code: UserCode,
-    path: Path,
-    seed: int | None,
-    step: int | str | None,
-    opponent: str | None,
-    link: Link,
-) -> dict[str, Any]:
-    folder = RunFolder(path)
+def score_run(job: EvalJob, link: Link) -> dict[str, Any]:
+    with Recorder(job.video, link.note) if job.video else nullcontext() as recorder:
+        return _score(job, recorder, link)
+
+
+def _score(job: EvalJob, recorder: Recorder | None, link: Link) -> dict[str, Any]:
+    settings, code, seed, step, opponent, folder = (
+        job.settings,
+        job.code,
+        job.seed,
+        job.step,
+        job.opponent,
+        RunFolder(job.folder),
+    )
     started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()]
     seeds = (started or [settings.seed]) if seed is None else [seed]
     policies = {each: find_policy(folder, settings, each, step, link.note) for each in seeds}
@@ -41,17 +45,19 @@ def score_run(
     require_same_spec(folder, probe.spec)
     algorithm = build_algorithm(settings, probe.spec)
     shapes = weight_shapes(algorithm, probe.spec)
-    evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes)
+    evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes, 1 if recorder else None)
     if opponent and not probe.spec.players:
         raise InputError(f"{settings.env} is not a game, so it has no opponent. Leave out --opponent.")
     contest = None
     if probe.spec.players:
         opponents = Opponents(probe.spec, evaluator.envs, code, link.beat, link.note)
         contest = Contest(settings, probe.spec, evaluator, opponents, opponent or RANDOM)
+    settings = rendering(settings, code, link.beat) if recorder and not probe.jax_env else settings
     results: list[dict[str, Any]] = []
     for each, checkpoint in policies.items():
         with open_envs(settings, code, range(0 if probe.jax_env else evaluator.envs), link.beat) as envs:
             pool = evaluator.pool or InlinePool(envs, probe.spec, link.beat)
+            pool = recorder.of(pool, probe.spec, envs[0] if envs else None) if recorder else pool
             scores = (contest or evaluator).score(read_weights(checkpoint, shapes), pool, each, link.stopping)
         if scores is None:
             return {}

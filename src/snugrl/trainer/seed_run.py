@@ -147,7 +147,7 @@ class SeedRun:
             )
             self._count_time(logging_since=began)
         if last:
-            state.finish(steps, self._scored())
+            state.finish(steps, self._scored() | {"seconds": state.progress.seconds})
             self._show("finished")
         return last
 
@@ -163,7 +163,7 @@ class SeedRun:
             state.keep_if_best(self._loop, weights, scores.mean)
             if last and scores.cut:
                 self._link.note(self._evaluator.cut_note(scores))
-        self._watch.lap()
+        state.progress.seconds["evaluation"] = state.progress.seconds.get("evaluation", 0.0) + self._watch.lap()
         return scores is not None
 
     def _scored(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class SeedRun:
         return now
 
     def _show(self, phase: str) -> None:
-        state, self._shown_at = self._state, perf_counter()
+        state, stored, self._shown_at = self._state, self._loop.stored, perf_counter()
         self._link.emit(
             "progress",
             {
@@ -198,6 +198,9 @@ class SeedRun:
                 "step": self._loop.position.steps,
                 "steps": self._settings.steps,
                 "time": state.progress.time,
+                "seconds": state.progress.seconds,
+                "ticks": self._loop.position.ticks,
+                "replay_bytes": stored.bytes - stored.spilled_bytes,
                 "episode_return": state.log.tally.recent_return,
                 **self._scored(),
             },

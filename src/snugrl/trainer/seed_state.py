@@ -14,6 +14,7 @@ from snugrl.compiling import named_arrays
 from snugrl.config.settings import Settings
 from snugrl.errors import FaultError
 from snugrl.files import FORMAT, write_json
+from snugrl.pools.standing import NOT_PLAYED_AGAIN, after_a_leak
 from snugrl.replay.layout import Layout
 from snugrl.replay.pieces import Piece, SavedStore
 from snugrl.runners.loop import Loop
@@ -56,6 +57,7 @@ class SeedState:
         self.seed, self.spill_folder = seed, folder.path
         self.log = MetricsLog(folder, seed, log_episodes=settings.log_episodes, wins=wins)
         self.progress = Progress()
+        self.leaked: int | None = None
 
     def set_aside(self, damaged: dict[Path, str], start: Checkpoint | None) -> None:
         for path, damage in damaged.items():
@@ -85,11 +87,10 @@ class SeedState:
             message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
             self._link.finding("inexact_resume", "learner", message)
         self.progress = Progress(**{name: manifest[name] for name in asdict(Progress())})
-        if lost := loop.restore(start.read(STATE), self._pieces(start.store, layout)):
-            message = (
-                f"At step {start.step:,} of seed {self.seed}, replaying the actions of envs {lost} did not reproduce "
-                "their episodes, so they start fresh ones. `snugrl check` tells whether an env repeats from its seed."
-            )
+        saved = start.read(STATE)
+        saved = saved if self.leaked is None else after_a_leak(saved, self.leaked, self._settings.envs)
+        if lost := loop.restore(saved, self._pulsing(self._pieces(start.store, layout))):
+            message = f"At step {start.step:,} of seed {self.seed}, the episodes of envs {lost} {NOT_PLAYED_AGAIN}"
             self._link.finding("inexact_resume", "env", message)
         if row := self.log.rewind(start.step, Tally(**manifest["tally"])):
             loop.metrics(reset=True)
@@ -114,7 +115,7 @@ class SeedState:
         }
         self.log.sync()
         files, keep = [(POLICY, policy), (STATE, loop.snapshot())], self._settings.checkpoint_keep
-        save_store = partial(self._store.continued, stored.oldest, loop.pieces)
+        save_store = partial(self._store.continued, stored.oldest, lambda since: self._pulsing(loop.pieces(since)))
         self._store = self._checkpoints.write("step", manifest, files, keep, save_store) or self._store
 
     def keep_if_best(self, loop: Loop, weights: Any, score: float) -> None:
@@ -130,6 +131,12 @@ class SeedState:
         self.log.sync()
         result = {"format": FORMAT, "step": step, "eval": eval_terms(self._settings), **scored}
         write_json(self._folder.result(self.seed), result)
+
+    def _pulsing(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """A large replay takes longer to save or to restore than the trainer may be silent."""
+        for piece in pieces:
+            self._link.beat.pulse()
+            yield piece
 
     def _pieces(self, store: SavedStore, layout: Layout) -> Iterator[Piece]:
         lost = list(filter(store.damage_of, store.entries)) if self._settings.salvages else []

@@ -24,6 +24,7 @@ from snugrl.pools.env_calls import open_envs
 from snugrl.pools.inline import InlinePool
 from snugrl.pools.pool import Pool
 from snugrl.runners.evaluation import Evaluator, Scores
+from snugrl.runners.fused import FusedPrograms
 from snugrl.runners.host import HostLoop
 from snugrl.runners.loop import Position
 from snugrl.runs.checkpoints import Checkpoint
@@ -33,10 +34,11 @@ from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import seed_result
 from snugrl.selfplay.opponents import Opponents
 from snugrl.selfplay.setup import SelfPlay
+from snugrl.trainer.callbacks import Callbacks
 from snugrl.trainer.device import start_jax
 from snugrl.trainer.driving import drive
 from snugrl.trainer.hiring import Hiring
-from snugrl.trainer.job import Link
+from snugrl.trainer.job import Link, TrainJob
 from snugrl.trainer.seed_run import SeedRun, Stopwatch
 from snugrl.trainer.seed_state import SeedState
 
@@ -47,6 +49,7 @@ class _Prepared(NamedTuple):
     hiring: Hiring
     device: str
     selfplay: SelfPlay | None
+    callbacks: Callbacks
 
 
 def plan(settings: Settings, code: UserCode, resources: Resources, path: Path | None, link: Link) -> dict[str, Any]:
@@ -54,11 +57,10 @@ def plan(settings: Settings, code: UserCode, resources: Resources, path: Path | 
         return prepared.planned.plan.as_dict()
 
 
-def train(
-    settings: Settings, code: UserCode, resources: Resources, path: Path, restarts: int, link: Link
-) -> dict[str, Any]:
+def train(job: TrainJob, link: Link) -> dict[str, Any]:
+    settings, code, resources, path = job.settings, job.code, job.resources, job.folder
     folder, seeds = RunFolder(path), settings.seed_list[resources.trainer :: resources.trainers]
-    with _prepared(settings, code, resources, path, link, restarts) as prepared:
+    with _prepared(settings, code, resources, path, link, job.restarts) as prepared:
         made, programs, _, width = prepared.planned
         if programs is None:
             raise RefusedError(str(made), details=made.as_dict())
@@ -75,9 +77,12 @@ def train(
         waiting = []
         for seed, (start, damaged) in starts.items():
             state = SeedState(folder, settings, seed, platform, link, wins=prepared.probe.spec.wins)
+            state.log.listener, state.leaked = prepared.callbacks, job.leaked
             state.set_aside(damaged, start)
             if seed_result(folder, settings, seed) is None:
                 waiting.append((state, start))
+        if waiting and isinstance(programs.training, FusedPrograms):
+            programs.training.time_parts()
         for first in range(0, len(waiting), width):
             if link.stopping() or not _train_wave(prepared, code, dict(waiting[first : first + width]), link):
                 return {"finished": False}
@@ -110,7 +115,9 @@ def _prepared(
             with RunFolder(path).in_turn() if path else nullcontext():
                 opponents = Opponents(probe.spec, settings.envs, code, link.beat, link.note)
                 selfplay = SelfPlay(settings, probe.spec, opponents, path)
-        yield _Prepared(Planner(probe, resources, past, staff).plan(settings), probe, hiring, device, selfplay)
+        callbacks = Callbacks(settings.callbacks, code, link)  # Before the plan, which counts what they import.
+        planned = Planner(probe, resources, past, staff).plan(settings)
+        yield _Prepared(planned, probe, hiring, device, selfplay, callbacks)
 
 
 def _past(settings: Settings, path: Path | None) -> Past | None:

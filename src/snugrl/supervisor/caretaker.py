@@ -1,0 +1,198 @@
+"""Looks after the processes of one run while the parent waits: their memory, cores and GPUs, and the loggers."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from snugrl.config.references import UserCode
+from snugrl.config.settings import Settings
+from snugrl.errors import FaultError
+from snugrl.heartbeat import Heartbeat
+from snugrl.loggers.job import LoggerJob
+from snugrl.machine.limits import free_memory
+from snugrl.machine.usage import pss
+from snugrl.planner import variables
+from snugrl.planner.plan import Plan
+from snugrl.planner.resources import PARENT_SHARE, logger_bytes
+from snugrl.processes import orders
+from snugrl.runs.folder import RunFolder
+from snugrl.supervisor.census import Census
+from snugrl.supervisor.gpu_use import GpuUse
+from snugrl.supervisor.guard import PLANNED, WORTHWHILE_SECONDS, Guard, Record
+from snugrl.supervisor.logger_process import LoggerProcess
+from snugrl.supervisor.timeline import Timeline
+from snugrl.supervisor.wards import Ward
+
+_POLL_SECONDS = 0.09
+_WORKER = "snugrl.processes.serve"
+_AFTER_A_SIGNAL_SECONDS = 5.0
+
+
+class Caretaker:
+    """The thread of each trainer may call it."""
+
+    def __init__(
+        self, folder: RunFolder, settings: Settings, budget: int, record: Record, turn: threading.RLock
+    ) -> None:
+        self._folder, self._settings, self._record, self._turn = folder, settings, record, turn
+        self._orders = folder.orders.resolve()
+        self.environment = {orders.VARIABLE: str(self._orders)}
+        self.census, self.timeline, self._guard = (
+            Census(),
+            Timeline(folder.usage),
+            Guard(settings, budget, free_memory, record),
+        )
+        self.gpus: GpuUse | None = None
+        self.seconds = defaultdict[str, float](float, self.timeline.last.get("seconds", {}))
+        """What only the parent sees: `compiling`, and the `logging` that it waits for at the end."""
+        self._plan: Plan | None = None
+        self._wards: dict[int, Ward] = {}
+        self._loggers: dict[LoggerProcess, int] = {}
+        self._step = self._parent_bytes = 0
+        self._looked = self._weighed = 0.0
+        self._first_cpu: tuple[float, float] | None = None
+        self.busy_cores: float | None = None
+
+    def adopt(self, pid: int, beat: Heartbeat | None = None) -> None:
+        with self._turn:
+            self._wards[pid] = self._ward("trainer", pid, beat=beat)
+
+    def release(self, pid: int) -> FaultError | None:
+        """Why the trainer was stopped, if it was."""
+        with self._turn:
+            ward, fault = self._wards.pop(pid), self._guard.faults.pop(pid, None)
+            if ward.expected is None:
+                self.seconds["compiling"] += time.monotonic() - ward.since
+            if fault:
+                worthwhile = (ward.retired_at or 0) - ward.since >= WORTHWHILE_SECONDS
+                fault.details = {"worthwhile": worthwhile, "calls": ward.beat.read()[0] if ward.beat else 0}
+            return fault
+
+    def hear(self, pid: int, event: str, data: dict[str, Any]) -> None:
+        with self._turn:
+            ward, now = self._wards[pid], time.monotonic()
+            if event == "plan":
+                self.seconds["compiling"] += now - ward.since
+                self._expect(ward, Plan.model_validate(data))
+            elif event == "started":
+                self._guard.from_callbacks.update(data["pids"])
+            elif event == "progress":
+                self._step, ward.replay = data["step"], None if data["phase"] == "finished" else data["replay_bytes"]
+                began, cpu = self._first_cpu = self._first_cpu or (now, self.census.cpu_seconds)
+                self.busy_cores = (self.census.cpu_seconds - cpu) / (now - began) if now - began > 2 else None
+
+    def start_loggers(self, code: UserCode) -> None:
+        def record(kind: str, source: str, message: str) -> None:
+            self._record({"kind": kind, "source": source, "message": message})
+
+        environment = variables.on_cpu(1, None) | self.environment
+        for name in self._settings.loggers:
+            job = LoggerJob(name, self._folder.path.resolve(), self._settings, code)
+            self._loggers[LoggerProcess(job, environment, record)] = logger_bytes(name)
+
+    def look(self) -> None:
+        with self._turn:
+            if (now := time.monotonic()) - self._looked < _POLL_SECONDS:
+                return
+            self._looked, supervised = now, self._settings.supervise
+            if supervised and now - self._weighed > 10:
+                self._weighed, self._parent_bytes = now, min(pss(os.getpid()), PARENT_SHARE)
+            self._tend_loggers()
+            self.census.take([pid for pid, ward in self._wards.items() if ward.role != "worker"], self._parent_bytes)
+            self._find_workers()
+            for ward in self._wards.values():
+                ward.measure(now, self.census.family(ward.pid, self._wards))
+            if supervised and self._plan:
+                self._guard.look(now, self.census.total, self._wards.values())
+            if self.gpus:
+                self.gpus.look(self.census.members)
+            if self.timeline.due:
+                self._note_usage()
+
+    def finish(self, signalled: Callable[[], bool]) -> None:
+        """Waits for the loggers for as long as they get on with the rows."""
+        began, deadline = time.monotonic(), None
+        self._wards = {pid: ward for pid, ward in self._wards.items() if ward.role == "logger"}
+        for logger in self._loggers:
+            logger.end()
+        while running := [logger for logger in self._loggers if logger.process]:
+            deadline = deadline or (time.monotonic() + _AFTER_A_SIGNAL_SECONDS if signalled() else None)
+            for logger in running:
+                if logger.stuck_on_a_row or (deadline and time.monotonic() > deadline):
+                    logger.fail("hang", f"{logger.name} had not taken its last rows when the run ended.", for_good=True)
+            time.sleep(0.02)
+            self.look()
+        self.seconds["logging"] += time.monotonic() - began
+        if self._plan:
+            self._note_usage()
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            logger.close()
+        if self.gpus:
+            self.gpus.close()
+        shutil.rmtree(self._orders, ignore_errors=True)
+
+    def _ward(self, role: str, pid: int, **more: Any) -> Ward:
+        return Ward(role, pid, orders.Mailbox(self._orders, pid), time.monotonic(), **more)
+
+    def _expect(self, ward: Ward, plan: Plan) -> None:
+        sizes, trainers = Counter[str](), [each for each in plan.processes if each.role == "trainer"]
+        for item in plan.memory.items:
+            sizes[item.name] += item.bytes * (item.where == "host")
+        self._plan, self._guard.planned, self._guard.checkpoint_bytes = (
+            plan,
+            plan.memory.peak_bytes,
+            sizes["checkpoint"],
+        )
+        ward.expected, ward.since = trainers[0].memory_bytes, time.monotonic()
+        ward.replay_room = sizes["replay"] // len(trainers) if plan.loop == "host" else 0
+        self.gpus = self.gpus or (GpuUse() if plan.gpus else None)
+
+    def _find_workers(self) -> None:
+        members = self.census.members
+        self._wards = {pid: ward for pid, ward in self._wards.items() if ward.role != "worker" or pid in members}
+        expected = [each.memory_bytes for each in self._plan.processes if each.envs] if self._plan else []
+        for pid, member in members.items():
+            owner = self._wards.get(member.parent)
+            if (
+                pid not in self._wards
+                and _WORKER in member.words
+                and owner
+                and owner.role == "trainer"
+                and owner.expected
+            ):
+                self._wards[pid] = self._ward("worker", pid, name="a worker", owner=owner.pid, expected=max(expected))
+
+    def _tend_loggers(self) -> None:
+        live = set()
+        for logger, size in self._loggers.items():
+            process = logger.process
+            if process and process.status() is not None and (fault := self._guard.faults.pop(process.pid, None)):
+                ward = self._wards[process.pid]
+                if (ward.retired_at or 0) - ward.since < WORTHWHILE_SECONDS:
+                    logger.fail("leak", str(fault))
+                else:
+                    logger.renew()
+                    self._record({"kind": "leak", "source": "logger", "message": f"{fault} It is replaced."} | PLANNED)
+            logger.look()
+            if logger.process:
+                live.add(pid := logger.process.pid)
+                ward = self._wards.setdefault(
+                    pid, self._ward("logger", pid, name=logger.name[0].lower() + logger.name[1:])
+                )
+                ward.expected = ward.expected or (size if logger.ready else None)
+        self._wards = {pid: ward for pid, ward in self._wards.items() if ward.role != "logger" or pid in live}
+
+    def _note_usage(self) -> None:
+        sizes = Counter[str]()
+        for ward in self._wards.values():
+            sizes[ward.role if ward.role == "trainer" else f"{ward.role}s"] += sum(each.own for each in ward.members)
+        row = {"step": self._step, "bytes": self.census.total, "parts": sizes, "seconds": dict(self.seconds)}
+        self.timeline.add(row, write=self._plan is not None)

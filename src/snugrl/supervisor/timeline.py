@@ -1,0 +1,47 @@
+"""usage.jsonl: memory over time, in rows that thin out as a run goes on."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from snugrl.errors import InputError
+from snugrl.files import append_rows, read_rows
+
+_ROWS_PER_DOUBLING = 100
+
+
+class Timeline:
+    """Its clock goes on from the last row, so a resumed run stays one series."""
+
+    def __init__(self, path: Path) -> None:
+        self.last: dict[str, Any] = {}
+        with suppress(InputError):
+            self.last = next(iter(deque(read_rows(path), 1)), {})
+        self._path, self._began, self._next = path, time.monotonic() - float(self.last.get("time", 0)), 0.0
+        self._mended = False
+        self._waiting: list[dict[str, Any]] = []
+
+    @property
+    def now(self) -> float:
+        return round(time.monotonic() - self._began, 2)
+
+    @property
+    def due(self) -> bool:
+        return self.now >= self._next
+
+    def add(self, row: dict[str, Any], *, write: bool = True) -> None:
+        """Rows wait until one is written, since a run that is refused must leave nothing."""
+        self._next = self.now + max(1.0, self.now / _ROWS_PER_DOUBLING)
+        self._waiting.append({"time": self.now, **row})
+        if not write:
+            return
+        rows, self._waiting = self._waiting, []
+        with suppress(OSError):  # A full disk is for the trainer to report.
+            if not self._mended and self._path.exists():
+                self._path.write_bytes(b"".join(self._path.read_bytes().rpartition(b"\n")[:2]))  # A kill may cut a row.
+            self._mended = True
+            append_rows(self._path, rows)

@@ -1,0 +1,1 @@
+"""Private: `snugrl watch`, the supervisor's eyes on any command. Imports no JAX."""
