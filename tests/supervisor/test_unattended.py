@@ -34,7 +34,7 @@ def test_a_leak_is_named_and_survived_with_no_restart_to_spare(workers):
 
 
 def test_a_trainer_that_stalls_outside_any_env_call_is_restarted():
-    command = ["train", "ppo", "gymnax/CartPole-v1", *words(small("ppo", steps=60_000, timeout=1)), "--json"]
+    command = ["train", "ppo", "gymnax/CartPole-v1", *words(small("ppo", steps=60_000, timeout=25)), "--json"]
     unbroken, process = cli(*command, "--out", "unbroken").json, start(*command, "--out", "run")
     wait_for(lambda: rows("run"))
     trainer_of(process).suspend()
