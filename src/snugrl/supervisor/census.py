@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from snugrl.machine.kernel_files import read_fields
+from snugrl.machine.kernel_files import read_fields, read_text
 from snugrl.machine.usage import process_tree, pss
 from snugrl.supervisor.trend import Trend
 
@@ -34,7 +34,8 @@ class Member:
         self.inherited = max(0, pages.get("Anonymous", 0) - pages.get("Private_Dirty", 0))
         self.words: list[str] = []
         self.rss = self.own = self.reserved = 0
-        self.cpu = 0.0
+        self.cpu = self.queued = 0.0
+        """Seconds on a core, and those for which its main thread has waited for one."""
         self.trend = Trend()
 
     @property
@@ -52,6 +53,7 @@ class Member:
         self.reserved = getattr(memory, "data", memory.vms)
         if fully:
             self.cpu = sum(self.process.cpu_times()[:2])
+            self.queued = int([*read_text(Path(f"/proc/{self.pid}/schedstat")).split(), 0, 0][1]) / 1e9
             if not self.words or time.monotonic() - self.born < 10:  # It may yet exec, or take another title.
                 self.words = list(filter(None, self.process.cmdline())) or self.words
             return self.process.is_running() and memory.rss > 0
@@ -65,6 +67,7 @@ class Census:
         self.members: dict[int, Member] = {}
         self.total = self.peak = 0
         self.cpu_seconds = 0.0
+        """With the waits for a core, or an env on a crowded machine would seem to sleep."""
         self._searched = self._weighed = self._next_weighing = -_PSS_SECONDS
         self._shared = self._weighed_total = 0
 
@@ -81,10 +84,10 @@ class Census:
                 while (parent := self.members.get(member.ancestors[-1])) and parent.parent not in member.ancestors:
                     member.ancestors += (parent.parent,)
         for member in list(self.members.values()):
-            cpu, alive = member.cpu, False
+            cpu, alive = member.cpu + member.queued, False
             with suppress(psutil.Error):
                 alive = member.read(fully=search)
-            self.cpu_seconds += max(0.0, member.cpu - cpu)
+            self.cpu_seconds += max(0.0, member.cpu + member.queued - cpu)
             if not alive:
                 del self.members[member.pid]
         own = sum(member.own for member in self.members.values())
