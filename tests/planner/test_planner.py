@@ -8,7 +8,7 @@ from snugrl import InputError, RefusedError
 from snugrl.config.references import UserCode
 from snugrl.config.resolve import changed, parse_assignments
 from snugrl.heartbeat import Heartbeat
-from snugrl.machine import Gpu, Limit, inspect_machine
+from snugrl.machine import Gpu, Limit, inspect_machine, usage
 from snugrl.planner import planner
 from snugrl.planner.planner import Planner
 from snugrl.planner.probe import probe_env

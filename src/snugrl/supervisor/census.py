@@ -53,7 +53,7 @@ class Member:
         self.reserved = getattr(memory, "data", memory.vms)
         if fully:
             self.cpu = sum(self.process.cpu_times()[:2])
-            self.queued = int([*read_text(Path(f"/proc/{self.pid}/schedstat")).split(), 0, 0][1]) / 1e9
+            self.queued = int([*read_text(Path(f"/proc/{self.pid}/schedstat")).split(), "0", "0"][1]) / 1e9
             if not self.words or time.monotonic() - self.born < 10:  # It may yet exec, or take another title.
                 self.words = list(filter(None, self.process.cmdline())) or self.words
             return self.process.is_running() and memory.rss > 0
