@@ -30,7 +30,7 @@ class Leduc(MultiAgentEnv):
         (action,) = actions.values()
         self.state.apply_action(action if action in self.state.legal_actions() else CALL)
         obs, over = self.observe(), self.state.is_terminal()
-        rewards = dict(zip(self.seats, self.state.returns(), strict=True)) if over else {}
+        rewards = dict(zip(self.seats, self.state.returns(), strict=True))
         return obs, rewards, {"__all__": over}, {"__all__": False}, {}
 
     def observe(self):

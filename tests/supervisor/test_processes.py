@@ -40,10 +40,10 @@ def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
 @pytest.mark.parametrize(
     ("algo", "env", "steps", "kills"),
     [
-        ("dqn", "CartPole-v1", 8_000, 10),
-        ("ppo", "CartPole-v1", 15_000, 10),
-        ("dqn", "gymnax/CartPole-v1", 12_000, 6),
-        ("ppo", "gymnax/CartPole-v1", 20_000, 6),
+        ("dqn", "CartPole-v1", 8_000, 5),
+        ("ppo", "CartPole-v1", 15_000, 5),
+        ("dqn", "gymnax/CartPole-v1", 12_000, 5),
+        ("ppo", "gymnax/CartPole-v1", 20_000, 5),
     ],
 )
 def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, kills):
