@@ -80,7 +80,13 @@ ROWS = {
     "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
     "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),
     "vdn-host": ("vdn", "pettingzoo/mpe/simple_spread-v4", 11_000, "replay.capacity=10k workers=0"),
-    "ppo-selfplay": ("ppo", "rlcard/gin-rummy", 10_000, "workers=0 selfplay.pool_size=100 eval.episodes=8"),
+    # Past policies are read when they are drawn, so the games must be short for the pool to fill.
+    "ppo-selfplay": (
+        "ppo",
+        "openspiel/leduc_poker",
+        30_000,
+        "workers=0 envs=16 selfplay.opponents=pool net.hidden=[256,256]",
+    ),
 }
 PPO_TREE_MARK = 550 * MIB
 

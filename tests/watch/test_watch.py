@@ -127,10 +127,11 @@ def test_what_counts_as_life(cpu, line, gpu, hangs):
     assert (any(stalled[:10]), stalled[-1]) == (False, hangs)
 
 
-@pytest.mark.parametrize("reserves", [True, False])
-def test_filling_what_was_allocated_at_the_start_is_no_leak(reserves):
-    leaks, process, found = Leaks(), member(), []
+@pytest.mark.parametrize(("reserves", "until", "leaks"), [(True, 60, True), (False, 60, False), (True, 18, False)])
+def test_a_slow_start_and_filling_what_was_allocated_are_no_leak(reserves, until, leaks):
+    signs, process, found = Leaks(), member(), []
     for now in range(60):
-        process.own, process.reserved = 10 * now * MIB, (10 * now if reserves else 1000) * MIB
-        found += leaks.new(now, {process.pid: process})
-    assert [growth.rate / MIB for _, growth in found] == pytest.approx([10] * reserves, rel=0.1)
+        process.own = 10 * min(now, until) * MIB
+        process.reserved = process.own if reserves else 1000 * MIB
+        found += signs.new(now, {process.pid: process})
+    assert [growth.rate / MIB for _, growth in found] == pytest.approx([10] * leaks, rel=0.1)

@@ -62,6 +62,8 @@ class Leaks:
     def __init__(self) -> None:
         self._reserved: dict[int, Trend] = {}
         self._named: set[int] = set()
+        self._suspected: set[int] = set()
+        """A start-up grows steadily too, so growth counts only when it is seen afresh a second time."""
         self._judged = 0.0
 
     def new(self, now: float, members: Mapping[int, Member]) -> list[tuple[Member, Growth]]:
@@ -75,7 +77,8 @@ class Leaks:
         for member in (member for pid, member in members.items() if pid not in self._named):
             growth = member.trend.steady(_SHORTEST_SECONDS, _LEAST_GROWTH)
             if growth and self._reserved[member.pid].grown(growth.seconds) >= growth.rate * growth.seconds / 3:
-                if _is_starting(member):
+                if member.pid not in self._suspected or _is_starting(member):
+                    self._suspected.add(member.pid)
                     member.trend = Trend()
                 else:
                     self._named.add(member.pid)
