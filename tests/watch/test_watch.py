@@ -105,8 +105,13 @@ def test_streams_keep_their_order_and_a_background_job_outlives_the_command():
     assert (done.returncode, done.stdout.split()[:4], b"late" in done.stdout) == (0, [b"out", b"err"] * 2, True)
 
 
-def member(cpu=0.0, own=0, reserved=0):
-    return SimpleNamespace(pid=2**22 + 1, cpu=cpu, own=own, reserved=reserved, trend=Trend())
+def member(cpu=0.0, queued=0.0):
+    return SimpleNamespace(pid=2**22 + 1, cpu=cpu, queued=queued, own=0, reserved=0, trend=Trend())
+
+
+def test_a_process_that_waits_for_a_core_does_not_hang():
+    life = Life(10, 0)
+    assert not any(life.stalled(now, {1: member(0.03 * now, queued=0.9 * now)}, 0) for now in range(30))
 
 
 @pytest.mark.parametrize(
