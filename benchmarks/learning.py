@@ -52,6 +52,8 @@ ROWS = {
     "sac-pendulum": Row("sac", "Pendulum-v1", 20_000, -180),
     "td3-pendulum": Row("td3", "Pendulum-v1", 20_000, -180),
     "ddpg-pendulum": Row("ddpg", "Pendulum-v1", 20_000, -180),
+    "dreamer-cartpole": Row("dreamer", "CartPole-v1", 50_000, 400, seeds=1, stage=10_000),
+    "dreamer-pendulum": Row("dreamer", "Pendulum-v1", 50_000, -250, seeds=1, stage=10_000),
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, 1400, seeds=1, stage=200_000),
     **{f"{algo}-spread": Row(algo, SPREAD, 2_000_000, -14.5) for algo in ("iql", "vdn", "qmix", "shaq")},
     **{f"{algo}-spread": Row(algo, SPREAD, 5_000_000, -20) for algo in ("ippo", "mappo")},

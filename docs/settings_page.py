@@ -24,6 +24,7 @@ SECTIONS = {
     "ddpg, td3 and sac": ("algo.", algorithms.ControlSettings),
     "ddpg and td3": ("algo.", algorithms.Td3Settings),
     "sac": ("algo.", algorithms.SacSettings),
+    "dreamer": ("algo.", algorithms.DreamerSettings),
     "Self-play": ("selfplay.", settings.SelfPlaySettings),
     "W&B": ("wandb.", settings.WandbSettings),
     "Replay": ("replay.", settings.ReplaySettings),

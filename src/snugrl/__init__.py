@@ -1,7 +1,7 @@
 """snugrl: deep reinforcement learning that fits the machine it runs on.
 
-The names in `__all__` are the public API, with those of `snugrl.replay` and `snugrl.sb3`. Every other submodule is
-private.
+The names in `__all__` are the public API, with those of `snugrl.extend`, `snugrl.replay` and `snugrl.sb3`. Every other
+submodule is private.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from snugrl.errors import InputError, RefusedError, RunError, SnugError
 
 if TYPE_CHECKING:
-    from snugrl.api.public import Run, check, evaluate, load, plan, resume, train
+    from snugrl.api.public import Run, check, evaluate, export, load, plan, resume, train
     from snugrl.planner.plan import Plan
     from snugrl.runs.policy import Policy
 
@@ -26,6 +26,7 @@ __all__ = [
     "SnugError",
     "check",
     "evaluate",
+    "export",
     "load",
     "plan",
     "resume",
@@ -37,7 +38,7 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing snugrl, and `snugrl --help`, take no time.
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("snugrl")
-    if name in ("replay", "sb3"):
+    if name in ("extend", "replay", "sb3"):
         return importlib.import_module(f"snugrl.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'snugrl' has no attribute {name!r}")

@@ -31,10 +31,18 @@ class Replay(NamedTuple):
     """Windows start every this many rows. A carry that is not empty is stored there."""
     starts: str | None = None
     """Instead, they start at the rows where this extra is true, and no carry is stored."""
+    stores_carry: bool = True
+    """False for an algorithm that starts each window from a blank one."""
 
     @classmethod
     def of(cls, s: OffPolicySettings) -> Replay:
+        """Windows of `n_step` transitions, as many and as often as the settings say."""
         return cls(s.window, s.batch_size, s.learning_starts, s.updates_per_step, s.rollout_steps, s.window_stride)
+
+    @property
+    def least_ticks(self) -> int:
+        """The rows of one env that always hold a whole window."""
+        return 2 * self.window - 1 if self.starts else self.window + self.stride - 1
 
 
 class Batch(NamedTuple):

@@ -46,7 +46,7 @@ class Optimizer:
     def _transform(self, parameters: Any) -> Any:
         # One long vector is a few kernels where a tree is a few for every leaf, but making it copies everything.
         small = sum(leaf.size for leaf in jax.tree.leaves(parameters)) <= _MOST_FLATTENED
-        return optax.flatten(self._by_leaf) if small else self._by_leaf
+        return optax.flatten(self._by_leaf) if small and jax.tree.leaves(parameters) else self._by_leaf
 
     def init(self, parameters: Any) -> Any:
         return self._transform(parameters).init(parameters)

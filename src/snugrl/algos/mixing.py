@@ -19,8 +19,9 @@ from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
 from snugrl.nets.heads import ActionValueHead
-from snugrl.nets.mixers import Alpha, Qmix
+from snugrl.nets.mixers import Alpha, Mix, Qmix
 from snugrl.nets.normalizer import Normalizer
+from snugrl.nets.own import OwnNetwork
 from snugrl.nets.torso import Torso, memory_size
 
 _START = "start"
@@ -56,16 +57,17 @@ class Learned(NamedTuple):
     """What has a target copy."""
 
     net: AgentNetwork
-    mixer: Qmix | None
+    mixer: Qmix | OwnNetwork | None
 
 
 class State(NamedTuple):
     weights: Weights
-    mixer: Qmix | None
+    mixer: Qmix | OwnNetwork | None
     target: Learned
     optimizer: Any
     alpha: Alpha | None
     alpha_optimizer: Any
+    """Or that of a user's mixer."""
     target_age: Int[Array, ""]
 
 
@@ -89,11 +91,12 @@ def returns_of(streams: Step, settings: MixingSettings) -> Returns:
 
 
 class Mixing:
-    def __init__(self, settings: MixingSettings, net: NetSettings, spec: Spec) -> None:
-        self._settings, self._net, self._length = settings, net, settings.window - 1
-        self._agents = Agents(spec, central=settings.mixer in ("qmix", "shaq"))
+    def __init__(self, settings: MixingSettings, net: NetSettings, spec: Spec, own_mixer: type | None = None) -> None:
+        self._settings, self._net, self._length, self._own = settings, net, settings.window - 1, own_mixer
+        self._agents = Agents(spec, central=settings.mixer not in ("none", "vdn"))
         self._optimizer = Optimizer(settings)
-        self._alpha_optimizer = Optimizer(settings.model_copy(update={"lr": settings.alpha_lr}))
+        apart = settings.lr if own_mixer and settings.name != "shaq" else settings.alpha_lr
+        self._alpha_optimizer = Optimizer(settings.model_copy(update={"lr": apart}))
 
     @property
     def data(self) -> Replay:
@@ -115,8 +118,14 @@ class Mixing:
         mixer = Qmix(agents.count, agents.state_size, s.mixer_hidden, mixer_key) if s.mixer == "qmix" else None
         alpha = Alpha(agents.state_size, s.mixer_hidden, mixer_key) if s.mixer == "shaq" else None
         weights = Weights(net, Normalizer.build(agents.learning, obs=s.normalize_obs, reward=s.normalize_reward))
-        learned, for_alpha = Learned(net, mixer), alpha and self._alpha_optimizer.init(alpha)
-        return State(weights, mixer, learned, self._optimizer.init(learned), alpha, for_alpha, jnp.zeros((), jnp.int32))
+        optimizer, own = self._optimizer.init(Learned(net, mixer)), None
+        if self._own:
+            flags = jnp.ones(agents.count, bool)
+            example = Mix(jnp.zeros(agents.count), jnp.zeros(agents.state_size), flags, flags, key)
+            own = OwnNetwork(self._own, s, example, mixer_key, 0)
+        for_alpha = None if (alpha or own) is None else self._alpha_optimizer.init(alpha or own)
+        target, age = Learned(net, mixer or own), jnp.zeros((), jnp.int32)
+        return State(weights, mixer or own, target, optimizer, alpha, for_alpha, age)
 
     def weights(self, state: State) -> Weights:
         return state.weights
@@ -161,10 +170,14 @@ class Mixing:
         def values_of(net: AgentNetwork) -> Float[Array, "rows batch agents actions"]:
             return agents.unfolded(net(normalizer, self.initial_carry(size).memory, apart)[1], 2)  # type: ignore[no-any-return]
 
-        def mixed(mixer: Qmix | None, values: Float[Array, "rows batch agents"]) -> Float[Array, "rows streams"]:
+        def mixed(mixer: Any, values: Float[Array, "rows batch agents"], greedy: Any) -> Float[Array, "rows streams"]:
             if s.mixer == "none":
                 return values.reshape(len(values), -1)
-            values = jnp.where(step.alive[: len(values)], values, 0.0)
+            alive, lead = step.alive[: len(values)], values.shape[:-1]
+            values = jnp.where(alive, values, 0.0)
+            if isinstance(mixer, OwnNetwork):
+                greedy, keys = jnp.broadcast_to(greedy, alive.shape), jax.random.split(key, lead)
+                return mixer(Mix(values, world[: len(values)], alive, greedy, keys), lead)
             return values.sum(-1) if mixer is None else mixer(values, world[: len(values)])
 
         later = values_of(state.target.net)
@@ -172,7 +185,8 @@ class Mixing:
         def loss(learned: Learned, alpha: Alpha | None) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
             values = values_of(learned.net)
             greedy = q.best_action(values, allowed)
-            ahead = mixed(state.target.mixer, q.of_action(later, greedy if s.double else q.best_action(later, allowed)))
+            best = greedy if s.double else q.best_action(later, allowed)
+            ahead = mixed(state.target.mixer, q.of_action(later, best), True)
             target = reward + returns.discount * jnp.take_along_axis(ahead, returns.row, 0)
             chosen, metrics = q.of_action(values[:-1], actions), {}
             if alpha is not None:
@@ -180,14 +194,21 @@ class Mixing:
                 alphas = alpha(chosen, world[:-1], step.alive[:-1], places)
                 chosen *= jnp.where(actions == greedy[:-1], 1.0, alphas)
                 metrics["alpha"] = masked_mean(alphas, step.alive[:-1] & counted[..., None])
-            value = mixed(learned.mixer, chosen)
+            value = mixed(learned.mixer, chosen, actions == greedy[:-1])
             error = jnp.where(counted, value - target, 0.0)
             total = masked_mean(weight * error**2, counted)
             return total, (error, {"loss": total, "value": masked_mean(value, counted), **metrics})
 
         learned, alpha, for_alpha = Learned(state.weights.net, state.mixer), state.alpha, state.alpha_optimizer
         gradients, (error, metrics) = jax.grad(loss, (0, 1), has_aux=True)(learned, alpha)
-        learned, optimizer = self._optimizer.step(learned, state.optimizer, gradients[0], clock)
+        if self._own:
+            (net, _), optimizer = self._optimizer.step(
+                learned._replace(mixer=None), state.optimizer, gradients[0]._replace(mixer=None), clock
+            )
+            mixer, for_alpha = self._alpha_optimizer.step(learned.mixer, for_alpha, gradients[0].mixer, clock)
+            learned = Learned(net, mixer)
+        else:
+            learned, optimizer = self._optimizer.step(learned, state.optimizer, gradients[0], clock)
         if alpha is not None:
             alpha, for_alpha = self._alpha_optimizer.step(alpha, for_alpha, gradients[1], clock)
         target, age = q.aged_target(learned, state.target, state.target_age, s.target_every)

@@ -13,7 +13,7 @@ from snugrl.api import training
 from snugrl.api.objects import hand_over, named_opponent
 from snugrl.api.sitting import Sitting
 from snugrl.config.references import anchor_opponent
-from snugrl.config.resolve import AS_A_GAME, changed, resolve_env, resolve_with_reasons
+from snugrl.config.resolve import AS_A_GAME, changed, layered, resolve_env, resolve_with_reasons
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
@@ -24,7 +24,7 @@ from snugrl.planner.resources import CUDA_CONTEXT, gpu_for_envs, grant, part_of
 from snugrl.report.page import write_report
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
-from snugrl.trainer.job import CheckJob, EvalJob, PlanJob
+from snugrl.trainer.job import CheckJob, EvalJob, ExportJob, PlanJob, SettingsJob
 
 _VIDEO_EPISODES = 3
 
@@ -37,19 +37,33 @@ def plan(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
         with Sitting.opened(settings.cores) as here:
             return here.answer(PlanJob(settings, code, resources), resources.environment())
 
-    return _resolved(attempt, given, config)
+    return _resolved(attempt, given, config, code)
+
+
+def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode) -> list[dict[str, Any]]:
+    """Each set of dotted keys, completed by the user's algorithm if it names one."""
+    own = [flat for flat in flats if ":" in str(flat.get("algo.name"))]
+    if not own:
+        return list(flats)
+    asking = resolve_env({"env": "none"} | {key: own[0][key] for key in ("timeout", "supervise") if key in own[0]})
+    # Without a child, JAX is imported here for good, and would keep these variables.
+    environment = variables.on_cpu(1, None) if asking.supervise else {}
+    with Sitting.opened() as here:
+        added = iter(here.answer(SettingsJob(asking, code, own), environment)["added"])
+    return [flat | next(added) if flat in own else flat for flat in flats]
 
 
 def _resolved(
-    attempt: Callable[[Settings, Mapping[str, str]], dict[str, Any]], given: Mapping[str, Any], config: Path | None
+    attempt: Callable[[Settings, Mapping[str, str]], dict[str, Any]], given: Mapping[str, Any], config: Path | None, code: UserCode
 ) -> dict[str, Any]:
     """Only building the user's env shows that it is a game, which has other defaults."""
+    (flat,) = with_own_settings([layered(given, config)], code)
     try:
-        return attempt(*resolve_with_reasons(given, config))
+        return attempt(*resolve_with_reasons(flat, None))
     except InputError as error:
         if not error.details.get("game"):
             raise
-    return attempt(*resolve_with_reasons({**given, **AS_A_GAME}, config))
+    return attempt(*resolve_with_reasons(flat | AS_A_GAME, None))
 
 
 def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,7 +77,7 @@ def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def train(given: Mapping[str, Any], config: Path | None, out: Path | None) -> dict[str, Any]:
     given, code = hand_over(given, config)
-    return _resolved(partial(training.train, code=code, out=out), given, config)
+    return _resolved(partial(training.train, code=code, out=out), given, config, code)
 
 
 def resume(path: Path, changes: Mapping[str, Any], step: object, out: Path | None) -> dict[str, Any]:
@@ -121,6 +135,18 @@ def _require_recordable(video: Path) -> None:
         raise InputError(f"--video {video}: give a file that ends in .mp4, .webm or .gif, in a folder that exists.")
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         raise InputError('--video needs the video extra. In the snugrl checkout, run: pip install ".[video]"')
+
+
+def export(path: Path, file: Path, seed: int | None, step: object, player: Any) -> dict[str, Any]:
+    if file.suffix.lower() != ".onnx" or not file.parent.is_dir() or file.is_dir():
+        raise InputError(f"{file}: give a file that ends in .onnx, in a folder that exists.")
+    settings = changed(RunFolder(path).read_settings(), {"supervise": True})
+    if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+        raise InputError('export needs the onnx extra. In the snugrl checkout, run: pip install ".[onnx]"')
+    # onnxruntime would report its use to its makers.
+    environment = variables.on_cpu(1, None) | {"ORT_DISABLE_TELEMETRY": "1"}
+    with Sitting.opened() as here:
+        return here.answer(ExportJob(settings, path, file, seed, read_step(step), player), environment)
 
 
 def check(given: Mapping[str, Any]) -> dict[str, Any]:

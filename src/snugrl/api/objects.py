@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, UserCode
-from snugrl.config.resolve import CODE_LISTS, OPPONENTS
+from snugrl.config.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS
 from snugrl.errors import InputError
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
@@ -44,6 +44,8 @@ def hand_over(given: Mapping[str, Any], config: Path | None) -> tuple[dict[str, 
         registry = getattr(sys.modules.get("gymnasium"), "registry", {})
         if (spec := registry.get(settings["env"])) and not str(spec.entry_point).startswith(("gymnasium.", "ale_py")):
             objects[REGISTRATION] = _pickled(spec, "env")
+    for key in (key for key in CODE_CLASSES if settings.get(key) is not None):
+        settings[key] = named(settings[key], "algorithm" if key == "algo.name" else key.partition(".")[2])
     for key in (key for key in CODE_LISTS if key in settings):
         listed = settings[key] if isinstance(settings[key], list) else [settings[key]]
         settings[key] = [named(each, f"{key[:-1]}-{index}") for index, each in enumerate(listed)]

@@ -99,11 +99,22 @@ def check(env: Env, /, **settings: Any) -> dict[str, Any]:
         return commands.check(_given(None, env, settings))
 
 
-def load(path: Location, /, *, seed: int | None = None, step: int | str | None = None) -> Policy:
-    """The first seed's latest policy, or that of another `seed` or `step` (a number or "best"). Runs no stored code."""
+def load(path: Location, /, *, seed: int | None = None, step: int | str | None = None, trust_code: bool = False) -> Policy:
+    """The first seed's latest policy, or that of another `seed` or `step` (a number or "best").
+    
+    It runs no code that the folder names, unless the policy needs some and `trust_code` allows it.
+    """
     from snugrl.runs.policy import Policy
 
-    return Policy(RunFolder(Path(path).expanduser()), seed, commands.read_step(step))
+    return Policy(RunFolder(Path(path).expanduser()), seed, commands.read_step(step), trust_code=trust_code)
+
+
+def export(
+    path: Location, file: Location, /, *, seed: int | None = None, step: int | str | None = None, player: Any = None
+) -> dict[str, Any]:
+    """Writes a run's greedy policy as ONNX, and gives what `snugrl export --json` prints."""
+    with _signals_passed_on():
+        return commands.export(Path(path).expanduser(), Path(file).expanduser(), seed, step, player)
 
 
 def _given(algo: Any, env: Env | None, settings: dict[str, Any]) -> dict[str, Any]:

@@ -32,8 +32,8 @@ Experiment = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
-        help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3 or sac, "
-        "or for a team iql, vdn, qmix, shaq, ippo or mappo. "
+        help="ALGO is ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3, sac or dreamer, "
+        "for a team iql, vdn, qmix, shaq, ippo or mappo, or file.py:Class. "
         "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
         "openspiel/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
@@ -149,6 +149,24 @@ def evaluate(
     changes = _settings(words) | ({} if episodes is None else {"eval.episodes": episodes})
     result = commands.evaluate(folder, changes, seed, step, opponent, video)
     return Answer(result, eval_text(result))
+
+
+@app.command()
+def export(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    seed: Annotated[int | None, typer.Option(metavar="N", help="By default the first.")] = None,
+    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    player: Annotated[str | None, typer.Option(metavar="NAME", help="In a game whose seats differ: whose.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> Answer:
+    """Write the greedy policy as ONNX, to run without JAX or snugrl."""
+    from snugrl.api import commands
+    from snugrl.report.text import export_text
+
+    result = commands.export(folder, file, seed, step, player)
+    return Answer(result, export_text(result))
 
 
 @app.command()

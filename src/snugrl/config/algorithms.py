@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from snugrl.config.fields import (
     AutoCount,
@@ -14,6 +15,7 @@ from snugrl.config.fields import (
     Count,
     Group,
     Listed,
+    Mixer,
     Name,
     NonNegative,
     Number,
@@ -209,14 +211,14 @@ class R2d2Settings(QSettings):
 class MixingSettings(QSettings):
     """Settings of `iql`, `vdn`, `qmix` and `shaq`."""
 
-    mixer: Annotated[Literal["none", "vdn", "qmix", "shaq"], Name] = "qmix"
-    """How the agents' values make the team's: `none`, `vdn`, `qmix` or `shaq`. It follows the algorithm's name."""
+    mixer: Mixer = "qmix"
+    """`none`, `vdn`, `qmix`, `shaq` or `file.py:Class`: what makes the team's value. By default, the algorithm's."""
     mixer_hidden: Annotated[tuple[Width, ...], Field(min_length=2, max_length=2), Listed] = (32, 128)
     """`[embedding,hypernetwork]`: widths of the monotonic network, and of those that generate its weights."""
     orderings: Annotated[PositiveCount, Field(lt=2**16)] = 10
     """Orderings of the agents that `shaq` draws for each transition."""
     alpha_lr: NonNegative = 1e-3
-    """Learning rate of `shaq`'s alpha."""
+    """Learning rate of `shaq`'s alpha, or of your own mixer in its place."""
     sequence_length: AutoCount = None
     """Steps in a window. `auto` is the env's limit on an episode, or 100 where it declares none."""
     team_reward: bool = True
@@ -271,6 +273,71 @@ class SacSettings(ControlSettings):
     """In nats, where actions run from -1 to 1. `auto` is minus the number of action dimensions."""
 
 
+class DreamerSettings(OffPolicySettings):
+    """Settings of `dreamer`. `lr` is the world model's, and `net.hidden` gives the layers of each of its MLPs."""
+
+    sequence_length: Annotated[PositiveCount, Field(ge=2)] = 64
+    """Rows of a replayed sequence."""
+    memory_size: Width = 512
+    """Width of the recurrent state."""
+    latents: Width = 32
+    """Categorical variables that describe a step."""
+    classes: Annotated[Width, Field(ge=2)] = 32
+    """Values that each can take."""
+    channels: Width = 32
+    """Of an image's first convolution. Each later one has twice as many."""
+    bins: Annotated[Width, Field(ge=3)] = 255
+    """Points over which rewards and values are distributed."""
+    horizon: PositiveCount = 15
+    """Steps that are imagined from each replayed row."""
+    return_lambda: Share = 0.95
+    """Weight of longer returns in the critic's targets."""
+    actor_lr: Positive = 3e-5
+    """Learning rate of the actor and the critic."""
+    entropy_coef: NonNegative = 3e-4
+    """Weight of the entropy bonus."""
+    free_nats: NonNegative = 1.0
+    """A divergence between the predicted and the observed latents that costs nothing."""
+
+    @model_validator(mode="after")
+    def _all_apply(self) -> Self:
+        for name in ("normalize_obs", "normalize_reward"):
+            if getattr(self, name):
+                raise ValueError(f"algo.{name}: dreamer squashes values by symlog in its place. Leave it out.")
+        if self.n_step > 1:
+            raise ValueError("algo.n_step: dreamer's returns are imagined. Use algo.horizon and algo.return_lambda.")
+        return self
+
+    @property
+    def window(self) -> int:
+        return self.sequence_length
+
+
+class OwnSettings(AlgoSettings):
+    """Those of a user's algorithm, as a process that has not loaded its class holds them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    learns_from: Literal["rollout", "replay"]
+    for_teams: bool
+
+
+class OwnOffPolicySettings(OwnSettings, OffPolicySettings):
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def least_ticks(self) -> int:
+        return 1  # Its windows are known only once it is built.
+
+
+KIND_KEYS = ("algo.learns_from", "algo.for_teams")
+"""What a run's settings record of a user's class, so that they can be read without it."""
+
+
+def settings_type(name: str, flat: Mapping[str, Any]) -> type[AlgoSettings]:
+    return ALGORITHMS.get(name) or (OwnOffPolicySettings if flat.get(KIND_KEYS[0]) == "replay" else OwnSettings)
+
+
 ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "ppo": PolicyGradientSettings,
     "a2c": PolicyGradientSettings,
@@ -282,6 +349,7 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "ddpg": Td3Settings,
     "td3": Td3Settings,
     "sac": SacSettings,
+    "dreamer": DreamerSettings,
     "iql": MixingSettings,
     "vdn": MixingSettings,
     "qmix": MixingSettings,

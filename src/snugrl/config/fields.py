@@ -87,6 +87,18 @@ def _some_share(shares: dict[str, float]) -> dict[str, float]:
     return shares
 
 
+def _code(name: str) -> str:
+    if ":" not in name:
+        raise ValueError("expected file.py:Class")
+    return name
+
+
+def _mixer(name: str) -> str:
+    if ":" not in name and name.lower() not in ("none", "vdn", "qmix", "shaq"):
+        raise ValueError("expected none, vdn, qmix, shaq or file.py:Class")
+    return name if ":" in name else name.lower()
+
+
 def _logger(name: str) -> str:
     if ":" not in name and name.lower() not in BUILT_IN_LOGGERS:
         raise ValueError("expected tensorboard, wandb or file.py:name")
@@ -134,3 +146,5 @@ Loggers = Annotated[
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
 ]
 Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+OptionalCode = Annotated[Annotated[str, AfterValidator(_code)] | None, _or_word("none", str)]
+Mixer = Annotated[str, AfterValidator(_mixer), BeforeValidator(lambda value: "none" if value is None else value)]

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from snugrl.config.algorithms import ALGORITHMS, MixingSettings, OffPolicySettings, TeamPolicySettings
+from snugrl.config.algorithms import (
+    ALGORITHMS,
+    KIND_KEYS,
+    MixingSettings,
+    OffPolicySettings,
+    TeamPolicySettings,
+    settings_type,
+)
 from snugrl.config.fields import Group
 from snugrl.config.keys import GROUPS, flatten, nest, unknown_key
 from snugrl.config.presets import preset
@@ -32,6 +39,7 @@ _ENVS = Settings.model_fields["envs"].default
 _GAME_LIBRARIES = ("rlcard/", "openspiel/", "pettingzoo/classic/")
 OPPONENTS = "selfplay.opponents"
 CODE_LISTS = ("wrappers", "loggers", "callbacks")
+CODE_CLASSES = ("algo.name", "net.encoder", "algo.mixer")
 AS_A_GAME = {OPPONENTS: "auto"}
 """Says that an env is a game, where its name does not."""
 
@@ -67,12 +75,12 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
     if "env" not in flat:
         raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")
     tuned = str(flat.get("preset", "auto")).lower() == "auto"
-    on_policy = not issubclass(ALGORITHMS[name], OffPolicySettings)
+    on_policy = not issubclass(settings_type(name, flat), OffPolicySettings)
     recurrent = on_policy and str(flat.get("net.recurrent")).lower() != "none"
     game = _is_game(name, flat)
     if str(flat.get(OPPONENTS)).lower() == "auto":
         del flat[OPPONENTS]
-    defaults = preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
+    defaults = {} if ":" in name else preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
     if game:
         defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"} | defaults
         defaults.setdefault("net.cnn", not tuned)  # Most boards are too small for convolutions with no padding.
@@ -97,18 +105,18 @@ def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple
 
 def _is_game(algo: str, flat: Mapping[str, Any]) -> bool:
     env, given = str(flat["env"]).lower(), [key for key in flat if key.startswith("selfplay.")]
-    if "selfplay" not in groups_of(algo):
-        _check_keys(dict.fromkeys(given), keys_of(algo), algo)
+    if "selfplay" not in groups_of(algo, flat):
+        check_keys(dict.fromkeys(given), keys_of(algo, flat), algo)
         return False
     return bool(given) or (env.startswith(_GAME_LIBRARIES) and ":" not in env)
 
 
 def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
     """The settings of `check`, which builds an env and nothing else."""
-    _check_keys(given, set(EnvSettings.model_fields), "check")
+    check_keys(given, set(EnvSettings.model_fields), "check")
     if "env" not in given:
         raise InputError("No env is named. Give one, as in `snugrl check CartPole-v1`.")
-    return _build(EnvSettings, nest(anchored(given, Path.cwd())))
+    return build_group(EnvSettings, nest(anchored(given, Path.cwd())))
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
@@ -119,50 +127,55 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 def validate(flat: Mapping[str, Any]) -> Settings:
     """Settings from dotted keys alone, with no preset."""
     name = _algorithm(flat)
-    _check_keys(flat, keys_of(name), name)
+    # Only the process that loads a user's class can tell which of these it has.
+    own = {key for key in flat if ":" in name and key.startswith("algo.")}
+    check_keys(flat, keys_of(name, flat) | own, name)
     data = nest({**flat, "algo.name": name})
-    data["algo"] = _build(ALGORITHMS[name], data["algo"], "algo.")
+    data["algo"] = build_group(settings_type(name, flat), data["algo"], "algo.")
     if isinstance(data["algo"], OffPolicySettings):
         data.setdefault("replay", {})
-    return _build(Settings, data)
+    return build_group(Settings, data)
 
 
-def groups_of(algo: str) -> dict[str, type[Group]]:
+def groups_of(algo: str, flat: Mapping[str, Any]) -> dict[str, type[Group]]:
     """The groups of settings that an algorithm has, by prefix."""
-    groups: dict[str, type[Group]] = {"algo": ALGORITHMS[algo], "net": NetSettings, "eval": EvalSettings}
-    groups["wandb"] = WandbSettings
-    if issubclass(ALGORITHMS[algo], OffPolicySettings):
+    own = settings_type(algo, flat)
+    groups: dict[str, type[Group]] = {"algo": own, "net": NetSettings, "eval": EvalSettings, "wandb": WandbSettings}
+    if issubclass(own, OffPolicySettings):
         groups["replay"] = ReplaySettings
-    if not issubclass(ALGORITHMS[algo], MixingSettings | TeamPolicySettings):
+    if not issubclass(own, MixingSettings | TeamPolicySettings) and not flat.get(KIND_KEYS[1]):
         groups["selfplay"] = SelfPlaySettings
     return groups
 
 
-def keys_of(algo: str) -> set[str]:
-    top = set(Settings.model_fields) - set(GROUPS) | {"env_args"}
-    return top | {f"{prefix}.{name}" for prefix, group in groups_of(algo).items() for name in group.model_fields}
+def keys_of(algo: str, flat: Mapping[str, Any]) -> set[str]:
+    top, groups = set(Settings.model_fields) - set(GROUPS) | {"env_args"}, groups_of(algo, flat)
+    return top | {f"{prefix}.{name}" for prefix, group in groups.items() for name in group.model_fields}
 
 
 def _algorithm(flat: Mapping[str, Any]) -> str:
     choices = ", ".join(ALGORITHMS)
     if "algo.name" not in flat:
         raise InputError(f"No algorithm is named. Give one of {choices}, first or as `algo.name` in the file.")
-    name = str(flat["algo.name"]).strip().lower()
+    if ":" in (name := str(flat["algo.name"])):
+        return name
+    if (name := name.strip().lower()).endswith(".py"):
+        raise InputError(f"{flat['algo.name']} is a file. Add the algorithm's class: {flat['algo.name']}:NAME.")
     if name == "a3c":
         raise InputError("snugrl has no a3c, whose runs do not repeat. Use impala: its actors also run in parallel.")
     if name not in ALGORITHMS:
-        raise InputError(f"{flat['algo.name']!r} is not an algorithm. Choose one of {choices}.")
+        raise InputError(f"{flat['algo.name']!r} is not an algorithm. Choose one of {choices}, or file.py:Class.")
     return name
 
 
-def _check_keys(flat: Mapping[str, Any], known: set[str], owner: str) -> None:
+def check_keys(flat: Mapping[str, Any], known: set[str], owner: str) -> None:
     for key in flat:
         if key not in known and not key.startswith("env_args."):
-            others = set().union(*map(keys_of, ALGORITHMS)) - known
+            others = {key for algo in ALGORITHMS for key in keys_of(algo, {})} - known
             raise unknown_key(key, known, others, owner)
 
 
-def _build(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> GroupT:
+def build_group(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> GroupT:
     try:
         return group.model_validate(data)
     except ValidationError as error:
@@ -170,7 +183,8 @@ def _build(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> Gr
         for problem in error.errors():
             key = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
             key = key and prefix + key
-            lines.setdefault(key, _explain(key, problem["input"], problem["msg"]))
+            missing = problem["type"] == "missing" and f"{key} has no default. Give it: {key}=VALUE."
+            lines.setdefault(key, missing or _explain(key, problem["input"], problem["msg"]))
         raise InputError("\n".join(lines.values())) from None
 
 
@@ -198,5 +212,5 @@ def anchored(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             return [opponents(name) for name in value]
         return anchor_opponent(value, base) if isinstance(value, str) and value.lower() != "auto" else value
 
-    ways = dict.fromkeys(("env", *CODE_LISTS), anchor) | {OPPONENTS: opponents}
+    ways = dict.fromkeys(("env", *CODE_LISTS, *CODE_CLASSES), anchor) | {OPPONENTS: opponents}
     return {key: ways[key](value) if key in ways else value for key, value in flat.items()}

@@ -25,6 +25,7 @@ _FIXED_ALGO = frozenset(
     for name in (
         *("name", "optimizer", "normalize_obs", "normalize_reward", "rollout_steps", "n_step", "dueling", "critics"),
         *("atoms", "v_min", "v_max", "noisy", "burn_in", "stride", "rescale_values", "lag", "mixer", "mixer_hidden"),
+        *("memory_size", "latents", "classes", "channels", "bins", "learns_from", "for_teams"),
     )
 )
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, SerializeAsAny, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, SerializeAsAny, model_validator
 
 from snugrl.config.algorithms import (
     AlgoSettings,
+    DreamerSettings,
     ImpalaSettings,
     MixingSettings,
     OffPolicySettings,
+    OwnSettings,
     PolicyGradientSettings,
     R2d2Settings,
     TeamPolicySettings,
@@ -30,6 +32,7 @@ from snugrl.config.fields import (
     Loggers,
     Name,
     Opponents,
+    OptionalCode,
     OptionalCount,
     OptionalGpuPart,
     Positive,
@@ -56,6 +59,11 @@ class NetSettings(Group):
     """Layers as `[[channels,kernel,stride],...]`, each kernel a multiple of its stride. `auto` suits the image."""
     shared: AutoBool = None
     """One torso for a policy gradient's actor and critic. `auto` shares it when there are convolutions."""
+    encoder: OptionalCode = None
+    """Your own network for the observation, as `file.py:Class`. The dense layers follow it."""
+
+    _loaded_encoder: Any = PrivateAttr(None)
+    """Set by the process that builds the networks."""
 
 
 class ReplaySettings(Group):
@@ -203,7 +211,12 @@ class Settings(EnvSettings):
         if isinstance(algo, OffPolicySettings):
             if isinstance(algo, R2d2Settings) and not recurrent:
                 raise ValueError("net.recurrent: r2d2 needs a memory. Use gru or lstm, or dqn for none.")
-            if recurrent and not isinstance(algo, R2d2Settings | MixingSettings):
+            if isinstance(algo, DreamerSettings) and (recurrent or (self.net.convolutions and not self.net.encoder)):
+                raise ValueError(
+                    f"net.{'recurrent' if recurrent else 'convolutions'}: dreamer has its own. "
+                    "Size them with algo.memory_size and algo.channels."
+                )
+            if recurrent and not isinstance(algo, R2d2Settings | MixingSettings | OwnSettings):
                 raise ValueError(
                     f"net.recurrent: {algo.name} has no recurrent form. Use r2d2 or ppo, or net.recurrent=none."
                 )
@@ -225,12 +238,20 @@ class Settings(EnvSettings):
 
     @property
     def trains_team(self) -> bool:
-        return isinstance(self.algo, MixingSettings | TeamPolicySettings)
+        algo = self.algo
+        return algo.for_teams if isinstance(algo, OwnSettings) else isinstance(algo, MixingSettings | TeamPolicySettings)
+
+    @property
+    def policy_code(self) -> list[str]:
+        """The user's code without which the policy cannot act."""
+        return [name for name in (self.algo.name, self.net.encoder) if name and ":" in name]
 
     @property
     def code_names(self) -> tuple[str, ...]:
         return (
             *super().code_names,
+            *self.policy_code,
+            *([self.algo.mixer] if isinstance(self.algo, MixingSettings) else ()),
             *self.loggers,
             *self.callbacks,
             *(self.selfplay.opponents if self.selfplay else ()),

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import inspect
 import os
 import pickle
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from snugrl.config.references import OBJECT_PREFIX, Reference, UserCode
-from snugrl.errors import InputError
+from snugrl.errors import InputError, SnugError
 
 _PACKAGE = str(Path(__file__).parents[1])
+_TRACING = re.compile(r"/(jax|jaxtyping|equinox|flax|optax|beartype)/|/contextlib\.py$|^<@beartype")
 _GPU_WORDS = re.compile(r"cuda|cudnn|cublas|cuinit|gpu|nvidia|nvml|\begl|opengl|vulkan", re.IGNORECASE)
 
 
@@ -32,6 +36,33 @@ def user_traceback(error: BaseException) -> str:
             "env_gpu_memory=1GiB."
         )
     return text
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """For tracing the user's networks, where the libraries' frames would bury theirs."""
+    try:
+        yield
+    except SnugError:
+        raise
+    except Exception as error:
+        lines = [f"{name} raised {type(error).__name__}: {str(error)[:1500]}"]
+        for frame in traceback.extract_tb(error.__traceback__):
+            if not frame.filename.startswith((_PACKAGE, "<frozen")) and not _TRACING.search(frame.filename):
+                lines.append(f"  {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}")
+        raise InputError("\n".join(lines)) from error
+
+
+def place_of(function: Any) -> str:
+    """A function's name, file and line."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
+
+
+def load_class(text: str, code: UserCode) -> Any:
+    if not isinstance(found := load_object(text, code), type):
+        raise InputError(f"{text} is a {type(found).__name__}. Name a class.")
+    return found
 
 
 def load_object(text: str, code: UserCode) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from snugrl.config.settings import NetSettings
-from snugrl.envs.spaces import Leaf
+from snugrl.envs.spaces import Leaf, Path
 from snugrl.envs.spec import ImageLayout, Spec, image_layout
+from snugrl.envs.step import Arrays
 from snugrl.errors import InputError
-from snugrl.nets.layers import Conv, Dense
+from snugrl.nets.layers import Conv, Dense, as_matmuls
+from snugrl.nets.own import OwnNetwork
 
 # (channels, kernel, stride), by the smallest side that each stack suits: Mnih et al. 2015, then down to MinAtar's.
 _CONVOLUTIONS = {
@@ -95,7 +98,7 @@ class ImageEncoder(eqx.Module):
         lead = x.shape[: x.ndim - len(self.shape)]
         x, scaled, (first, *others) = x.reshape(-1, *self.shape), partial(_scaled, scale=self.scale), self.convolutions
         planes = x.dtype == jnp.uint8 and self.axes[1] == len(self.shape) - 1
-        if planes and first.stride == 4 and jax.default_backend() == "cpu":
+        if planes and first.stride == 4 and as_matmuls():
             x = first.on_planes(x.reshape(len(x), -1, *self.shape[-2:]), scaled)
         else:
             x = jnp.moveaxis(x, [axis + 1 for axis in self.axes], [1, 2])
@@ -107,17 +110,77 @@ class ImageEncoder(eqx.Module):
         return x if self.projection is None else jax.nn.relu(self.projection(x))
 
 
-Encoder = VectorEncoder | CategoryEncoder | ImageEncoder
+class LoadedEncoder(NamedTuple):
+    own: type
+    for_teams: bool
+
+
+class OwnEncoder(eqx.Module):
+    """The user's network, which sees an observation nested as the env gives it."""
+
+    net: OwnNetwork
+    leaves: tuple[tuple[str, Path, int], ...] = eqx.field(static=True)
+    """The name, keys and rank of each."""
+
+    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray) -> None:
+        loaded: LoadedEncoder = net._loaded_encoder
+        # An agent's number and the global state lie beside its own observation, and keep the plain encoders.
+        root = ("own",) if loaded.for_teams and not spec.team else ()
+        self.leaves = tuple(
+            (name, path[len(root) :], len(leaf.shape))
+            for name, (path, leaf) in spec.paths.items()
+            if path[: len(root)] == root
+        )
+        zeros = {name: jnp.zeros(leaf.shape, leaf.stored_dtype) for name, leaf in spec.obs.items()}
+        self.net = OwnNetwork(loaded.own, net, _nested(self.leaves, zeros), key, 1)
+
+    @property
+    def features(self) -> int:
+        return self.net.shape[0]
+
+    def __call__(self, obs: Arrays) -> Float[Array, "*batch features"]:
+        name, _, rank = self.leaves[0]
+        return self.net(_nested(self.leaves, obs), obs[name].shape[: obs[name].ndim - rank])
+
+
+def _nested(leaves: tuple[tuple[str, Path, int], ...], obs: Arrays) -> Any:
+    top: dict[Any, Any] = {}
+    for name, path, _ in leaves:
+        *folders, last = ("", *path)
+        reduce(lambda folder, key: folder.setdefault(key, {}), folders, top)[last] = obs[name]
+    return top[""]
+
+
+Encoder = VectorEncoder | CategoryEncoder | ImageEncoder | OwnEncoder
+OWN = "own"
+"""The name of the encoder that takes several leaves."""
 
 
 def build_encoders(spec: Spec, net: NetSettings, key: PRNGKeyArray) -> dict[str, Encoder]:
-    encoders: dict[str, Encoder] = {}
+    own = OwnEncoder(spec, net, key) if net.encoder else None
+    encoders: dict[str, Encoder] = {OWN: own} if own else {}
     for index, (name, leaf) in enumerate(sorted(spec.obs.items())):
+        if own and any(name == taken for taken, *_ in own.leaves):
+            continue
         if net.cnn and (layout := image_layout(leaf)):
             encoders[name] = ImageEncoder(leaf, layout, net, jax.random.fold_in(key, index), alone=len(spec.obs) == 1)
         else:
             encoders[name] = plain_encoder(leaf)
     return encoders
+
+
+def as_floats(spec: Spec, obs: Arrays, *, images: bool = True) -> Arrays:
+    """Each image as [..., height, width, channels] from 0 to 1, and each other leaf as a vector, categories one-hot."""
+    floats = {}
+    for name, leaf in spec.obs.items():
+        x = obs[name]
+        if images and (layout := image_layout(leaf)):
+            lead = x.ndim - len(leaf.shape)
+            x = jnp.moveaxis(x, [lead + axis for axis in layout.axes], [lead, lead + 1])
+            floats[name] = _scaled(x.reshape(*x.shape[: lead + 2], -1), fixed_range(leaf))
+        else:
+            floats[name] = plain_encoder(leaf)(x)
+    return floats
 
 
 def plain_encoder(leaf: Leaf) -> VectorEncoder | CategoryEncoder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import reduce
 
 import equinox as eqx
@@ -12,6 +13,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 HIDDEN_GAIN = math.sqrt(2)
+EXPORTING = ContextVar("exporting", default=False)
+
+
+def as_matmuls() -> bool:
+    """XLA's CPU convolution is about ten times slower inside a loop than the same sums as one matmul."""
+    return jax.default_backend() == "cpu" and not EXPORTING.get()
 
 
 def initial_weight(key: PRNGKeyArray, inputs: int, outputs: int, gain: float) -> Float[Array, "inputs outputs"]:
@@ -66,8 +73,7 @@ class Conv(eqx.Module):
         self.stride = stride
 
     def __call__(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
-        # XLA's CPU convolution is about ten times slower inside a loop than the same sums as one matmul.
-        y = self.as_matmul(x) if jax.default_backend() == "cpu" else self.native(x)
+        y = self.as_matmul(x) if as_matmuls() else self.native(x)
         return y + self.bias[None, None, None]
 
     def on_planes(

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
 from snugrl.nets.layers import Dense
 
 # As in JaxMARL. With ordinary first weights, QMIX diverges at the rates that suit its agents.
 _GAIN = 0.001
+
+
+class Mix(NamedTuple):
+    """What a user's mixer makes the team's value from, at one step."""
+
+    values: Float[Array, "*batch agents"]
+    """Of each agent's action, and 0 for one that is not alive."""
+    state: Float[Array, "*batch state"]
+    alive: Bool[Array, "*batch agents"]
+    greedy: Bool[Array, "*batch agents"]
+    """Whether that action is the agent's best. In a target, all are."""
+    key: Key[Array, "*batch"]
 
 
 class Generator(eqx.Module):

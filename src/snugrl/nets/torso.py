@@ -11,7 +11,7 @@ from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays
 from snugrl.nets.cells import Gru, Lstm
-from snugrl.nets.encoders import Encoder, build_encoders
+from snugrl.nets.encoders import OWN, Encoder, build_encoders
 from snugrl.nets.layers import Dense
 
 
@@ -38,7 +38,8 @@ class Torso(eqx.Module):
 
     def embed(self, obs: Arrays, *beside: Float[Array, "*batch _"]) -> Float[Array, "*batch width"]:
         """All that needs no memory, for any batch of observations at once."""
-        x = jnp.concatenate([*(self.encoders[name](obs[name]) for name in sorted(self.encoders)), *beside], -1)
+        inputs: Arrays = {**obs, OWN: obs}
+        x = jnp.concatenate([*(self.encoders[name](inputs[name]) for name in sorted(self.encoders)), *beside], -1)
         for layer in self.layers:
             x = jnp.tanh(layer(x)) if self.activation == "tanh" else jax.nn.relu(layer(x))
         return x

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from snugrl.algos.algorithm import Replay
 from snugrl.compiling import tree_bytes
 from snugrl.config.algorithms import ImpalaSettings
 from snugrl.config.references import POOL
@@ -63,6 +64,7 @@ class Estimate(NamedTuple):
     """The seeds that each trainer has at once."""
     trainer_bytes: int = 0
     """Each trainer, once it trains."""
+    least_capacity: int = 0
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -163,7 +165,9 @@ def estimate(
     add("loggers", "host", loggers, "a process for each")
     add("parent", "host", PARENT_SHARE if settings.supervise else 0, "signals, deadlines and the display")
     disk = _disk_bytes(blueprint, stored, learner + env_state, resources.trainers)
-    return Estimate(items, disk, stored, posts, cards, worker_bytes, width, trainers // resources.trainers - in_workers)
+    trainer, data = trainers // resources.trainers - in_workers, blueprint.algorithm.data
+    least = settings.envs * data.least_ticks if isinstance(data, Replay) else 0
+    return Estimate(items, disk, stored, posts, cards, worker_bytes, width, trainer, least)
 
 
 def _opponents(blueprint: Blueprint) -> tuple[int, str]:

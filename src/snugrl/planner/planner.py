@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from snugrl.algos import settled
+from snugrl.config.references import UserCode
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.machine import Limit
@@ -44,10 +45,10 @@ class Planned(NamedTuple):
 
 class Planner:
     def __init__(
-        self, probe: Probe, resources: Resources, past: Past | None = None, staff: Staff | None = None
+        self, probe: Probe, resources: Resources, past: Past | None = None, staff: Staff | None = None, code: UserCode | None = None
     ) -> None:
         """A run that has a `past` cannot be made smaller."""
-        self._probe, self._resources, self._past = probe, resources, past
+        self._probe, self._resources, self._past, self._code = probe, resources, past, code
         self._staff = staff or Staff(0)
         self._disk = resources.machine.disk_bytes + (past.bytes if past else 0)
         self._process: Measured | None = None
@@ -85,7 +86,7 @@ class Planner:
         return loops_for(settings, self._past, jax_env=self._probe.jax_env is not None)
 
     def _blueprint(self, settings: Settings, fused: bool) -> Blueprint:
-        return Blueprint(settings, self._probe.spec, self._probe.jax_env, fused=fused)
+        return Blueprint(settings, self._probe.spec, self._probe.jax_env, fused=fused, code=self._code)
 
     def _compile(self, blueprint: Blueprint) -> tuple[Programs, Estimate]:
         """For the widest wave that fits, or else for one seed."""
@@ -201,7 +202,7 @@ class Planner:
         blueprint, resources = self._blueprint(settings, self._loops(settings)[0]), self._resources
         missing = self._shortfall(self._estimate(blueprint, self._uncompiled()), resources.budget.amount)
         on_cpu = replace(resources, gpus=(), gpu_cap=None, capped_by_user=False)
-        planner = Planner(self._probe, on_cpu, self._past, self._staff)
+        planner = Planner(self._probe, on_cpu, self._past, self._staff, self._code)
         needs = planner._estimate(blueprint, self._uncompiled())
         return bool(missing and missing.where == "gpu") and not planner._shortfall(needs, resources.budget.amount // 2)
 
@@ -210,7 +211,7 @@ class Planner:
         if needs and self._shortfall(needs, self._resources.available.amount, slack=True) is None:
             suggestions.append([f"memory={math.ceil(_with_slack(needs.total('host'), 'host') / 2**20)}MiB"])
         if self._resources.capped_by_user:
-            planner = Planner(self._probe, replace(self._resources, gpu_cap=None), self._past, self._staff)
+            planner = Planner(self._probe, replace(self._resources, gpu_cap=None), self._past, self._staff, self._code)
             planner._process, planner._compiled = self._process, self._compiled
             suggestions += [["gpu_memory=auto"]] * (planner._try(settings) is None)
         if self._resources.gpus and self._fits_on_the_cpu(settings):

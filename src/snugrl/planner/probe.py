@@ -106,7 +106,7 @@ class ProbeService:
             from snugrl.runners.blueprint import Blueprint
 
             blueprint, sizes = (
-                Blueprint(settings, probe.spec),
+                Blueprint(settings, probe.spec, code=self.code),
                 {settings.envs // self.workers, -(-settings.envs // self.workers)},
             )
             working = max(compile_actor(blueprint, size).working_bytes for size in sizes)

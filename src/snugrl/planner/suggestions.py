@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from snugrl.config.algorithms import ImpalaSettings, OffPolicySettings, PolicyGradientSettings
+from snugrl.config.algorithms import OffPolicySettings, PolicyGradientSettings
 from snugrl.config.references import POOL
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
@@ -14,6 +14,8 @@ from snugrl.config.units import round_down
 from snugrl.planner.estimate import Estimate
 from snugrl.planner.plan import GRANTS
 
+BATCH = "algo.batch_size"
+_TEMP = "temporaries"
 _TRIES = 24
 _MOST_AT_ONCE = 8
 
@@ -31,6 +33,7 @@ class Shortfall(NamedTuple):
 def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfall | None]) -> list[str] | None:
     """KEY=VALUE arguments under which `shortfall` finds none, or None if shrinking cannot get there."""
     changes: dict[str, Any] = {}
+    before: tuple[int, int] | None = None
     for _ in range(_TRIES):
         trial = changed(settings, changes)
         missing = shortfall(trial)
@@ -39,6 +42,11 @@ def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfa
         change = _next_change(trial, missing)
         if not change:
             break
+        if BATCH in change and before and (saved := before[1] - missing.bytes) > 0:
+            # Part of the temporaries does not shrink with the batch. Two trials tell what one window costs.
+            batch = _batch_size(trial)
+            change[BATCH] = max(1, batch - math.ceil(missing.bytes * (before[0] - batch) / saved))
+        before = (_batch_size(trial), missing.bytes) if BATCH in change and missing.estimate.bytes_of(_TEMP) else None
         changes |= change
     return None
 
@@ -46,7 +54,7 @@ def smaller_settings(settings: Settings, shortfall: Callable[[Settings], Shortfa
 def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
     estimate = missing.estimate
     on_disk = missing.where == "disk"
-    names = ["replay", "rollout", "learner", *([] if on_disk else ["envs", "temporaries", "opponents"])]
+    names = ["replay", "rollout", "learner", *([] if on_disk else ["envs", _TEMP, "opponents"])]
     items = [item for item in estimate.items if on_disk or item.where == missing.where]
     sizes = {item.name: item.bytes for item in items if item.name in names}
     if on_disk and settings.replay:
@@ -57,12 +65,12 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
         sizes = {"envs": estimate.bytes_of(GRANTS)}
     elif missing.where == "host" and settings.workers != 0 and estimate.bytes_of("workers"):
         sizes["workers"] = estimate.bytes_of("workers")
-    if "temporaries" in sizes:
+    if missing.where == "host" and (batch := estimate.bytes_of("batch")):
+        sizes[_TEMP] = sizes.get(_TEMP, 0) + batch
+    if _TEMP in sizes:
         # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
-        owner = next((name for name in ("rollout", "learner") if sizes["temporaries"] < 3 * sizes.get(name, 0)), None)
-        sizes["temporaries"] += estimate.bytes_of("batch")
-        if owner:
-            sizes[owner] += sizes.pop("temporaries")
+        if owner := next((name for name in ("rollout", "learner") if sizes[_TEMP] < 3 * sizes.get(name, 0)), None):
+            sizes[owner] += sizes.pop(_TEMP)
     excess = missing.bytes / missing.overhead * (sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0)
     # A checkpoint's buffers shrink with the rest. If even all of that is too little, no trial is worth its compile.
     if excess > sum(sizes.values()) + estimate.bytes_of("checkpoint"):
@@ -74,7 +82,7 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
             if (fewer := max(fewest, int(missing.workers * factor))) < missing.workers:
                 return {"workers": fewer}
             continue
-        if change := _shrink(settings, name, factor if factor > 0 else _blind_factor(size, sizes)):
+        if change := _shrink(settings, name, factor if factor > 0 else _blind_factor(size, sizes), estimate):
             return change
     return {}
 
@@ -85,11 +93,11 @@ def _blind_factor(size: int, sizes: dict[str, int]) -> float:
     return min(max(others / size, 1e-3), 1 / _MOST_AT_ONCE)
 
 
-def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
+def _shrink(settings: Settings, item: str, factor: float, estimate: Estimate) -> dict[str, Any]:
     """The change that scales `item` by about `factor`, or nothing if it is as small as it gets."""
     algo = settings.algo
     if item == "replay" and settings.replay:
-        capacity = max(round_down(settings.replay.capacity * factor), settings.smallest_capacity)
+        capacity = max(round_down(settings.replay.capacity * factor), settings.smallest_capacity, estimate.least_capacity)
         return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
     if item == "opponents":
         size = settings.selfplay.pool_size if settings.selfplay and settings.selfplay.opponents.get(POOL) else 1
@@ -97,12 +105,11 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
     if item == "learner":
         hidden = [min(width, max(8, _power_below(width * math.sqrt(factor)))) for width in settings.net.hidden]
         return {"net.hidden": hidden} if tuple(hidden) != settings.net.hidden else {}
-    if item in ("temporaries", "rollout") and isinstance(algo, ImpalaSettings):
-        if algo.rollout_steps > settings.envs:
-            return {"algo.rollout_steps": _power_below(algo.rollout_steps * factor)}
-    elif item == "temporaries":
-        batch = _batch_size(settings)
-        return {"algo.batch_size": _power_below(batch * factor)} if batch > 1 else {}
+    if item == _TEMP and (batch := _batch_size(settings)):
+        return {BATCH: max(1, min(batch - 1, int(batch * factor)))} if batch > 1 else {}
+    length = 0 if settings.replay or isinstance(algo, PolicyGradientSettings) else getattr(algo, "rollout_steps", 0)
+    if item in (_TEMP, "rollout") and length > settings.envs:
+        return {"algo.rollout_steps": _power_below(length * factor)}
     if item == "rollout" and isinstance(algo, PolicyGradientSettings) and algo.rollout_steps > settings.envs:
         window = algo.sequence_length or 1
         if algo.rollout_steps > window:
@@ -115,11 +122,11 @@ def _shrink(settings: Settings, item: str, factor: float) -> dict[str, Any]:
 
 
 def _batch_size(settings: Settings) -> int:
+    """0 where an update takes the whole rollout."""
     algo = settings.algo
     if isinstance(algo, PolicyGradientSettings):
         return algo.batching(settings.envs, recurrent=settings.net.recurrent != "none").batch
-    assert isinstance(algo, OffPolicySettings)
-    return algo.batch_size
+    return getattr(algo, "batch_size", None) or 0
 
 
 def _power_below(value: float) -> int:

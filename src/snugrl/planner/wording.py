@@ -24,7 +24,7 @@ from snugrl.planner.probe import SEAT_BLIND, Probe
 from snugrl.planner.resources import PARENT_SHARE, Resources, logger_bytes, part_of
 from snugrl.planner.staffing import Post, Staff, extra_eval_envs
 from snugrl.planner.storage import storage_choice
-from snugrl.planner.suggestions import Shortfall
+from snugrl.planner.suggestions import BATCH, Shortfall
 from snugrl.runners.blueprint import Blueprint
 
 _MANY_ROWS = 10_000
@@ -181,6 +181,9 @@ def refusal(missing: Shortfall, suggestions: list[list[str]], resources: Resourc
         lines = [f"This run needs {size} {has}.", *item_lines(items)[:5]]
         if missing.where == "host" and resources.budget == resources.available:
             lines += other_programs()
+        for key, _, batch in (each[0].partition("=") for each in suggestions if len(each) == 1):
+            if key == BATCH:
+                lines.append(f"The learner's temporaries are what does not fit. The largest batch that does is {batch}.")
     lines += [f"{'or with:     ' if i else 'It fits with:'}  {' '.join(s)}" for i, s in enumerate(suggestions)]
     if not suggestions:
         lines.append("No setting makes it fit here. It needs more room than this machine has free.")

@@ -159,3 +159,12 @@ def doctor_text(result: dict[str, Any]) -> str:
 def _table(title: str, rows: dict[str, str]) -> str:
     width = max(map(len, rows))
     return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())])
+
+
+def export_text(result: dict[str, Any]) -> str:
+    ports = [(side, name, port) for side in ("input", "output") for name, port in result[f"{side}s"].items()]
+    width = max(len(name) for _, name, _ in ports)
+    lines = [f"Wrote {result['file']}: seed {result['seed']} at step {result['step']:,}, checked against the policy."]
+    for side, name, port in ports:
+        lines.append(f"  {side:<6}  {name:<{width}}  {port['dtype']} [{', '.join(map(str, port['shape']))}]")
+    return "\n".join(lines)

@@ -49,7 +49,7 @@ def compile_actor(blueprint: Blueprint, envs: int) -> Program:
 @dataclass(frozen=True)
 class ActorService(EnvService):
     def serve(self, pools: dict[str, InlinePool], shown: Arrays) -> Actor:
-        return Actor(pools, shown, Blueprint(self.settings, self.spec), self.share.training)
+        return Actor(pools, shown, Blueprint(self.settings, self.spec, code=self.code), self.share.training)
 
 
 class Actor(ServedPools):

@@ -14,7 +14,9 @@ from jaxtyping import Array, Float, UInt32
 from snugrl.algos import build_algorithm, settled
 from snugrl.algos.algorithm import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
 from snugrl.algos.learning import linear
+from snugrl.algos.own import MOST_METRICS
 from snugrl.compiling import shapes_of
+from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
@@ -27,7 +29,7 @@ from snugrl.runners.counters import Counters
 from snugrl.runners.rows import as_carry, as_row, carry_columns, row_columns
 from snugrl.seeding import key_words
 
-SUMS = np.zeros(32, np.float32)
+SUMS = np.zeros(1 + MOST_METRICS, np.float32)
 """The number of updates since the last row of metrics, then the sum of each metric over them."""
 
 
@@ -64,10 +66,11 @@ class Blueprint:
         algorithm: Algorithm | None = None,
         *,
         fused: bool = False,
+        code: UserCode | None = None,
     ) -> None:
         self.settings = settings = settled(settings, spec)
         self.spec, self.jax_env, self.fused = spec, jax_env, fused
-        self.algorithm = algorithm = algorithm or build_algorithm(settings, spec)
+        self.algorithm = algorithm = algorithm or build_algorithm(settings, spec, code)
         self.cadence = cadence_of(algorithm.data, settings.envs)
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
@@ -83,9 +86,14 @@ class Blueprint:
         self.layout = Layout(columns, self.cadence.ticks + 1, settings.envs)
         """Of the replay, or of one rollout."""
         if replay and isinstance(data, Replay):
+            if replay.capacity < (least := data.least_ticks * settings.envs):
+                raise InputError(
+                    f"replay.capacity: {replay.capacity:,} rows cannot hold a window of {data.window} rows for each "
+                    f"of {settings.envs} envs at all times. Use at least replay.capacity={least}."
+                )
             ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
             marks = data.starts and f"extras/{data.starts}"
-            carries = {} if marks else columns_of(carry_columns(self.carry), 1)
+            carries = {} if marks or not data.stores_carry else columns_of(carry_columns(self.carry), 1)
             windows = data.window, data.stride, replay.prioritized
             self.layout = Layout(columns, ticks, settings.envs, *windows, carries, marks)
 

@@ -45,7 +45,7 @@ class RunFolder:
 
     @classmethod
     def named_for(cls, settings: Settings, prefix: str = "") -> RunFolder:
-        return cls.named("-".join(filter(None, (prefix, settings.algo.name))), settings.env)
+        return cls.named("-".join(filter(None, (prefix, settings.algo.name.rpartition(":")[2]))), settings.env)
 
     @classmethod
     def named(cls, kind: str, subject: str) -> RunFolder:

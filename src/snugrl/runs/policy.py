@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import DiscreteAlgorithm
 from snugrl.compiling import flat
 from snugrl.envs.spaces import describe
@@ -18,23 +17,25 @@ from snugrl.errors import InputError
 from snugrl.runners import counters as count
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.policy_input import seat_of, seat_step, step_of
-from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, weight_shapes
+from snugrl.runs.stored_weights import acting_algorithm, find_policy, read_spec, read_weights, weight_shapes
 
 
 class Policy:
     """Get one from `snugrl.load`. A team's takes and gives dicts by agent, of the agents that are present."""
 
-    def __init__(self, folder: RunFolder, seed: int | None, step: int | str | None) -> None:
+    def __init__(self, folder: RunFolder, seed: int | None, step: int | str | None, *, trust_code: bool = False) -> None:
         settings, self._spec = folder.read_settings(), read_spec(folder)
         self.seed = settings.seed if seed is None else seed
         """The seed that it was trained with."""
         checkpoint = find_policy(folder, settings, self.seed, step, partial(warnings.warn, stacklevel=4))
         self.step = checkpoint.step
         """The steps that it was trained for."""
-        algorithm = self._algorithm = build_algorithm(settings, self._spec)
+        algorithm = self._algorithm = acting_algorithm(folder, settings, self._spec, trust_code=trust_code)
         with jax.enable_x64(False):
             weights = read_weights(checkpoint, weight_shapes(algorithm, self._spec))
         self._weights, whole = flat(weights)
+        self._parts = algorithm, weights
+        """For export."""
         self._counts = count.playing_counts(self.seed)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Any, greedy: bool) -> Any:
@@ -75,6 +76,8 @@ class Policy:
         layout, team, seat = self._spec.actions, self._spec.team, seat_of(self._spec, player)
         if not layout.choices:
             raise InputError(f"Actions in {describe(layout.space)} have no probabilities to list. Sample with `act`.")
+        if not isinstance(self._algorithm, DiscreteAlgorithm):
+            raise InputError("This run's algorithm has no method `probabilities`. Add one, or sample with `act`.")
         with jax.enable_x64(False):
             chances = np.asarray(self._probabilities(self._weights, *self._inputs(obs, mask, seat)), np.float64)[0]
         # Renormalised in 64 bits, since NumPy's `choice` refuses float32's rounding.

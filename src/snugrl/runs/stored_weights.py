@@ -1,12 +1,17 @@
-"""Reads a run's spaces and a seed's weights. No code from the folder is run."""
+"""Reads a run's spaces and a seed's weights. No code from the folder is run unless it is trusted."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from snugrl.algos import build_algorithm
+from snugrl.config.algorithms import MixingSettings
+from snugrl.config.resolve import changed
+from snugrl.runs.code import stored_code
 from snugrl.algos.algorithm import Algorithm
 from snugrl.compiling import from_named
 from snugrl.config.settings import Settings
@@ -39,6 +44,23 @@ def require_same_spec(folder: RunFolder, spec: Spec) -> None:
             f"The env's spaces have changed since {folder.path} was trained.\n"
             f"  then: {stored}\n  now:  {spec}\nPut the env back as it was, or start a new run."
         )
+
+
+def acting_algorithm(folder: RunFolder, settings: Settings, spec: Spec, *, trust_code: bool) -> Algorithm:
+    """Enough of a run's algorithm to act with."""
+    if isinstance(settings.algo, MixingSettings) and ":" in settings.algo.mixer:
+        settings = changed(settings, {"algo.mixer": "qmix"})  # The agents' weights are the same under either.
+    if not settings.policy_code:
+        return build_algorithm(settings, spec)
+    if not trust_code:
+        raise InputError(
+            f"The policy in {folder.path} needs the code {' and '.join(settings.policy_code)}, which loading would "
+            "run. If you trust it, pass trust_code=True."
+        )
+    code, edited = stored_code(folder.code)
+    for file in (file for file in edited if any(name.startswith(f"{file}:") for name in settings.policy_code)):
+        warnings.warn(f"{file} has changed since the run began. The changed file is used.", stacklevel=4)
+    return build_algorithm(settings, spec, code)
 
 
 def weight_shapes(algorithm: Algorithm, spec: Spec) -> Any:

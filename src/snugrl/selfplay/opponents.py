@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 
 from snugrl.algos import build_algorithm
 from snugrl.compiling import compile_program, flat, shapes_of
-from snugrl.config.references import CURRENT, POOL, RANDOM, UserCode, names_a_run
+from snugrl.config.references import CURRENT, OBJECT_PREFIX, POOL, RANDOM, UserCode, names_a_run
 from snugrl.envs.spec import Spec
 from snugrl.envs.user_code import load_object
 from snugrl.errors import InputError
@@ -26,7 +26,9 @@ from snugrl.selfplay.table import Player
 
 
 class Opponents:
-    def __init__(self, spec: Spec, envs: int, code: UserCode, beat: Heartbeat, note: Callable[[str], None]) -> None:
+    def __init__(self, spec: Spec, envs: int, code: UserCode, beat: Heartbeat, note: Callable[[str], None], trusted: Sequence[str] = ()) -> None:
+        """Another run may need only the `trusted` code, which this one runs anyway."""
+        self._trusted = {name for name in trusted if not name.startswith(OBJECT_PREFIX)}
         self._spec, self._envs, self._code, self._beat, self._note = spec, envs, code, beat, note
 
     def named(self, name: str, *, number: int = 0, greedy: bool = False) -> Player:
@@ -76,7 +78,12 @@ class Opponents:
         assert spec.players is not None
         seeds = [seed for seed in settings.seed_list if folder.checkpoints(seed).newest_first()] or [settings.seed]
         checkpoint = find_policy(folder, settings, seeds[number % len(seeds)], None, self._note)
-        algorithm = build_algorithm(settings, spec)
+        if untrusted := sorted(set(settings.policy_code) - self._trusted):
+            raise InputError(
+                f"The opponent {folder.path} needs the code {untrusted[0]}, which this run does not name. "
+                "Give a function (obs, mask) that acts by snugrl.load(..., trust_code=True)."
+            )
+        algorithm = build_algorithm(settings, spec, self._code)
         weights, whole = flat(read_weights(checkpoint, weight_shapes(algorithm, spec)))
 
         def act(weights: list[Any], carry: Any, step: Any, counters: Any) -> Any:

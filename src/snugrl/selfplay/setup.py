@@ -9,7 +9,7 @@ from typing import Any
 
 from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import DiscreteAlgorithm
-from snugrl.config.references import CURRENT, POOL
+from snugrl.config.references import CURRENT, POOL, UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.pools.pool import Pool
@@ -27,22 +27,22 @@ from snugrl.selfplay.referee import Referee
 from snugrl.selfplay.seat_pool import SeatPool
 
 
-def exploitability_for(settings: Settings, spec: Spec) -> Exploitability | None:
-    algorithm = build_algorithm(settings, spec)
+def exploitability_for(settings: Settings, spec: Spec, code: UserCode | None = None) -> Exploitability | None:
+    algorithm = build_algorithm(settings, spec, code)
     if isinstance(algorithm, DiscreteAlgorithm) and (tree := tree_of(spec)):
         return Exploitability(tree, spec, algorithm, weight_shapes(algorithm, spec))
     return None
 
 
 class SelfPlay:
-    def __init__(self, settings: Settings, spec: Spec, opponents: Opponents, path: Path | None) -> None:
+    def __init__(self, settings: Settings, spec: Spec, opponents: Opponents, path: Path | None, code: UserCode | None = None) -> None:
         """`path` is the run's folder, if it has one."""
         assert settings.selfplay is not None and spec.players is not None
         self._settings, self._spec, self._seats = settings.selfplay, spec, len(spec.players.agents)
         build: Callable[[str], Any] = partial(opponents.kept, folder=RunFolder(path)) if path else opponents.named
         names = [name for name, share in self._settings.opponents.items() if share and name not in (CURRENT, POOL)]
         self._fixed = {name: build(name) for name in names}
-        self._exact = exploitability_for(settings, spec) if settings.eval.episodes else None
+        self._exact = exploitability_for(settings, spec, code) if settings.eval.episodes else None
 
     def seat_pool(self, games: Pool, programs: Programs, seed: int, archive: Archive) -> SeatPool:
         assert isinstance(programs.training, HostPrograms)

@@ -56,9 +56,9 @@ def label_of(varied: Mapping[str, Any]) -> str:
     )
 
 
-def settings_at(fixed: Mapping[str, Any], varied: Mapping[str, Any]) -> Settings:
+def settings_at(flat: Mapping[str, Any], varied: Mapping[str, Any]) -> Settings:
     try:
-        return resolve({**fixed, **varied})
+        return resolve(flat)
     except InputError as error:
         raise InputError(f"With {label_of(varied)}: {error}") from None
 

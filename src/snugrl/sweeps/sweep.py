@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from snugrl.api.commands import with_own_settings
 from snugrl.api.sitting import Sitting
 from snugrl.cluster.connection import joined, require_visible
 from snugrl.cluster.nodes import Ask, free_lines
@@ -51,7 +52,8 @@ def sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, ou
 def _sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, out: Path | None) -> dict[str, Any]:
     grid, fixed = read_grid(vary, given), layered(given, config)
     shared = {key: fixed.pop(key, default) for key, default in SHARED.items()}
-    points = [settings_at(fixed, varied) for varied in grid]
+    whole = with_own_settings([fixed | anchored(varied, Path.cwd()) for varied in grid], UserCode())
+    points = [settings_at(flat, varied) for flat, varied in zip(whole, grid, strict=True)]
     new = Sweep.of(*json.loads(to_json([fixed, grid, shared])))
     if out and Sweep.is_at(out):
         if (stored := Sweep.read(out)).fixed not in (new.fixed, new.fixed | AS_A_GAME) or stored.runs != new.runs:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings, Settings
+from snugrl.envs.user_code import load_class
 from snugrl.heartbeat import Heartbeat
 from snugrl.planner.resources import Resources
 
@@ -39,6 +40,20 @@ class CheckJob:
         from snugrl.trainer.checking import check
 
         return check(self.settings, self.code, link)
+
+
+@dataclass(frozen=True)
+class SettingsJob:
+    """Has a user's algorithm complete each set of `given` settings. Its file imports JAX, which the parent may not."""
+
+    settings: EnvSettings
+    code: UserCode
+    given: Sequence[Mapping[str, Any]]
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.algos.own import completed
+
+        return {"added": [completed(load_class(each["algo.name"], self.code), each) for each in self.given]}
 
 
 @dataclass(frozen=True)
@@ -93,4 +108,19 @@ class EvalJob:
         return score_run(self, link)
 
 
-Job = CheckJob | PlanJob | TrainJob | EvalJob
+@dataclass(frozen=True)
+class ExportJob:
+    settings: Settings
+    folder: Path
+    file: Path
+    seed: int | None
+    step: int | str | None
+    player: Any
+
+    def run(self, link: Link) -> dict[str, Any]:
+        from snugrl.exporting.writing import export
+
+        return export(self.folder, self.file, self.seed, self.step, self.player)
+
+
+Job = CheckJob | SettingsJob | PlanJob | TrainJob | EvalJob | ExportJob

@@ -43,14 +43,14 @@ def _score(job: EvalJob, recorder: Recorder | None, link: Link) -> dict[str, Any
         link.note(f"Only {len(seeds)} of the run's {settings.seeds} seeds have a policy so far.")
     probe = probe_env(settings, code, 1, link.beat)
     require_same_spec(folder, probe.spec)
-    algorithm = build_algorithm(settings, probe.spec)
+    algorithm = build_algorithm(settings, probe.spec, code)
     shapes = weight_shapes(algorithm, probe.spec)
     evaluator = Evaluator(settings, probe.spec, probe.jax_env, algorithm, shapes, 1 if recorder else None)
     if opponent and not probe.spec.players:
         raise InputError(f"{settings.env} is not a game, so it has no opponent. Leave out --opponent.")
     contest = None
     if probe.spec.players:
-        opponents = Opponents(probe.spec, evaluator.envs, code, link.beat, link.note)
+        opponents = Opponents(probe.spec, evaluator.envs, code, link.beat, link.note, settings.policy_code)
         contest = Contest(settings, probe.spec, evaluator, opponents, opponent or RANDOM)
     settings = rendering(settings, code, link.beat) if recorder and not probe.jax_env else settings
     results: list[dict[str, Any]] = []

@@ -113,10 +113,10 @@ def _prepared(
         selfplay = None
         if settings.selfplay:
             with RunFolder(path).in_turn() if path else nullcontext():
-                opponents = Opponents(probe.spec, settings.envs, code, link.beat, link.note)
-                selfplay = SelfPlay(settings, probe.spec, opponents, path)
+                opponents = Opponents(probe.spec, settings.envs, code, link.beat, link.note, settings.policy_code)
+                selfplay = SelfPlay(settings, probe.spec, opponents, path, code)
         callbacks = Callbacks(settings.callbacks, code, link)  # Before the plan, which counts what they import.
-        planned = Planner(probe, resources, past, staff).plan(settings)
+        planned = Planner(probe, resources, past, staff, code).plan(settings)
         yield _Prepared(planned, probe, hiring, device, selfplay, callbacks)
 
 

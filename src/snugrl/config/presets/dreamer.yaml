@@ -1,0 +1,21 @@
+# The small model of Hafner et al. 2023, which wants a GPU.
+defaults:
+  steps: 500k
+  envs: 4
+  net: {hidden: [512, 512]}
+  replay: {capacity: 1M}
+  algo: {lr: 1e-4, gamma: 0.997, max_grad_norm: 1000, batch_size: 16, updates_per_step: 0.03125}
+presets:
+  # The memory takes the place of stacked frames.
+  - envs: ["ALE/*"]
+    settings:
+      steps: 10M
+      env_args: {stack_num: 1, img_height: 64, img_width: 64}
+  # Small enough for a CPU.
+  - envs: ["*"]
+    settings:
+      steps: 50k
+      net: {hidden: [64, 64]}
+      replay: {capacity: 100k}
+      algo: {lr: 1e-3, actor_lr: 3e-4, gamma: 0.99, sequence_length: 16, memory_size: 64, latents: 8, classes: 8,
+             channels: 8, bins: 63, updates_per_step: 0.125}

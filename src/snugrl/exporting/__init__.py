@@ -1,0 +1,1 @@
+"""Private: writes a greedy policy as ONNX."""

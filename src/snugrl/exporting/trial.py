@@ -1,0 +1,72 @@
+"""Holds an exported model to the loaded policy, on made-up episodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from snugrl.envs.spaces import Leaf, assemble, leaves
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays
+from snugrl.errors import RunError
+from snugrl.exporting.ports import ALIVE, CARRY, CARRY_OUT, MASK, Ports
+from snugrl.runs.policy import Policy
+
+EPISODES, STEPS = 16, 8
+# Where two actions are all but equally good, rounding may pick either, and a memory then follows that pick.
+_TOLERATED = 1
+_TOLERANCE = 1e-3
+_WIDE = 1e4
+
+
+def _sample(leaf: Leaf, rng: np.random.Generator) -> Any:
+    wide = leaf.high - leaf.low > _WIDE
+    low, high = (np.where(wide, np.clip(end, leaf.low, leaf.high), own) for end, own in ((-2, leaf.low), (2, leaf.high)))
+    value = rng.uniform(low, high) if leaf.dtype.kind == "f" else rng.integers(low, high, endpoint=True)
+    return np.asarray(value).astype(leaf.dtype)
+
+
+def _seen(member: Spec, rng: np.random.Generator) -> tuple[Any, Arrays]:
+    """An observation as an env gives it, and by name with a mask."""
+    values = {path: _sample(leaf, rng) for path, leaf in leaves(member.observed_space)}
+    named, each = {name: values[path] for name, (path, _) in member.paths.items()}, iter(values.values())
+    if member.mask:
+        named[MASK] = mask = rng.random(member.actions.mask_size) < 0.5
+        mask[member.actions.starts + rng.integers(member.actions.choices)] = True
+    return assemble(member.observed_space, lambda _: next(each)), named
+
+
+def require_same_actions(model: bytes, policy: Policy, ports: Ports, player: Any) -> None:
+    """The model plays all episodes as one batch."""
+    rng, team = np.random.default_rng(0), ports.spec.team
+    inputs: list[list[Arrays]] = [[] for _ in range(STEPS)]
+    actions: list[list[Arrays]] = [[] for _ in range(STEPS)]
+    for _ in range(EPISODES):
+        policy.reset()
+        for step in range(STEPS):
+            raw, named = zip(*(_seen(member, rng) for member in ports.members), strict=True)
+            given = raw, [own.get(MASK) for own in named]
+            obs, mask = (dict(zip(team.agents, each, strict=True)) if team else each[0] for each in given)
+            inputs[step].append(ports.observed(list(named)))
+            actions[step].append(ports.chosen(policy.act(obs, mask, player=player), np))
+
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    shapes = {each.name: (EPISODES, *each.shape[1:]) for each in session.get_inputs()}
+    more = {name: np.full(shapes[name], value) for name, value in ((CARRY, np.float32(0)), (ALIVE, True)) if name in shapes}
+    names, differs = [each.name for each in session.get_outputs()], np.zeros(EPISODES, bool)
+    for seen, chosen in zip(inputs, actions, strict=True):
+        batch = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
+        outputs = dict(zip(names, session.run(None, batch | more), strict=True))
+        more |= {CARRY: outputs[CARRY_OUT]} if CARRY in more else {}
+        for name in ports.outputs:
+            due = np.stack([each[name] for each in chosen])
+            tolerance = _TOLERANCE * np.abs(due).max() if due.dtype.kind == "f" else 0
+            close = outputs[name].shape == due.shape and np.isclose(outputs[name], due, rtol=0, atol=tolerance)
+            differs |= ~np.broadcast_to(close, due.shape).reshape(EPISODES, -1).all(1)
+    if differs.sum() > _TOLERATED:
+        raise RunError(
+            f"The ONNX model chose other actions than the policy in {differs.sum()} of {EPISODES} trial episodes, "
+            "so nothing was written. Upgrade jax2onnx and onnxruntime, or serve the policy with snugrl.load."
+        )

@@ -1,0 +1,80 @@
+"""The work of `snugrl export`: converts the greedy policy, tries the result, and only then writes it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from jax2onnx import to_onnx
+
+from snugrl.errors import InputError, RunError, SnugError
+from snugrl.exporting.greedy import Greedy
+from snugrl.exporting.ports import Port, Ports
+from snugrl.exporting.trial import EPISODES, STEPS, require_same_actions
+from snugrl.files import write_atomically
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.policy import Policy
+from snugrl.runs.policy_input import seat_of
+from snugrl.runs.stored_weights import read_spec
+
+_BATCH = "batch"
+
+
+def export(path: Path, file: Path, seed: int | None, step: int | str | None, player: Any) -> dict[str, Any]:
+    spec = read_spec(folder := RunFolder(path))
+    policy = Policy(folder, seed, step, trust_code=True)
+    player = next((each for each in (spec.players.agents if spec.players else ()) if str(each) == str(player)), player)
+    ports = Ports(spec, seat_of(spec, player))
+    greedy = Greedy(*policy._parts, ports)
+    try:
+        model = _converted(greedy).SerializeToString()
+        require_same_actions(model, policy, ports, player)
+    except SnugError:
+        raise
+    except Exception as error:
+        raise RunError(
+            f"This policy cannot be made into ONNX, so nothing was written. {type(error).__name__}: {error!s:.600}\n"
+            "Replace that operation in your network, or serve the policy with snugrl.load."
+        ) from error
+    try:
+        write_atomically(file, [model])
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}. Give another file.") from None
+    inputs, outputs = (
+        {name: {"shape": [_BATCH, *shape], "dtype": dtype.name} for name, (shape, dtype) in side.items()}
+        for side in (greedy.inputs, greedy.outputs)
+    )
+    about = {"file": str(file), "seed": policy.seed, "step": policy.step, "checked_steps": EPISODES * STEPS}
+    return {"status": "finished", **about, "inputs": inputs, "outputs": outputs}
+
+
+def _converted(greedy: Greedy) -> onnx.ModelProto:
+    narrow = jax.dtypes.canonicalize_dtype
+    shapes = [jax.ShapeDtypeStruct((_BATCH, *shape), narrow(dtype)) for shape, dtype in greedy.inputs.values()]
+    model: onnx.ModelProto = to_onnx(jax.vmap(greedy), shapes, model_name="policy")
+    graph, nodes = model.graph, list(model.graph.node)
+    # JAX has no 64-bit types here, so casts take the place of its ports, with the env's own dtypes and our names.
+    pairs = zip(greedy.inputs, graph.input, strict=True)
+    before = [_cast(name, inner.name, inner.type.tensor_type.elem_type) for name, inner in pairs]
+    pairs = zip(greedy.outputs, graph.output, strict=True)
+    after = [_cast(inner.name, name, _element(greedy.outputs[name])) for name, inner in pairs]
+    for field, ports in ((graph.input, greedy.inputs), (graph.output, greedy.outputs)):
+        del field[:]
+        field.extend(
+            onnx.helper.make_tensor_value_info(name, _element(port), [_BATCH, *port.shape])
+            for name, port in ports.items()
+        )
+    del graph.node[:]
+    graph.node.extend([*before, *nodes, *after])
+    return model
+
+
+def _element(port: Port) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype)))
+
+
+def _cast(source: str, target: str, element: int) -> onnx.NodeProto:
+    return onnx.helper.make_node("Cast", [source], [target], to=element)
