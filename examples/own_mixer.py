@@ -3,6 +3,8 @@
 snugrl train shaq smax/2s3z algo.mixer=examples/own_mixer.py:Shapley
 """
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,13 +19,14 @@ class Shapley(nn.Module):
     def __call__(self, mix: extend.Mix):
         (embedding, width), agents = self.settings.mixer_hidden, len(mix.values)
 
-        def generated(size):
-            small = nn.initializers.orthogonal(0.001)
-            return nn.Dense(size, kernel_init=small)(nn.relu(nn.Dense(width, kernel_init=small)(mix.state)))
+        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(1e-4))
+
+        def generated(size, hidden=width):
+            return dense(size)(nn.relu(dense(hidden)(mix.state)))
 
         # The state's weights are made once, and serve every ordering and agent.
         first, second = jnp.abs(generated(2 * embedding)).reshape(2, embedding), jnp.abs(generated(embedding))
-        first_bias, second_bias = generated(embedding), generated(1)[0]
+        first_bias, second_bias = dense(embedding)(mix.state), generated(1, embedding)[0]
 
         places = jax.random.uniform(mix.key, (self.settings.orderings, agents))
         ahead = (places[:, None, :] < places[:, :, None]) & mix.alive[None, None]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 
 import snugrl
 from snugrl.config.keys import flatten
@@ -24,6 +25,8 @@ from snugrl.runners.blueprint import Blueprint
 from snugrl.runners.programs import Programs
 
 HERE = Path(__file__).parent
+EXAMPLES = HERE.parent / "examples"
+OFFLINE = HERE.parent / "benchmarks" / "offline"
 LOOPS = ("host", "fused")
 # Small, and the same wherever it can be, so that tests share compiled programs.
 SMALL = {
@@ -36,6 +39,8 @@ SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "a
 SMALL |= dict.fromkeys(
     ("iql", "vdn", "qmix", "shaq"), SMALL["sac"] | {"algo.mixer_hidden": [4, 8], "algo.orderings": 2}
 )
+SMALL["dreamer"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.horizon": 2, "algo.batch_size": 2, "algo.bins": 9}
+SMALL["dreamer"] |= {"algo.memory_size": 8, "algo.latents": 2, "algo.classes": 4, "algo.channels": 2}
 SMALL |= dict.fromkeys(("ippo", "mappo"), SMALL["ppo"])
 # XLA rounds layers this wide differently with another number of threads.
 WIDE = {"net.hidden": [256, 256], "envs": 4, "steps": 600}
@@ -59,7 +64,7 @@ def odd(name):
 
 
 def small(algo, /, **settings):
-    return COMMON | SMALL[algo] | flatten(settings)
+    return COMMON | SMALL.get(algo, SMALL["dqn"]) | flatten(settings)
 
 
 def settings_of(algo, env, /, **settings):
@@ -152,6 +157,17 @@ def finish(process):
 
 def cli(*arguments, **options):
     return finish(start(*arguments, **options))
+
+
+def pytest_offline(file, *options):
+    """Ray and onnxruntime call out as they start, so their tests run where there is only loopback."""
+    if subprocess.run([OFFLINE, "true"], capture_output=True).returncode:
+        pytest.skip("needs unprivileged user namespaces and ip, for a loopback-only network")
+    command = [OFFLINE, sys.executable, "-m", "pytest", "-q", "-x", file, *options, "--basetemp", Path.cwd() / "inner"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "RAY_"))}
+    environment["HOME"] = str(Path.cwd())
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-8000:]
 
 
 def wait_for(condition, seconds=120):

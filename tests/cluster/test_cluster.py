@@ -10,10 +10,9 @@ from snugrl.cluster.nodes import Ask, Node, place
 from snugrl.cluster.shipping import Shipped
 from snugrl.config.references import UserCode
 from snugrl.machine import Gpu
-from tests.helpers import HERE, settings_of
+from tests.helpers import HERE, pytest_offline, settings_of
 
 GIB = 2**30
-OFFLINE = HERE.parent / "benchmarks" / "offline"
 NODES = Node("a", "", 2, 4 * GIB, ()), Node("b", "", 3, GIB, (1.0, 0.5), (Gpu(0, "GPU-a", "A", 8 * GIB, 8 * GIB),))
 
 
@@ -45,17 +44,5 @@ def test_the_env_file_travels_with_what_it_imports_from_beside_it():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["workers", "not workers"])
-def test_on_a_real_cluster(part, tmp_path):
-    """Ray asks cloud metadata addresses at start-up, so its tests run where there is only loopback."""
-    if subprocess.run([OFFLINE, "true"], capture_output=True).returncode:
-        pytest.skip("needs unprivileged user namespaces and ip, for a loopback-only network")
-    command = [OFFLINE, sys.executable, "-m", "pytest", "-q", "-x", HERE / "cluster" / "on_ray.py", "-k", part]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "RAY_"))}
-    done = subprocess.run(
-        [*command, "--basetemp", tmp_path / "inner"],
-        env=environment | {"HOME": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
-    assert done.returncode == 0, done.stdout[-8000:]
+def test_on_a_real_cluster(part):
+    pytest_offline(HERE / "cluster" / "on_ray.py", "-k", part)

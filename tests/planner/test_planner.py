@@ -82,6 +82,16 @@ def test_every_suggestion_of_a_refusal_fits(settings, on, key):
         assert plan_of(changed(settings, parse_assignments(suggestion)), on).fits
 
 
+def test_temporaries_that_do_not_fit_are_named_with_the_largest_batch_that_does():
+    settings = dqn(net={"hidden": [1024]}, algo={"batch_size": "1M"}, eval={"episodes": 0})
+    plan = plan_of(settings, machine())
+    batch = int(re.search(r"temporaries are what does not fit. The largest batch that does is (\d+)", plan.error)[1])
+    assert plan.suggestions == [[f"algo.batch_size={batch}"]]
+    # A suggestion keeps a little to spare.
+    fits = [plan_of(changed(settings, {"algo.batch_size": int(batch * more)}), machine()).fits for more in (1, 1.05)]
+    assert fits == [True, False]
+
+
 @pytest.mark.parametrize(
     ("settings", "storage", "said"),
     [

@@ -4,12 +4,16 @@ import ctypes
 import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from snugrl.heartbeat import CALLBACK, OWN_WORK, STEP, Heartbeat
+from snugrl.processes.orders import TRACE, Mailbox
 from snugrl.processes.tracing import trace
+from snugrl.supervisor.trend import Trend
+from snugrl.supervisor.wards import Ward
 
 LIBC = ctypes.CDLL(None)
 LIBC.malloc.restype, LIBC.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
@@ -54,3 +58,10 @@ def test_the_keeper_is_named_with_the_line_where_python_sees_it(call, allocate, 
         LIBC.free(address)
     line = f"{__file__}:{in_python.__code__.co_firstlineno + 1}" if allocate is in_python else None
     assert traced.result() == {"source": source, "line": line}
+
+
+def test_each_lap_may_last_as_long_as_the_growth_was_seen_since_it_may_come_in_bursts(tmp_path):
+    ward = Ward("trainer", 1, Mailbox(tmp_path, 1), 0.0, members=[SimpleNamespace(pid=1, trend=Trend())])
+    ward.growth = SimpleNamespace(rate=20 * 2**20, seconds=12.0)
+    assert not ward.trace(0.0)
+    assert ward.mailbox.take(TRACE) == {"seconds": 24}

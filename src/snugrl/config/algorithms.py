@@ -296,14 +296,15 @@ class DreamerSettings(OffPolicySettings):
     """Learning rate of the actor and the critic."""
     entropy_coef: NonNegative = 3e-4
     """Weight of the entropy bonus."""
+    obs_weight: Positive = 1.0
+    """Weight of the squared error of predicted observations. A short vector needs more than an image."""
     free_nats: NonNegative = 1.0
     """A divergence between the predicted and the observed latents that costs nothing."""
 
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
-        for name in ("normalize_obs", "normalize_reward"):
-            if getattr(self, name):
-                raise ValueError(f"algo.{name}: dreamer squashes values by symlog in its place. Leave it out.")
+        if self.normalize_reward:
+            raise ValueError("algo.normalize_reward: dreamer scales its returns by their range. Leave it out.")
         if self.n_step > 1:
             raise ValueError("algo.n_step: dreamer's returns are imagined. Use algo.horizon and algo.return_lambda.")
         return self

@@ -13,7 +13,7 @@ from snugrl.dreamer.choices import Choices, as_vector
 from snugrl.dreamer.layers import Mlp
 from snugrl.dreamer.maths import expected, lambda_returns, two_hot_loss
 from snugrl.dreamer.world import Arrays, Belief, Dynamics, WorldModel
-from snugrl.extend import Batch, Clock, NetSettings, Optimizer, Replay, Spec, Step, masked_mean
+from snugrl.extend import Batch, Clock, NetSettings, Normalizer, Optimizer, Replay, Spec, Step, masked_mean
 
 if TYPE_CHECKING:
     from snugrl.config.algorithms import DreamerSettings
@@ -32,6 +32,7 @@ class Carry(NamedTuple):
 class Weights(NamedTuple):
     dynamics: Dynamics
     actor: Mlp
+    normalizer: Normalizer
 
 
 class State(NamedTuple):
@@ -43,6 +44,7 @@ class State(NamedTuple):
     """Of the world model, the actor and the critic."""
     return_range: Float[Array, ""]
     """Between the 5th and the 95th percentile, as a running mean."""
+    normalizer: Normalizer
 
 
 class Dreamer:
@@ -66,10 +68,11 @@ class Dreamer:
         world = WorldModel(spec, self._net, s, keys[0])
         actor, critic = Mlp(features, hidden, outputs, keys[1], 0.1), Mlp(features, hidden, s.bins, keys[2], 0.0)
         optimizers = self._world_optimizer.init(world), self._optimizer.init(actor), self._optimizer.init(critic)
-        return State(world, actor, critic, critic, optimizers, jnp.zeros(()))
+        normalizer = Normalizer.build(spec, obs=s.normalize_obs, reward=False)
+        return State(world, actor, critic, critic, optimizers, jnp.zeros(()), normalizer)
 
     def weights(self, state: State) -> Weights:
-        return Weights(state.world.dynamics, state.actor)
+        return Weights(state.world.dynamics, state.actor, state.normalizer)
 
     def initial_carry(self, batch: int) -> Carry:
         s, actions = self._settings, self._spec.actions
@@ -94,6 +97,8 @@ class Dreamer:
         world_key, dream_key = jax.random.split(key)
         # A final row that follows another stands in for a lost one.
         counted = step.first | ~jnp.concatenate([step.last[:1], step.last[:-1]])
+        normalizer = state.normalizer.including_obs(step.obs, counted)
+        step = step._replace(obs=normalizer.observe(step.obs))
         actions, weight = as_vector(spec, batch.rows.action), 1.0 if batch.weight is None else batch.weight[None]
 
         def world_loss(world: WorldModel) -> tuple[Float[Array, ""], tuple[Array, Belief, Arrays]]:
@@ -109,11 +114,11 @@ class Dreamer:
         actor, for_actor = self._optimizer.step(state.actor, state.optimizers[1], gradients[0], clock)
         critic, for_critic = self._optimizer.step(state.critic, state.optimizers[2], gradients[1], clock)
         slow = optax.incremental_update(critic, state.slow_critic, _SLOW_CRITIC_STEP)
-        state = State(world, actor, critic, slow, (for_world, for_actor, for_critic), return_range)
+        state = State(world, actor, critic, slow, (for_world, for_actor, for_critic), return_range, normalizer)
         return state, jax.vmap(masked_mean, 1)(losses, counted), metrics | more
 
     def _look(self, weights: Weights, carry: Carry, step: Step, key: PRNGKeyArray | None) -> tuple[Belief, Choices]:
-        embedding = weights.dynamics.embed(self._spec, self._net, step.obs)
+        embedding = weights.dynamics.embed(self._spec, self._net, weights.normalizer.observe(step.obs))
         belief = weights.dynamics.observe(carry.belief, carry.action, embedding, step.first, key)[0]
         return belief, Choices.of(self._spec, weights.actor(belief.features), step.legal)
 

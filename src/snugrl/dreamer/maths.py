@@ -45,7 +45,7 @@ def drawn(chances: Float[Array, "*batch classes"], key: PRNGKeyArray | None) -> 
     if key is None:
         return jax.nn.one_hot(chances.argmax(-1), chances.shape[-1])
     # One random number for each variable, where Gumbel noise would take one for each class.
-    below = jnp.cumsum(chances, -1)[..., :-1] < jax.random.uniform(key, (*chances.shape[:-1], 1))
+    below = jnp.cumsum(chances, axis=-1)[..., :-1] < jax.random.uniform(key, (*chances.shape[:-1], 1))
     return jax.nn.one_hot(below.sum(-1), chances.shape[-1]) + (chances - jax.lax.stop_gradient(chances))
 
 

@@ -157,6 +157,7 @@ class WorldModel(eqx.Module):
         if self.legal:
             wrong = optax.sigmoid_binary_cross_entropy(self.legal(features), step.legal.astype(jnp.float32))
             losses["mask_loss"] = jnp.where(step.last, 0.0, wrong.sum(-1))
-        total = sum(losses.values()) + _DYNAMICS_WEIGHT * jnp.maximum(surprise, s.free_nats)
+        total = sum(x * (s.obs_weight if name == "obs_loss" else 1) for name, x in losses.items())
+        total += _DYNAMICS_WEIGHT * jnp.maximum(surprise, s.free_nats)
         total += _REPRESENTATION_WEIGHT * jnp.maximum(divergence(posterior, fixed(prior)), s.free_nats)
         return total, beliefs, {name: masked_mean(x, counted) for name, x in (losses | {"kl": surprise}).items()}

@@ -70,7 +70,10 @@ def _draws(jaxpr: Jaxpr) -> bool:
 
 
 def _flatly(jaxpr: Any, constants: Any, inputs: Any) -> list[Any]:
-    """Evaluates a jaxpr with its calls inlined and its loops of one turn unrolled, which the converter needs."""
+    """Evaluates a jaxpr without what jax2onnx or onnxruntime cannot take with a batch of any size.
+
+    Those are nested calls, loops of one turn, dividing integers, and choosing between narrow ones.
+    """
     if not isinstance(jaxpr, Jaxpr):
         jaxpr, constants = jaxpr.jaxpr, jaxpr.consts
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
@@ -86,8 +89,20 @@ def _flatly(jaxpr: Any, constants: Any, inputs: Any) -> list[Any]:
             body = eqn.params["jaxpr"]
             turn = _flatly(body, (), map(jax.lax.reshape, given, (aval.shape for aval in body.in_avals)))
             results = list(map(jax.lax.reshape, turn, (var.aval.shape for var in eqn.outvars)))
+        elif name in ("div", "rem") and eqn.outvars[0].aval.dtype.kind in "iu":
+            results = [_divided(*given)[name == "rem"]]
+        elif name == "select_n" and (dtype := eqn.outvars[0].aval.dtype).itemsize < 4 and dtype.kind in "biu":
+            cases = (jax.lax.convert_element_type(case, jnp.int32) for case in given[1:])
+            results = [jax.lax.convert_element_type(jax.lax.select_n(given[0], *cases), dtype)]
         else:
             result = eqn.primitive.bind(*given, **eqn.params)
             results = result if eqn.primitive.multiple_results else [result]
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _divided(a: Any, b: Any) -> tuple[Any, Any]:
+    """The quotient and the remainder, exact for integers below 2**23."""
+    convert = jax.lax.convert_element_type
+    quotient = convert(jax.lax.div(convert(a, jnp.float32), convert(b, jnp.float32)), jnp.result_type(a))
+    return quotient, jax.lax.sub(a, jax.lax.mul(b, quotient))

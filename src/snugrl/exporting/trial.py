@@ -38,35 +38,41 @@ def _seen(member: Spec, rng: np.random.Generator) -> tuple[Any, Arrays]:
     return assemble(member.observed_space, lambda _: next(each)), named
 
 
-def require_same_actions(model: bytes, policy: Policy, ports: Ports, player: Any) -> None:
-    """The model plays all episodes as one batch."""
-    rng, team = np.random.default_rng(0), ports.spec.team
-    inputs: list[list[Arrays]] = [[] for _ in range(STEPS)]
-    actions: list[list[Arrays]] = [[] for _ in range(STEPS)]
-    for _ in range(EPISODES):
-        policy.reset()
-        for step in range(STEPS):
-            raw, named = zip(*(_seen(member, rng) for member in ports.members), strict=True)
-            given = raw, [own.get(MASK) for own in named]
-            obs, mask = (dict(zip(team.agents, each, strict=True)) if team else each[0] for each in given)
-            inputs[step].append(ports.observed(list(named)))
-            actions[step].append(ports.chosen(policy.act(obs, mask, player=player), np))
+class Trial:
+    def __init__(self, policy: Policy, ports: Ports, player: Any) -> None:
+        """Has the policy play, one episode after another."""
+        rng, team = np.random.default_rng(0), ports.spec.team
+        self._inputs: list[list[Arrays]] = [[] for _ in range(STEPS)]
+        self._actions: list[list[Arrays]] = [[] for _ in range(STEPS)]
+        for _ in range(EPISODES):
+            policy.reset()
+            for step in range(STEPS):
+                raw, named = zip(*(_seen(member, rng) for member in ports.members), strict=True)
+                given = raw, [own.get(MASK) for own in named]
+                obs, mask = (dict(zip(team.agents, each, strict=True)) if team else each[0] for each in given)
+                self._inputs[step].append(ports.observed(list(named)))
+                self._actions[step].append(ports.chosen(policy.act(obs, mask, player=player), np))
 
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    shapes = {each.name: (EPISODES, *each.shape[1:]) for each in session.get_inputs()}
-    more = {name: np.full(shapes[name], value) for name, value in ((CARRY, np.float32(0)), (ALIVE, True)) if name in shapes}
-    names, differs = [each.name for each in session.get_outputs()], np.zeros(EPISODES, bool)
-    for seen, chosen in zip(inputs, actions, strict=True):
-        batch = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
-        outputs = dict(zip(names, session.run(None, batch | more), strict=True))
-        more |= {CARRY: outputs[CARRY_OUT]} if CARRY in more else {}
-        for name in ports.outputs:
-            due = np.stack([each[name] for each in chosen])
-            tolerance = _TOLERANCE * np.abs(due).max() if due.dtype.kind == "f" else 0
-            close = outputs[name].shape == due.shape and np.isclose(outputs[name], due, rtol=0, atol=tolerance)
-            differs |= ~np.broadcast_to(close, due.shape).reshape(EPISODES, -1).all(1)
-    if differs.sum() > _TOLERATED:
-        raise RunError(
-            f"The ONNX model chose other actions than the policy in {differs.sum()} of {EPISODES} trial episodes, "
-            "so nothing was written. Upgrade jax2onnx and onnxruntime, or serve the policy with snugrl.load."
-        )
+    def require_same_actions(self, model: bytes) -> None:
+        """The model plays all episodes as one batch."""
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        shapes = {each.name: (EPISODES, *each.shape[1:]) for each in session.get_inputs()}
+        starts = (CARRY, np.float32(0)), (ALIVE, True)
+        more = {name: np.full(shapes[name], value) for name, value in starts if name in shapes}
+        names, differs = [each.name for each in session.get_outputs()], np.zeros(EPISODES, bool)
+        for seen, chosen in zip(self._inputs, self._actions, strict=True):
+            outputs = dict(zip(names, session.run(None, _stacked(seen) | more), strict=True))
+            more |= {CARRY: outputs[CARRY_OUT]} if CARRY in more else {}
+            for name, due in _stacked(chosen).items():
+                tolerance = _TOLERANCE * np.abs(due).max() if due.dtype.kind == "f" else 0
+                close = outputs[name].shape == due.shape and np.isclose(outputs[name], due, rtol=0, atol=tolerance)
+                differs |= ~np.broadcast_to(close, due.shape).reshape(EPISODES, -1).all(1)
+        if differs.sum() > _TOLERATED:
+            raise RunError(
+                f"The ONNX model chose other actions than the policy in {differs.sum()} of {EPISODES} trial episodes, "
+                "so nothing was written. Upgrade jax2onnx and onnxruntime, or serve the policy with snugrl.load."
+            )
+
+
+def _stacked(examples: list[Arrays]) -> Arrays:
+    return {name: np.stack([each[name] for each in examples]) for name in examples[0]}

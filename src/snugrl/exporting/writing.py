@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import onnx
-from jax2onnx import to_onnx
 
 from snugrl.errors import InputError, RunError, SnugError
 from snugrl.exporting.greedy import Greedy
 from snugrl.exporting.ports import Port, Ports
-from snugrl.exporting.trial import EPISODES, STEPS, require_same_actions
+from snugrl.exporting.trial import EPISODES, STEPS, Trial
 from snugrl.files import write_atomically
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.policy import Policy
@@ -28,10 +28,10 @@ def export(path: Path, file: Path, seed: int | None, step: int | str | None, pla
     policy = Policy(folder, seed, step, trust_code=True)
     player = next((each for each in (spec.players.agents if spec.players else ()) if str(each) == str(player)), player)
     ports = Ports(spec, seat_of(spec, player))
-    greedy = Greedy(*policy._parts, ports)
+    greedy, trial = Greedy(*policy._parts, ports), Trial(policy, ports, player)
     try:
         model = _converted(greedy).SerializeToString()
-        require_same_actions(model, policy, ports, player)
+        trial.require_same_actions(model)
     except SnugError:
         raise
     except Exception as error:
@@ -52,6 +52,9 @@ def export(path: Path, file: Path, seed: int | None, step: int | str | None, pla
 
 
 def _converted(greedy: Greedy) -> onnx.ModelProto:
+    from jax2onnx import to_onnx  # It changes some of JAX's functions for good, so the policy has been traced by now.
+
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of every value whose type it leaves out.
     narrow = jax.dtypes.canonicalize_dtype
     shapes = [jax.ShapeDtypeStruct((_BATCH, *shape), narrow(dtype)) for shape, dtype in greedy.inputs.values()]
     model: onnx.ModelProto = to_onnx(jax.vmap(greedy), shapes, model_name="policy")
@@ -69,6 +72,11 @@ def _converted(greedy: Greedy) -> onnx.ModelProto:
         )
     del graph.node[:]
     graph.node.extend([*before, *nodes, *after])
+    # onnxruntime warns of each constant that nothing reads.
+    if not any(attribute.HasField("g") for node in nodes for attribute in node.attribute):
+        read = {name for node in graph.node for name in node.input}
+        for unread in [each for each in graph.initializer if each.name not in read]:
+            graph.initializer.remove(unread)
     return model
 
 

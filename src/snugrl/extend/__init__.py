@@ -11,6 +11,7 @@ from snugrl.extend.conformance import Conformance, check_algorithm
 from snugrl.nets.encoders import as_floats
 from snugrl.nets.layers import Conv, Dense
 from snugrl.nets.mixers import Mix
+from snugrl.nets.normalizer import Normalizer
 from snugrl.nets.torso import Torso
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Dense",
     "Mix",
     "NetSettings",
+    "Normalizer",
     "OffPolicySettings",
     "Optimizer",
     "Replay",

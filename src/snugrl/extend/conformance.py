@@ -28,6 +28,7 @@ from snugrl.heartbeat import Heartbeat
 from snugrl.pools.inline import InlinePool
 from snugrl.runners import counters as count
 from snugrl.runners.blueprint import SUMS, Blueprint
+from snugrl.runners.host import HostPrograms
 from snugrl.runners.programs import Programs
 
 _STEPS = 4000
@@ -109,7 +110,7 @@ class _Bench:
         self._programs, self._algorithm = Programs(blueprint), blueprint.algorithm
         self._counters = count.as_words(count.playing_counts(0))
         self._state = blueprint.init(np.zeros(2, np.uint32))
-        self._weights, self._update = self._algorithm.weights(self._state), jax.jit(blueprint.update)
+        self._weights = self._algorithm.weights(self._state)
         self._act = jax.jit(partial(count.act_at, self._algorithm), static_argnames="greedy")
         pool = self._pool("cue", settings.envs)
         pool.start(0, "env")
@@ -163,13 +164,14 @@ class _Bench:
         for flags in (each for each in (step.legal, step.alive) if each is not None):
             flags[:] = True
         priorities = self._blueprint.priorities and np.ones(self._blueprint.priorities.shape, np.float32)
-        results = []
+        assert isinstance(self._programs.training, HostPrograms)
+        update, results = self._programs.training.update.run, []
         for unplayed in (0, 1):
             for action in batch.rows.action.values():
                 action[step.last] = unplayed
-            copy, state = jax.tree.map(np.array, batch), self._state
+            copy, state = jax.tree.map(np.array, batch), [jnp.array(leaf) for leaf in jax.tree.leaves(self._state)]
             for _ in range(2):  # A last layer that starts at zero lets no gradient through at first.
-                state = self._update(state, SUMS, copy, priorities, count.as_words(count.training_counts(0)))[0]
+                state = update(state, jnp.array(SUMS), copy, priorities, count.as_words(count.training_counts(0)))[0]
             results.append(state)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results)):
             return "update gave NaN or infinity."

@@ -70,7 +70,7 @@ class OwnNetwork(eqx.Module):
         self.functions = _Held(functions)
         self.parameters = held(parameters, str | int | float | np.ndarray)
         self._require_learnable(parameters, functional)
-        output = jax.eval_shape(self._one, example)
+        output = jax.eval_shape(lambda one: self._one(one), example)
         if getattr(output, "ndim", None) != rank or output.dtype != jnp.float32:
             found = f"{output.dtype} {output.shape}" if hasattr(output, "ndim") else f"a {type(output).__name__}"
             method = own.__call__ if "__call__" in vars(own) else getattr(own, "apply", own)

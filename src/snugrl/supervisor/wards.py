@@ -95,7 +95,8 @@ class Ward:
         """Has it look for the leak, once. True when there is no more to wait for."""
         if self.traced_by is None:
             own = self.grower is not None and self.grower.pid == self.pid
-            seconds = min(max(40 * 2**20 / max(self.rate, 1), 3.0, self.growth.seconds / 2 if self.growth else 0), 120)
+            # A leak may come in bursts, as a callback's does, and both of a trace's laps must see one.
+            seconds = min(max(40 * 2**20 / max(self.rate, 1), 3.0, 2 * self.growth.seconds if self.growth else 0), 120)
             self.traced_by = now + 2 * seconds if own else now
             if own:
                 self.mailbox.post(TRACE, {"seconds": seconds})

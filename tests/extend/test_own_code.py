@@ -1,0 +1,226 @@
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import snugrl
+from examples.own_mixer import Shapley
+from snugrl import InputError, extend
+from snugrl.api.commands import with_own_settings
+from snugrl.config.references import UserCode
+from snugrl.config.resolve import resolve
+from snugrl.nets.mixers import Alpha
+from snugrl.runners.programs import Programs
+from tests.extend import flawed
+from tests.helpers import (
+    EXAMPLES,
+    blueprint_of,
+    cli,
+    contents,
+    game,
+    hashes,
+    probe,
+    rows,
+    settings_of,
+    small,
+    team,
+    train_here,
+    trained,
+    with_fake_gpus,
+    words,
+)
+
+FLAWED = Path(flawed.__file__)
+MUNCHAUSEN, REACH = f"{EXAMPLES / 'own_algorithm.py'}:Munchausen", f"{EXAMPLES / 'own_env.py'}:Reach"
+QUICK = {"net.hidden": [16], "algo.learning_starts": 100, "algo.lr": 0.01, "algo.tau": 0.1, "steps": 2000}
+
+
+def resolved(algo, env="CartPole-v1", **settings):
+    given = {"algo.name": algo, "env": env, "supervise": False, **settings}
+    return resolve(with_own_settings([given], UserCode())[0])
+
+
+def line_of(mark):
+    return next(n for n, line in enumerate(FLAWED.read_text().splitlines(), 1) if line.endswith(f"# {mark}"))
+
+
+def test_its_settings_are_typed_and_its_defaults_lie_under_the_given_ones():
+    settings = resolved(MUNCHAUSEN, **{"algo.bonus": "0.5", "algo.batch_size": "1k", "envs": 3})
+    algo = settings.as_dict()["algo"]
+    assert (algo["bonus"], algo["batch_size"], algo["temperature"], algo["lr"]) == (0.5, 1000, 0.03, 1e-3)
+    assert (settings.steps, settings.envs, settings.replay.capacity) == (50_000, 3, 100_000)
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "said"),
+    [
+        (MUNCHAUSEN, {"algo.temperature": -1}, "algo.temperature=-1: .* greater than 0"),
+        (MUNCHAUSEN, {"algo.temprature": 1}, "Did you mean algo.temperature"),
+        (MUNCHAUSEN, {"replay.capacity": 5}, "at least replay.capacity=8"),
+        (MUNCHAUSEN, {"algo.for_teams": True}, "Munchausen makes it False"),
+        (f"{FLAWED}:Reinforce", {}, "algo.rollout_steps has no default"),
+        (f"{FLAWED}:Reinforce", {"algo.rollout_steps": 4, "replay.capacity": 9}, "does not apply"),
+        (f"{FLAWED}:Sum", {}, "no class Settings"),
+        (str(FLAWED), {}, "Add the algorithm's class"),
+        ("ppo", {"net.encoder": "resnet"}, "file.py:Class"),
+    ],
+)
+def test_bad_settings_are_named(algo, settings, said):
+    with pytest.raises(InputError, match=said):
+        blueprint_of(resolved(algo, **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("Raises", "TypeError"),
+        ("Branches", "TracerBoolConversionError"),
+        ("FlatAction", r"int32 \(4,\) for action\['discrete'\], where int32 \(4, 1\) is due"),
+        ("Computes", "compute nothing"),
+        ("Shrinks", "nothing for state.target"),
+        ("KeepsKey", "state.optimizer as key"),
+        ("TakesAName", "metric 'step'"),
+        ("FewArguments", "weights, carry, step, clock, key, greedy"),
+        ("Unsummed", "one float32 number"),
+        ("WrongKey", "lidar"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_file_and_line(name, said):
+    own = f"{FLAWED}:{name}"
+    settings = {
+        "Unsummed": lambda: settings_of("qmix", team("host"), algo={"mixer": own}),
+        "WrongKey": lambda: settings_of("ppo", REACH, net={"encoder": own}),
+    }.get(name, lambda: resolved(own))()
+    with pytest.raises(InputError, match=said) as raised:
+        blueprint = blueprint_of(settings)
+        jax.eval_shape(blueprint.update, blueprint.state, np.zeros(32), blueprint.batch, None, np.zeros((6, 2), "u4"))
+    assert f"{FLAWED}:{line_of(name)}" in str(raised.value)
+    assert "site-packages" not in str(raised.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "broken"),
+    [
+        ("Munchausen", []),
+        ("Impatient", ["time limit"]),
+        ("Careless", ["repeats", "forgets", "greedy", "masks", "final rows", "cue", "time limit"]),
+        ("Raises", ["interface"]),
+    ],
+)
+def test_the_conformance_check_reports_what_is_broken(name, broken):
+    found = extend.check_algorithm(getattr(flawed, name), **QUICK)
+    # Whether a careless one learns the delayed reward is chance.
+    assert ([each for each in found.broken if (name, each) != ("Careless", "delay")], found.ok) == (broken, not broken), found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/CartPole-v1"])
+def test_the_example_trains_seeds_and_resumes_exactly_from_a_file_elsewhere(env):
+    shutil.copy(EXAMPLES / "own_algorithm.py", "mine.py")
+    settings = words(small("dqn", seeds=2, steps=400, checkpoint_every=200, algo={"bonus": 0.5}))
+    whole = cli("train", "mine.py:Munchausen", env, *settings, "--out", "whole", "--json").json
+    assert len(set(hashes(whole))) == 2
+    Path("mine.py").unlink()
+    again = cli("resume", "whole", "--from", 200, "--out", "again", "--json").json
+    assert (hashes(again), rows("again")) == (hashes(whole), rows("whole"))
+    with pytest.raises(InputError, match="trust_code=True"):
+        snugrl.load("whole")
+    assert snugrl.load("whole", trust_code=True).probabilities([0, 0, 0, 0]).sum() == pytest.approx(1)
+
+
+def test_no_code_runs_without_trust_and_a_bad_branch_leaves_nothing():
+    Path("mine.py").write_text("from tests.extend.flawed import Reinforce\nopen('ran', 'w').close()")
+    settings = {"steps": 40, "envs": 2, "algo.rollout_steps": 4, "eval.episodes": 0, "supervise": False}
+    run = snugrl.train("mine.py:Reinforce", probe("host"), out="run", **settings)
+    assert run.metrics[-1]["made"] == run.metrics[-1]["updates"] - 1
+    before = contents("run")
+    with pytest.raises(InputError, match="Did you mean algo.gamma"):
+        snugrl.resume("run", from_step=40, out="branch", algo={"gama": 0.5})
+    assert (contents("run"), Path("branch").exists()) == (before, False)
+    Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
+    Path("ran").unlink()
+    with pytest.raises(InputError, match="mine.py:Reinforce"):
+        snugrl.load("run")
+    assert not Path("ran").exists()
+    with pytest.warns(UserWarning, match="has changed"):
+        policy = snugrl.load("run", trust_code=True)
+    assert (policy.act([1.0]) in (0, 1), Path("ran").exists()) == (True, True)
+    with pytest.raises(InputError, match="no method `probabilities`"):
+        policy.probabilities([1.0])
+
+
+@pytest.mark.slow
+def test_classes_given_as_objects_train_teams_and_games():
+    settings = {"steps": 40, "envs": 2, "algo.rollout_steps": 4, "eval.episodes": 2, "supervise": False}
+    assert snugrl.train(flawed.TeamReinforce, team("fused"), **settings).summary["eval_return"] == 5
+    run = train_here(flawed.Munchausen, game("TurnBased"), steps=100)
+    assert (run.metrics[-1]["updates"] > 0, "rating" in run.metrics[-1]) == (True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "name"), [("ppo", "InEquinox"), ("sac", "InFlax")])
+def test_an_encoder_from_either_library_is_trained(algo, name):
+    encoder = {"net.encoder": f"{EXAMPLES / 'own_network.py'}:{name}"}
+    blueprint, weights, _ = trained(algo, REACH, steps=64, **{k: v for k, v in small(algo, **encoder).items() if k != "eval.episodes"})
+    first = blueprint.algorithm.weights(blueprint.init(snugrl.seeding.key_words(0, "init")))
+    pairs = zip(jax.tree.leaves_with_path(weights), jax.tree.leaves(first), strict=True)
+    moved = [(leaf != old).any() for (path, leaf), old in pairs if "parameters" in jax.tree_util.keystr(path)]
+    assert len(moved) >= 4 and all(moved)
+
+
+def test_in_a_team_the_encoder_sees_one_agents_own_observation():
+    Path("net.py").write_text(
+        "class Net:\n    def init(self, key, obs): return obs[0]\n"
+        "    def apply(self, scale, obs): return scale * obs.reshape(3)[:2]"
+    )
+    blueprint = blueprint_of(settings_of("mappo", team("host"), net={"encoder": "net.py:Net"}))
+    # Its 2 features and the agent's number, and for the critic the state.
+    assert [torso.layers[0].weight.shape[0] for torso in blueprint.weights.net.torsos] == [4, 7]
+
+
+@pytest.mark.slow
+def test_a_mixer_that_sums_is_vdn_and_loads_without_trust():
+    own = train_here("qmix", team("fused"), steps=200, algo={"mixer": f"{FLAWED}:Sum"})
+    built_in = train_here("vdn", team("fused"), steps=200)
+    weights = [snugrl.load(run.path)._weights for run in (own, built_in)]
+    for one, other in zip(*weights, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)
+
+
+def test_the_flax_mixer_is_shaqs():
+    key, settings = jax.random.key(0), settings_of("shaq", team("host"), **small("shaq")).algo
+    alive, greedy = np.array([True, True, False, True]), np.array([False, True, False, False])
+    mix = extend.Mix(np.float32([1, -2, 0, 4]), np.float32([0.5, -1]), alive, greedy, key)
+    rng = np.random.default_rng(0)
+    alpha = jax.eval_shape(lambda: Alpha(2, settings.mixer_hidden, key))
+    alpha = jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(size=x.shape), x.dtype), alpha)
+    net, mixer = alpha.net, Shapley(settings)
+    # Flax numbers an output layer before its hidden one. The built-in biases have fewer layers.
+    layers = [layer for part in (net.first, net.second) for layer in (part.output, part.hidden)]
+    layers += [net.first_bias, net.second_bias.output, net.second_bias.hidden]
+    parameters = {"params": {f"Dense_{n}": {"kernel": x.weight, "bias": x.bias} for n, x in enumerate(layers)}}
+    weights = jax.jit(alpha.__call__)(*mix[:3], jax.random.uniform(key, (settings.orderings, 4)))
+    due = (np.where(greedy, 1, weights) * mix.values).sum()
+    assert jax.jit(mixer.apply)(parameters, mix) == pytest.approx(due, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lr", [0, 0.01])
+def test_the_flax_mixer_learns_at_alphas_rate(lr):
+    settings = small("shaq", algo={"mixer": f"{EXAMPLES / 'own_mixer.py'}:Shapley", "alpha_lr": lr}, steps=100)
+    del settings["eval.episodes"]
+    blueprint, state, _ = trained("shaq", team("fused"), whole_state=True, **settings)
+    first = blueprint.init(snugrl.seeding.key_words(0, "init"))
+    pairs = zip(*map(jax.tree.leaves, (state.mixer, first.mixer)), strict=True)
+    assert any((one != other).any() for one, other in pairs) == bool(lr)
+
+
+@pytest.mark.slow
+def test_the_example_env_passes_its_check_and_trains_with_a_part_of_a_gpu():
+    assert snugrl.check(REACH, supervise=False)["ok"]
+    settings = words(small("ppo", steps=64, workers=1, device="cpu", env_gpu_memory="1GiB"))
+    done = cli("train", REACH, *settings, "--json", env=with_fake_gpus("8000"))
+    assert (done.json["status"], "GPU 0" in done.err) == ("finished", True)
