@@ -76,7 +76,12 @@ ROWS = {
     "sac": ("sac", "HalfCheetah-v5", 100_400, "envs=8 replay.capacity=100k algo.learning_starts=100k"),
     "td3-fused": ("td3", "gymnax/Pendulum-v1", 5_000_000, "envs=1000 replay.capacity=5M algo.updates_per_step=0.001"),
     "ddpg": ("ddpg", "Pendulum-v1", 3_000, "replay.capacity=3k"),
-    "dreamer-atari": ("dreamer", "ALE/Pong-v5", 1_000_000, "memory=4GiB algo.learning_starts=1M"),
+    "dreamer-atari": (
+        "dreamer",
+        "ALE/Pong-v5",
+        10_600,
+        "memory=4GiB replay.capacity=10k algo.learning_starts=10k algo.updates_per_step=0.002",
+    ),
     "shaq-smax": ("shaq", "smax/2s3z", 310_000, TEN_SEEDS),
     "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
     "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),

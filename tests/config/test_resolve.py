@@ -119,7 +119,11 @@ VALUES = st.recursive(
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(sorted(keys_of("dqn", {}) | keys_of("ppo", {}) | {"algo", "replay", "env_args"})), VALUES, st.booleans())
+@given(
+    st.sampled_from(sorted(keys_of("dqn", {}) | keys_of("ppo", {}) | {"algo", "replay", "env_args"})),
+    VALUES,
+    st.booleans(),
+)
 def test_any_value_is_read_or_refused_clearly(key, value, dqn):
     try:
         made = resolve({"algo.name": "dqn" if dqn else "ppo", "env": "CartPole-v1"} | flatten({key: value}))

@@ -72,7 +72,7 @@ class Served:
         batch = {name: np.asarray(given[name], port["dtype"])[None] for name, port in self.inputs.items()}
         names = [each.name for each in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(None, batch), strict=True))
-        self.carry = {name: outputs["carry_out"][0] for name in self.carry}
+        self.carry = dict.fromkeys(self.carry, outputs["carry_out"][0])
         for name, value in due.items():
             np.testing.assert_allclose(outputs[name][0], value, atol=1e-4, strict=value.dtype.kind == "f")
         self.seen.add(str(due))
@@ -101,7 +101,9 @@ def test_one_agent(algo, env, settings, inputs):
         served.reset()
         while not over:
             action, given = served.policy.act(obs, info.get("action_mask")), by_name("obs", obs)
-            served.require(given | {"mask": given.get("obs.action_mask", info.get("action_mask"))}, by_name("action", action))
+            served.require(
+                given | {"mask": given.get("obs.action_mask", info.get("action_mask"))}, by_name("action", action)
+            )
             obs, _, terminal, cut, info = env.step(action)
             over = terminal or cut
     assert len(served.seen) > 1
@@ -139,7 +141,9 @@ def test_a_game_whose_seats_are_told_apart_is_exported_by_seat():
     served.reset()
     for view in rng.normal(size=(20, 3)):
         obs = {"view": view, "action_mask": rng.permutation([0, 1, 1, 1])}
-        served.require({"obs.view": view, "mask": obs["action_mask"]}, {"action": np.array(served.policy.act(obs, player=1))})
+        served.require(
+            {"obs.view": view, "mask": obs["action_mask"]}, {"action": np.array(served.policy.act(obs, player=1))}
+        )
     assert len(served.seen) > 2
 
 
@@ -157,8 +161,11 @@ def test_the_command_and_the_serving_example():
     train_here("ppo", "CartPole-v1", steps=300, out="run", **NORMALIZED, net={"recurrent": "gru"})
     done = cli("export", "run", "policy.onnx", "--json")
     assert (done.json["outputs"]["action"], "WARN" in done.err) == ({"shape": ["batch"], "dtype": "int64"}, False)
-    hidden = "import sys, runpy; sys.modules.update(jax=None, snugrl=None); runpy.run_path(sys.argv.pop(1), None, '__main__')"
-    printed = subprocess.check_output([sys.executable, "-c", hidden, EXAMPLES / "serve.py", "policy.onnx", "CartPole-v1"])
+    hidden = "import sys, runpy; sys.modules.update(jax=None, snugrl=None); "
+    hidden += "runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", hidden, EXAMPLES / "serve.py", "policy.onnx", "CartPole-v1"]
+    )
     env, policy, steps, over = gymnasium.make("CartPole-v1"), snugrl.load("run"), 0, False
     obs = env.reset(seed=0)[0]
     while not over:

@@ -88,7 +88,11 @@ class Reinforce:
 
     def act(self, weights, carry, step, clock, key, greedy):
         logits = jnp.vectorize(weights, signature="(n)->(m)")(step.obs["obs"])
-        return carry, {"discrete": (logits.argmax(-1) if greedy else jax.random.categorical(key, logits))[..., None]}, {}
+        return (
+            carry,
+            {"discrete": (logits.argmax(-1) if greedy else jax.random.categorical(key, logits))[..., None]},
+            {},
+        )
 
     def update(self, state, batch, clock, key):
         def objective(mlp):

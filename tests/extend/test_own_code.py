@@ -12,7 +12,6 @@ from snugrl.api.commands import with_own_settings
 from snugrl.config.references import UserCode
 from snugrl.config.resolve import resolve
 from snugrl.nets.mixers import Alpha
-from snugrl.runners.programs import Programs
 from tests.extend import flawed
 from tests.helpers import (
     EXAMPLES,
@@ -113,7 +112,10 @@ def test_a_mistake_is_reported_with_its_file_and_line(name, said):
 def test_the_conformance_check_reports_what_is_broken(name, broken):
     found = extend.check_algorithm(getattr(flawed, name), **QUICK)
     # Whether a careless one learns the delayed reward is chance.
-    assert ([each for each in found.broken if (name, each) != ("Careless", "delay")], found.ok) == (broken, not broken), found
+    assert ([each for each in found.broken if (name, each) != ("Careless", "delay")], found.ok) == (
+        broken,
+        not broken,
+    ), found
 
 
 @pytest.mark.slow
@@ -137,12 +139,12 @@ def test_no_code_runs_without_trust_and_a_bad_branch_leaves_nothing():
     run = snugrl.train("mine.py:Reinforce", probe("host"), out="run", **settings)
     assert run.metrics[-1]["made"] == run.metrics[-1]["updates"] - 1
     before = contents("run")
-    with pytest.raises(InputError, match="Did you mean algo.gamma"):
+    with pytest.raises(InputError, match=r"Did you mean algo\.gamma"):
         snugrl.resume("run", from_step=40, out="branch", algo={"gama": 0.5})
     assert (contents("run"), Path("branch").exists()) == (before, False)
     Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
     Path("ran").unlink()
-    with pytest.raises(InputError, match="mine.py:Reinforce"):
+    with pytest.raises(InputError, match=r"mine\.py:Reinforce"):
         snugrl.load("run")
     assert not Path("ran").exists()
     with pytest.warns(UserWarning, match="has changed"):
@@ -164,7 +166,9 @@ def test_classes_given_as_objects_train_teams_and_games():
 @pytest.mark.parametrize(("algo", "name"), [("ppo", "InEquinox"), ("sac", "InFlax")])
 def test_an_encoder_from_either_library_is_trained(algo, name):
     encoder = {"net.encoder": f"{EXAMPLES / 'own_network.py'}:{name}"}
-    blueprint, weights, _ = trained(algo, REACH, steps=64, **{k: v for k, v in small(algo, **encoder).items() if k != "eval.episodes"})
+    blueprint, weights, _ = trained(
+        algo, REACH, steps=64, **{k: v for k, v in small(algo, **encoder).items() if k != "eval.episodes"}
+    )
     first = blueprint.algorithm.weights(blueprint.init(snugrl.seeding.key_words(0, "init")))
     pairs = zip(jax.tree.leaves_with_path(weights), jax.tree.leaves(first), strict=True)
     moved = [(leaf != old).any() for (path, leaf), old in pairs if "parameters" in jax.tree_util.keystr(path)]
@@ -222,5 +226,5 @@ def test_the_flax_mixer_learns_at_alphas_rate(lr):
 def test_the_example_env_passes_its_check_and_trains_with_a_part_of_a_gpu():
     assert snugrl.check(REACH, supervise=False)["ok"]
     settings = words(small("ppo", steps=64, workers=1, device="cpu", env_gpu_memory="1GiB"))
-    done = cli("train", REACH, *settings, "--json", env=with_fake_gpus("8000"))
-    assert (done.json["status"], "GPU 0" in done.err) == ("finished", True)
+    done = cli("train", "ppo", REACH, *settings, "--json", env=with_fake_gpus("8000"))
+    assert (done.json["status"], "GPU 0" in done.err) == ("finished", True), done.err

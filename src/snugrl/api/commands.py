@@ -12,7 +12,7 @@ from typing import Any
 from snugrl.api import training
 from snugrl.api.objects import hand_over, named_opponent
 from snugrl.api.sitting import Sitting
-from snugrl.config.references import anchor_opponent
+from snugrl.config.references import UserCode, anchor_opponent
 from snugrl.config.resolve import AS_A_GAME, changed, layered, resolve_env, resolve_with_reasons
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
@@ -54,7 +54,10 @@ def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode) -> list[d
 
 
 def _resolved(
-    attempt: Callable[[Settings, Mapping[str, str]], dict[str, Any]], given: Mapping[str, Any], config: Path | None, code: UserCode
+    attempt: Callable[[Settings, Mapping[str, str]], dict[str, Any]],
+    given: Mapping[str, Any],
+    config: Path | None,
+    code: UserCode,
 ) -> dict[str, Any]:
     """Only building the user's env shows that it is a game, which has other defaults."""
     (flat,) = with_own_settings([layered(given, config)], code)

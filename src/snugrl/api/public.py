@@ -99,9 +99,11 @@ def check(env: Env, /, **settings: Any) -> dict[str, Any]:
         return commands.check(_given(None, env, settings))
 
 
-def load(path: Location, /, *, seed: int | None = None, step: int | str | None = None, trust_code: bool = False) -> Policy:
+def load(
+    path: Location, /, *, seed: int | None = None, step: int | str | None = None, trust_code: bool = False
+) -> Policy:
     """The first seed's latest policy, or that of another `seed` or `step` (a number or "best").
-    
+
     It runs no code that the folder names, unless the policy needs some and `trust_code` allows it.
     """
     from snugrl.runs.policy import Policy

@@ -239,7 +239,9 @@ class Settings(EnvSettings):
     @property
     def trains_team(self) -> bool:
         algo = self.algo
-        return algo.for_teams if isinstance(algo, OwnSettings) else isinstance(algo, MixingSettings | TeamPolicySettings)
+        return (
+            algo.for_teams if isinstance(algo, OwnSettings) else isinstance(algo, MixingSettings | TeamPolicySettings)
+        )
 
     @property
     def policy_code(self) -> list[str]:

@@ -58,7 +58,10 @@ class Greedy:
         step = jax.tree.map(lambda x: jnp.asarray(x)[None], self._ports.step(inputs)._replace(first=first))
         like = self._ports.spec.zero_step().obs
         step = step._replace(obs={name: x.astype(like[name].dtype) for name, x in step.obs.items()})
-        carry, counters = jax.tree.unflatten(self._structure, leaves), count.as_words(count.playing_counts(0))
+        carry, counters = (
+            jax.tree.unflatten(self._structure, leaves),
+            jnp.asarray(count.as_words(count.playing_counts(0))),
+        )
         carry, action, _ = count.act_at(self._algorithm, self._weights, carry, step, counters, greedy=True)
         chosen = self._ports.chosen(self._ports.for_env({name: x[0] for name, x in action.items()}), jnp)
         after = [leaf.reshape(math.prod(leaf.shape)).astype(jnp.float32) for leaf in jax.tree.leaves(carry)]
@@ -72,7 +75,7 @@ def _draws(jaxpr: Jaxpr) -> bool:
 def _flatly(jaxpr: Any, constants: Any, inputs: Any) -> list[Any]:
     """Evaluates a jaxpr without what jax2onnx or onnxruntime cannot take with a batch of any size.
 
-    Those are nested calls, loops of one turn, dividing integers, and choosing between narrow ones.
+    Those are nested calls, loops of one turn, padding, dividing integers, and choosing between narrow ones.
     """
     if not isinstance(jaxpr, Jaxpr):
         jaxpr, constants = jaxpr.jaxpr, jaxpr.consts
@@ -91,6 +94,8 @@ def _flatly(jaxpr: Any, constants: Any, inputs: Any) -> list[Any]:
             results = list(map(jax.lax.reshape, turn, (var.aval.shape for var in eqn.outvars)))
         elif name in ("div", "rem") and eqn.outvars[0].aval.dtype.kind in "iu":
             results = [_divided(*given)[name == "rem"]]
+        elif name == "pad" and all(min(sides) >= 0 and not gap for *sides, gap in eqn.params["padding_config"]):
+            results = [_padded(given[0], given[1], eqn.params["padding_config"])]
         elif name == "select_n" and (dtype := eqn.outvars[0].aval.dtype).itemsize < 4 and dtype.kind in "biu":
             cases = (jax.lax.convert_element_type(case, jnp.int32) for case in given[1:])
             results = [jax.lax.convert_element_type(jax.lax.select_n(given[0], *cases), dtype)]
@@ -106,3 +111,12 @@ def _divided(a: Any, b: Any) -> tuple[Any, Any]:
     convert = jax.lax.convert_element_type
     quotient = convert(jax.lax.div(convert(a, jnp.float32), convert(b, jnp.float32)), jnp.result_type(a))
     return quotient, jax.lax.sub(a, jax.lax.mul(b, quotient))
+
+
+def _padded(x: Any, value: Any, config: Any) -> Any:
+    for axis, (*sides, _) in enumerate(config):
+        before, after = (
+            [jax.lax.broadcast(value, (*x.shape[:axis], n, *x.shape[axis + 1 :]))] * bool(n) for n in sides
+        )
+        x = jax.lax.concatenate([*before, x, *after], axis)
+    return x

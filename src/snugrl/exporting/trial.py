@@ -23,7 +23,9 @@ _WIDE = 1e4
 
 def _sample(leaf: Leaf, rng: np.random.Generator) -> Any:
     wide = leaf.high - leaf.low > _WIDE
-    low, high = (np.where(wide, np.clip(end, leaf.low, leaf.high), own) for end, own in ((-2, leaf.low), (2, leaf.high)))
+    low, high = (
+        np.where(wide, np.clip(end, leaf.low, leaf.high), own) for end, own in ((-2, leaf.low), (2, leaf.high))
+    )
     value = rng.uniform(low, high) if leaf.dtype.kind == "f" else rng.integers(low, high, endpoint=True)
     return np.asarray(value).astype(leaf.dtype)
 

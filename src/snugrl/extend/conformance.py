@@ -108,7 +108,7 @@ class _Bench:
         self._spec = env.spec(env.reset(0)[1])
         self._blueprint = blueprint = self._new_blueprint()
         self._programs, self._algorithm = Programs(blueprint), blueprint.algorithm
-        self._counters = count.as_words(count.playing_counts(0))
+        self._counters: Any = count.as_words(count.playing_counts(0))
         self._state = blueprint.init(np.zeros(2, np.uint32))
         self._weights = self._algorithm.weights(self._state)
         self._act = jax.jit(partial(count.act_at, self._algorithm), static_argnames="greedy")
@@ -185,7 +185,7 @@ class _Bench:
 
         def both(_: Any, state: Any, batch: Any, priorities: Any) -> Any:
             acted = blueprint.act(self._algorithm.weights(state), self._carry, self._step, self._counters)
-            return acted, blueprint.update(state, SUMS, batch, priorities, self._counters)
+            return acted, blueprint.update(state, jnp.asarray(SUMS), batch, priorities, self._counters)
 
         shapes = blueprint.state, blueprint.batch, blueprint.priorities
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), shapes)

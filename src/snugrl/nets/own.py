@@ -90,7 +90,7 @@ class OwnNetwork(eqx.Module):
             return parameters(example) if functions is None else functions.apply(parameters, example)
 
     def _require_learnable(self, parameters: Any, functional: bool) -> None:
-        if not functional and jax.tree.structure(parameters) == jax.tree.structure(0):
+        if not functional and jax.tree_util.all_leaves([parameters]):
             raise InputError(f"{self.name} is no pytree. Derive it from eqx.Module, or give it init and apply.")
         for path, leaf in jax.tree.leaves_with_path(self.parameters):
             if getattr(leaf, "dtype", None) != jnp.float32 or "batch_stats" in jax.tree_util.keystr(path):

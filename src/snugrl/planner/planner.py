@@ -45,7 +45,12 @@ class Planned(NamedTuple):
 
 class Planner:
     def __init__(
-        self, probe: Probe, resources: Resources, past: Past | None = None, staff: Staff | None = None, code: UserCode | None = None
+        self,
+        probe: Probe,
+        resources: Resources,
+        past: Past | None = None,
+        staff: Staff | None = None,
+        code: UserCode | None = None,
     ) -> None:
         """A run that has a `past` cannot be made smaller."""
         self._probe, self._resources, self._past, self._code = probe, resources, past, code

@@ -67,10 +67,10 @@ def _next_change(settings: Settings, missing: Shortfall) -> dict[str, Any]:
         sizes["workers"] = estimate.bytes_of("workers")
     if missing.where == "host" and (batch := estimate.bytes_of("batch")):
         sizes[_TEMP] = sizes.get(_TEMP, 0) + batch
-    if _TEMP in sizes:
-        # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
-        if owner := next((name for name in ("rollout", "learner") if sizes[_TEMP] < 3 * sizes.get(name, 0)), None):
-            sizes[owner] += sizes.pop(_TEMP)
+    # They are copies of the rollout, gradients, or the activations of a batch: go by their size.
+    owners = (name for name in ("rollout", "learner") if _TEMP in sizes and sizes[_TEMP] < 3 * sizes.get(name, 0))
+    if owner := next(owners, None):
+        sizes[owner] += sizes.pop(_TEMP)
     excess = missing.bytes / missing.overhead * (sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0)
     # A checkpoint's buffers shrink with the rest. If even all of that is too little, no trial is worth its compile.
     if excess > sum(sizes.values()) + estimate.bytes_of("checkpoint"):
@@ -97,7 +97,9 @@ def _shrink(settings: Settings, item: str, factor: float, estimate: Estimate) ->
     """The change that scales `item` by about `factor`, or nothing if it is as small as it gets."""
     algo = settings.algo
     if item == "replay" and settings.replay:
-        capacity = max(round_down(settings.replay.capacity * factor), settings.smallest_capacity, estimate.least_capacity)
+        capacity = max(
+            round_down(settings.replay.capacity * factor), settings.smallest_capacity, estimate.least_capacity
+        )
         return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
     if item == "opponents":
         size = settings.selfplay.pool_size if settings.selfplay and settings.selfplay.opponents.get(POOL) else 1

@@ -183,7 +183,9 @@ def refusal(missing: Shortfall, suggestions: list[list[str]], resources: Resourc
             lines += other_programs()
         for key, _, batch in (each[0].partition("=") for each in suggestions if len(each) == 1):
             if key == BATCH:
-                lines.append(f"The learner's temporaries are what does not fit. The largest batch that does is {batch}.")
+                lines.append(
+                    f"The learner's temporaries are what does not fit. The largest batch that does is {batch}."
+                )
     lines += [f"{'or with:     ' if i else 'It fits with:'}  {' '.join(s)}" for i, s in enumerate(suggestions)]
     if not suggestions:
         lines.append("No setting makes it fit here. It needs more room than this machine has free.")

@@ -23,7 +23,9 @@ from snugrl.runs.stored_weights import acting_algorithm, find_policy, read_spec,
 class Policy:
     """Get one from `snugrl.load`. A team's takes and gives dicts by agent, of the agents that are present."""
 
-    def __init__(self, folder: RunFolder, seed: int | None, step: int | str | None, *, trust_code: bool = False) -> None:
+    def __init__(
+        self, folder: RunFolder, seed: int | None, step: int | str | None, *, trust_code: bool = False
+    ) -> None:
         settings, self._spec = folder.read_settings(), read_spec(folder)
         self.seed = settings.seed if seed is None else seed
         """The seed that it was trained with."""

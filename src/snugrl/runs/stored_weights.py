@@ -9,16 +9,16 @@ from typing import Any
 import jax
 
 from snugrl.algos import build_algorithm
-from snugrl.config.algorithms import MixingSettings
-from snugrl.config.resolve import changed
-from snugrl.runs.code import stored_code
 from snugrl.algos.algorithm import Algorithm
 from snugrl.compiling import from_named
+from snugrl.config.algorithms import MixingSettings
+from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.errors import InputError
 from snugrl.files import FORMAT, read_json, to_json, write_json
 from snugrl.runs.checkpoints import POLICY, SNAPSHOTS, Checkpoint
+from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
 
 

@@ -26,7 +26,15 @@ from snugrl.selfplay.table import Player
 
 
 class Opponents:
-    def __init__(self, spec: Spec, envs: int, code: UserCode, beat: Heartbeat, note: Callable[[str], None], trusted: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        envs: int,
+        code: UserCode,
+        beat: Heartbeat,
+        note: Callable[[str], None],
+        trusted: Sequence[str] = (),
+    ) -> None:
         """Another run may need only the `trusted` code, which this one runs anyway."""
         self._trusted = {name for name in trusted if not name.startswith(OBJECT_PREFIX)}
         self._spec, self._envs, self._code, self._beat, self._note = spec, envs, code, beat, note

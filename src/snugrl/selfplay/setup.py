@@ -35,7 +35,9 @@ def exploitability_for(settings: Settings, spec: Spec, code: UserCode | None = N
 
 
 class SelfPlay:
-    def __init__(self, settings: Settings, spec: Spec, opponents: Opponents, path: Path | None, code: UserCode | None = None) -> None:
+    def __init__(
+        self, settings: Settings, spec: Spec, opponents: Opponents, path: Path | None, code: UserCode | None = None
+    ) -> None:
         """`path` is the run's folder, if it has one."""
         assert settings.selfplay is not None and spec.players is not None
         self._settings, self._spec, self._seats = settings.selfplay, spec, len(spec.players.agents)
