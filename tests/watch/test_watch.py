@@ -109,6 +109,12 @@ def member(cpu=0.0, queued=0.0):
     return SimpleNamespace(pid=2**22 + 1, cpu=cpu, queued=queued, own=0, reserved=0, trend=Trend())
 
 
+def test_an_idle_helper_that_outlives_a_quiet_worker_hangs_only_from_then():
+    life = Life(10, 0)
+    stalled = [life.stalled(now, {1: member()} | ({2: member(now)} if now < 20 else {}), 0) for now in range(40)]
+    assert stalled.index(True) == 30
+
+
 def test_a_process_that_waits_for_a_core_does_not_hang():
     life = Life(10, 0)
     assert not any(life.stalled(now, {1: member(0.03 * now, queued=0.9 * now)}, 0) for now in range(30))

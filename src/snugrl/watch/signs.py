@@ -46,13 +46,14 @@ class Life:
     def stalled(self, now: float, members: Mapping[int, Member], gpu_busy: float) -> bool:
         # On a crowded machine a busy process may mostly wait for a core.
         worked = {pid: member.cpu + member.queued for pid, member in members.items()}
-        if not self._cpu or now - self._cpu[-1][0] >= self._stall / 50:
+        changed = bool(self._cpu) and worked.keys() != self._cpu[-1][1].keys()
+        if not self._cpu or changed or now - self._cpu[-1][0] >= self._stall / 50:
             self._cpu.append((now, worked))
         while len(self._cpu) > 1 and self._cpu[1][0] <= now - self._stall:
             self._cpu.popleft()
         since, before = self._cpu[0]
-        # Programs that come and go between two looks leave their time with no one, so coming and going is work too.
-        if gpu_busy >= _WORKING_SHARE or (len(self._cpu) > 1 and members.keys() - self._cpu[-2][1].keys()):
+        # A program that has ended takes its time with it, so coming and going is work too.
+        if gpu_busy >= _WORKING_SHARE or changed:
             self.seen = now
         busiest = max((seconds - before.get(pid, 0.0) for pid, seconds in worked.items()), default=0.0)
         return now - self.seen >= self._stall and busiest < _WORKING_SHARE * (now - since)

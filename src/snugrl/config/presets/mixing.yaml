@@ -13,7 +13,7 @@ presets:
     algorithms: [iql]
     settings:
       replay: {capacity: 135k}
-      algo: {lr: 5e-3, lr_decay_to: 0, gamma: 0.9, max_grad_norm: 25, updates_per_step: 0.00462963, target_every: 50,
+      algo: {lr: 5e-3, lr_decay_to: 0, gamma: 0.9, max_grad_norm: 25, updates_per_step: 0.00925926, target_every: 50,
              dueling: true, team_reward: false}
 
   # Rutherford et al. 2024, with 3-step returns and a lower rate, which make qmix steadier.
