@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,15 @@ def test_the_replay_keeps_no_memories():
 def test_a_setting_that_it_would_ignore_is_refused(setting):
     with pytest.raises(snugrl.InputError, match=next(iter(setting))):
         settings_of("dreamer", "CartPole-v1", **setting)
+
+
+def test_unbounded_actions_are_refused():
+    Path("wide.py").write_text(
+        "import gymnasium as gym\ndef make():\n    env = gym.make('Pendulum-v1')\n"
+        "    env.action_space = gym.spaces.Box(-float('inf'), float('inf'), (1,))\n    return env"
+    )
+    with pytest.raises(snugrl.InputError, match="finite bounds"):
+        blueprint_of(settings_of("dreamer", "wide.py:make"))
 
 
 @pytest.mark.slow

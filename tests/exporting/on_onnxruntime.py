@@ -42,7 +42,7 @@ def lively(algo, env, **changes):
         write_spec(folder, blueprint.spec)
         policy = named_arrays(jax.tree.map_with_path(drawn, blueprint.weights))
         folder.checkpoints(0).write("step", {"step": 1, "tick": 1}, [(POLICY, policy)], 1)
-    return build_env(settings, UserCode(), 0)._env
+    return None if env.startswith("smax/") else build_env(settings, UserCode(), 0)._env
 
 
 def exported(player=None):
@@ -123,6 +123,22 @@ def test_a_team_of_like_agents_has_an_axis_of_them(algo, inputs):
     assert len(served.seen) > 1
 
 
+def test_smax_has_masks_for_each_agent():
+    from jaxmarl.environments.smax import HeuristicEnemySMAX, map_name_to_scenario
+
+    lively("qmix", "smax/3m")
+    served, env = Served(), HeuristicEnemySMAX(scenario=map_name_to_scenario("3m"), see_enemy_actions=True)
+    (obs, state), done = env.reset(key := jax.random.key(0)), {"__all__": False}
+    served.reset()
+    while not done["__all__"]:
+        masks, key = env.get_avail_actions(state), jax.random.split(key)[0]
+        action = served.policy.act({agent: obs[agent] for agent in env.agents}, masks)
+        seen, legal, due = (np.stack([each[agent] for agent in env.agents]) for each in (obs, masks, action))
+        served.require({"obs": seen, "mask": legal}, {"action": due})
+        obs, state, _, done, _ = env.step(key, state, action)
+    assert len(served.seen) > 1
+
+
 def test_unlike_agents_have_names_of_their_own_and_absent_ones_are_zeros():
     env, served = lively("ippo", team("Comers"), **{"env_args.continuous": True, "net.recurrent": "lstm"}), Served()
     blank, obs = {name: np.zeros(port["shape"][1:]) for name, port in served.inputs.items()}, env.reset()[0]
@@ -145,6 +161,15 @@ def test_a_game_whose_seats_are_told_apart_is_exported_by_seat():
             {"obs.view": view, "mask": obs["action_mask"]}, {"action": np.array(served.policy.act(obs, player=1))}
         )
     assert len(served.seen) > 2
+
+
+def test_an_algorithm_of_your_own_on_a_jax_env():
+    train_here(f"{EXAMPLES / 'own_algorithm.py'}:Munchausen", "gymnax/CartPole-v1", steps=40, out="run")
+    served = Served()
+    served.reset()
+    for obs in np.random.default_rng(0).normal(size=(30, 4)):
+        served.require({"obs": obs}, {"action": np.array(served.policy.act(obs))})
+    assert len(served.seen) == 2
 
 
 def test_a_model_that_acts_otherwise_is_not_written(monkeypatch):

@@ -70,6 +70,10 @@ class FewArguments(Munchausen):
         pass
 
 
+class NoUpdate(Munchausen):  # NoUpdate
+    update = None
+
+
 class Reinforce:
     """It learns from rollouts, has an Equinox MLP and a Python number in its state, and can play for a team."""
 
@@ -77,11 +81,11 @@ class Reinforce:
         rollout_steps: int
 
     def __init__(self, settings, net, spec, envs):
-        self.data = extend.Rollout(settings.rollout_steps)
+        self.data, self.optimizer = extend.Rollout(settings.rollout_steps), extend.Optimizer(settings)
 
     def init(self, key, spec):
         mlp = eqx.nn.MLP(spec.obs["obs"].size, spec.actions.mask_size, 4, 1, lambda x: jnp.tanh(x), key=key)
-        return {"mlp": mlp, "updates": 0}
+        return {"mlp": mlp, "updates": 0, "optimizer": self.optimizer.init(mlp)}
 
     def weights(self, state):
         return state["mlp"]
@@ -95,13 +99,13 @@ class Reinforce:
         )
 
     def update(self, state, batch, clock, key):
-        def objective(mlp):
+        def loss(mlp):
             logits = jnp.vectorize(mlp, signature="(n)->(m)")(batch.rows.step.obs["obs"])
             chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), batch.rows.action["discrete"], -1)[:-1, ..., 0]
-            return (chosen * batch.rows.step.reward[1:]).mean()
+            return -(chosen * batch.rows.step.reward[1:]).mean()
 
-        mlp = eqx.apply_updates(state["mlp"], eqx.filter_grad(objective)(state["mlp"]))
-        return {"mlp": mlp, "updates": state["updates"] + 1}, None, {"made": state["updates"]}
+        mlp, after = self.optimizer.step(state["mlp"], state["optimizer"], eqx.filter_grad(loss)(state["mlp"]), clock)
+        return {"mlp": mlp, "updates": state["updates"] + 1, "optimizer": after}, None, {"made": state["updates"]}
 
 
 class TeamReinforce(Reinforce):
@@ -119,6 +123,11 @@ class Sum:
 class Unsummed(Sum):
     def apply(self, parameters, mix):  # Unsummed
         return mix.values
+
+
+class Loops(Sum):
+    def apply(self, parameters, mix):  # Loops
+        return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, mix.values.sum())
 
 
 class WrongKey(eqx.Module):

@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -83,13 +85,15 @@ def test_bad_settings_are_named(algo, settings, said):
         ("TakesAName", "metric 'step'"),
         ("FewArguments", "weights, carry, step, clock, key, greedy"),
         ("Unsummed", "one float32 number"),
+        ("NoUpdate", "Add: def update"),
+        ("Loops", "The gradient of Loops.apply"),
         ("WrongKey", "lidar"),
     ],
 )
 def test_a_mistake_is_reported_with_its_file_and_line(name, said):
     own = f"{FLAWED}:{name}"
     settings = {
-        "Unsummed": lambda: settings_of("qmix", team("host"), algo={"mixer": own}),
+        **dict.fromkeys(("Unsummed", "Loops"), lambda: settings_of("qmix", team("host"), algo={"mixer": own})),
         "WrongKey": lambda: settings_of("ppo", REACH, net={"encoder": own}),
     }.get(name, lambda: resolved(own))()
     with pytest.raises(InputError, match=said) as raised:
@@ -97,6 +101,30 @@ def test_a_mistake_is_reported_with_its_file_and_line(name, said):
         jax.eval_shape(blueprint.update, blueprint.state, np.zeros(32), blueprint.batch, None, np.zeros((6, 2), "u4"))
     assert f"{FLAWED}:{line_of(name)}" in str(raised.value)
     assert "site-packages" not in str(raised.value)
+
+
+def test_defaults_name_files_beside_the_class_and_a_folder_named_jax_is_still_the_users():
+    Path("jax").mkdir()
+    Path("jax/net.py").write_text("class Net:\n    def __init__(self, obs, key): 1 / 0")
+    Path("jax/mine.py").write_text(
+        "from tests.extend.flawed import Munchausen\nclass Mine(Munchausen): defaults = {'net.encoder': 'net.py:Net'}"
+    )
+    with pytest.raises(InputError, match=r"jax/net\.py:2, in __init__"):
+        blueprint_of(resolved("jax/mine.py:Mine"))
+
+
+@pytest.mark.parametrize("library", ["equinox", "flax"])
+def test_the_optimizer_steps_a_stock_model(library):
+    key, x = jax.random.key(0), np.ones(2, np.float32)
+    if library == "flax":
+        model, output = nn.Dense(1).init(key, x), lambda model: nn.Dense(1).apply(model, x)[0]
+    else:
+        model, output = eqx.nn.MLP(2, 1, 1, 0, key=key), lambda model: model(x)[0]
+    optimizer = extend.Optimizer(settings_of("dqn", "CartPole-v1", preset="none", algo={"lr": 0.1}).algo)
+    clock = extend.Clock(np.float32(0), np.uint32(0))
+    after, _ = optimizer.step(model, optimizer.init(model), eqx.filter_grad(output)(model), clock)
+    # Adam's first step moves each of the two weights and the bias by the rate.
+    assert output(model) - output(after) == pytest.approx(0.3, abs=1e-3)
 
 
 @pytest.mark.slow
@@ -160,6 +188,7 @@ def test_classes_given_as_objects_train_teams_and_games():
     assert snugrl.train(flawed.TeamReinforce, team("fused"), **settings).summary["eval_return"] == 5
     run = train_here(flawed.Munchausen, game("TurnBased"), steps=100)
     assert (run.metrics[-1]["updates"] > 0, "rating" in run.metrics[-1]) == (True, True)
+    assert snugrl.evaluate(run.path, episodes=2, supervise=False)["opponent"] == "random"
 
 
 @pytest.mark.slow

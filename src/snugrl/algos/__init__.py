@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+
 from snugrl.algos.algorithm import Algorithm
 from snugrl.algos.dqn import Dqn
 from snugrl.algos.impala import Impala
@@ -78,7 +80,7 @@ def _require_self_play(settings: Settings, spec: Spec) -> None:
         raise InputError(message, details={"game": True})
 
 
-def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None = None) -> Algorithm:
+def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None) -> Algorithm:
     """Loads whatever code the settings name."""
     settings, code = settled(settings, spec), code or UserCode()
     algo, net, envs = settings.algo, settings.net.model_copy(), settings.envs
@@ -90,7 +92,7 @@ def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None = None
             return adopted(own, typed_settings(own, flatten({"algo": algo.model_dump()})), net, spec, envs)
         case DreamerSettings():
             # It is written as a user's algorithm would be, and comes in by the same door.
-            return adopted(load_class("snugrl.dreamer.agent:Dreamer", code), algo, net, spec, envs)
+            return adopted(import_module("snugrl.dreamer.agent").Dreamer, algo, net, spec, envs)
         case TeamPolicySettings():
             return TeamPolicy(algo, net, envs, spec)
         case MixingSettings():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -32,7 +33,7 @@ def linear(start: float, end: float, clock: Clock, settings: AlgoSettings, share
 
 
 class Optimizer:
-    """Clips, preconditions, and steps at the rate that the clock gives."""
+    """Clips, preconditions, and steps at the rate that the clock gives. Leaves that hold no floats stay as they are."""
 
     def __init__(self, settings: AlgoSettings) -> None:
         self._settings = settings
@@ -49,10 +50,12 @@ class Optimizer:
         return optax.flatten(self._by_leaf) if small and jax.tree.leaves(parameters) else self._by_leaf
 
     def init(self, parameters: Any) -> Any:
-        return self._transform(parameters).init(parameters)
+        learned = eqx.filter(parameters, eqx.is_inexact_array)
+        return self._transform(learned).init(learned)
 
     def step(self, parameters: Any, state: Any, gradients: Any, clock: Clock) -> tuple[Any, Any]:
         settings = self._settings
         rate = linear(settings.lr, settings.lr * settings.lr_decay_to, clock, settings)
-        updates, state = self._transform(parameters).update(gradients, state)
-        return jax.tree.map(lambda parameter, update: parameter - rate * update, parameters, updates), state
+        learned, fixed = eqx.partition(parameters, eqx.is_inexact_array)
+        updates, state = self._transform(learned).update(eqx.filter(gradients, eqx.is_inexact_array), state)
+        return eqx.combine(jax.tree.map(lambda old, update: old - rate * update, learned, updates), fixed), state

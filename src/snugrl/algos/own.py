@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from snugrl.algos.algorithm import Batch, Clock, Replay, Rollout
 from snugrl.config.algorithms import KIND_KEYS, AlgoSettings, OffPolicySettings
 from snugrl.config.keys import flatten
-from snugrl.config.resolve import build_group, check_keys
+from snugrl.config.resolve import anchored, build_group, check_keys
 from snugrl.config.settings import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
@@ -22,7 +24,10 @@ from snugrl.errors import InputError
 from snugrl.nets.own import held, released
 
 MOST_METRICS = 31
-_TAKEN = {"seed", "step", "time", "updates", "episodes", "episode_return", "episode_length", "eval_return", "win_rate"}
+_TAKEN = {
+    *("seed", "step", "time", "updates", "episodes", "episode_return", "episode_length", "episode_win_rate"),
+    *("eval_return", "win_rate", "past_return", "past_win_rate", "rating", "exploitability"),
+}
 _METHODS = {
     "__init__": "settings, net, spec, envs",
     "init": "key, spec",
@@ -39,7 +44,7 @@ def settings_class(own: type) -> type[AlgoSettings]:
     found = getattr(own, "Settings", None)
     if not isinstance(found, type) or not issubclass(found, AlgoSettings):
         raise InputError(
-            f"{own.__qualname__} has no class Settings. Derive one from snugrl.extend.OffPolicySettings if it learns "
+            f"{place_of(own)} has no class Settings. Derive one from snugrl.extend.OffPolicySettings if it learns "
             "from a replay, or else from snugrl.extend.AlgoSettings."
         )
     return found
@@ -66,8 +71,10 @@ def completed(own: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """What the class adds to the `given` settings: its `defaults`, and all under `algo.` as plain data."""
     defaults = getattr(own, "defaults", {})
     if not isinstance(defaults, Mapping):
-        raise InputError(f"{own.__qualname__}.defaults is a {type(defaults).__name__}. Give a dict of settings.")
+        raise InputError(f"{place_of(own)} has defaults of type {type(defaults).__name__}. Give a dict of settings.")
     defaults = {key: value for key, value in flatten(defaults).items() if key not in given}
+    if file := getattr(sys.modules.get(own.__module__), "__file__", None):
+        defaults = anchored(defaults, Path(file).parent)
     algo = typed_settings(own, {**defaults, **given}).model_dump(mode="json")
     return defaults | flatten({"algo": algo}) | kind_of(own)
 
@@ -78,7 +85,7 @@ def adopted(own: type, settings: AlgoSettings, net: NetSettings, spec: Spec, env
         if method is None and name in _OPTIONAL:
             continue
         if method in (None, object.__init__):
-            raise InputError(f"{own.__qualname__} has no {name}. Add: def {name}(self, {arguments})")
+            raise InputError(f"{place_of(own)} has no {name}. Add: def {name}(self, {arguments})")
         try:
             is_static = isinstance(inspect.getattr_static(own, name), staticmethod | classmethod)
             inspect.signature(method).bind(*["self"] * (not is_static), *arguments.split(", "))
@@ -97,12 +104,12 @@ class OwnAlgorithm:
             data = getattr(own, "data", None)
         if not isinstance(data, Replay if replays else Rollout):
             raise InputError(
-                f"{type(own).__qualname__}.data is {data!r:.80}. Set it to a Replay where Settings derive from "
+                f"{place_of(type(own))} has data = {data!r:.80}. Set it to a Replay where Settings derive from "
                 "OffPolicySettings, and else to a Rollout."
             )
         counts = (data.window, data.batch, data.stride, data.ticks or 1) if isinstance(data, Replay) else data
         if not all(type(n) is int and n > 0 for n in counts) or getattr(data, "updates_per_row", 1) < 1e-4:
-            raise InputError(f"{type(own).__qualname__}.data is {data}. Its sizes and its rate must be above 0.")
+            raise InputError(f"{place_of(type(own))} has data = {data}. Its sizes and its rate must be above 0.")
         self.data: Rollout | Replay = data
 
     def describe(self) -> str:

@@ -13,6 +13,7 @@ from snugrl.dreamer.choices import Choices, as_vector
 from snugrl.dreamer.layers import Mlp
 from snugrl.dreamer.maths import expected, lambda_returns, two_hot_loss
 from snugrl.dreamer.world import Arrays, Belief, Dynamics, WorldModel
+from snugrl.errors import InputError
 from snugrl.extend import Batch, Clock, NetSettings, Normalizer, Optimizer, Replay, Spec, Step, masked_mean
 
 if TYPE_CHECKING:
@@ -49,6 +50,11 @@ class State(NamedTuple):
 
 class Dreamer:
     def __init__(self, settings: DreamerSettings, net: NetSettings, spec: Spec, envs: int) -> None:
+        if not spec.actions.bounded:
+            raise InputError(
+                "dreamer needs finite bounds on every action, since it keeps its means within them. "
+                "Bound the env's action space, or use ppo."
+            )
         self._settings, self._net, self._spec = settings, net, spec
         self.data = Replay.of(settings)._replace(stores_carry=False)
         self._world_optimizer = Optimizer(settings)

@@ -67,5 +67,5 @@ def as_vector(spec: Spec, action: Arrays) -> Float[Array, "*batch action"]:
     """One-hot choices beside the continuous part as the env gets it: clipped, though its gradient passes."""
     parts = [jax.nn.one_hot(action["discrete"][..., index], n) for index, n in enumerate(spec.actions.choices)]
     if (x := action.get("continuous")) is not None:
-        parts.append(x / jax.lax.stop_gradient(jnp.maximum(jnp.abs(x), 1)) if spec.actions.bounded else x)
+        parts.append(x / jax.lax.stop_gradient(jnp.maximum(jnp.abs(x), 1)))
     return jnp.concatenate(parts, -1)

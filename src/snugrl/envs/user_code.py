@@ -19,8 +19,8 @@ from typing import Any
 from snugrl.config.references import OBJECT_PREFIX, Reference, UserCode
 from snugrl.errors import InputError, SnugError
 
-_PACKAGE = str(Path(__file__).parents[1])
-_TRACING = re.compile(r"/(jax|jaxtyping|equinox|flax|optax|beartype)/|/contextlib\.py$|^<@beartype")
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_TRACING = ("jax", "jaxtyping", "equinox", "flax", "optax", "beartype", "contextlib")
 _GPU_WORDS = re.compile(r"cuda|cudnn|cublas|cuinit|gpu|nvidia|nvml|\begl|opengl|vulkan", re.IGNORECASE)
 
 
@@ -47,14 +47,21 @@ def blamed_on(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         lines = [f"{name} raised {type(error).__name__}: {str(error)[:1500]}"]
+        files = [Path(str(sys.modules[each].__file__)) for each in _TRACING if each in sys.modules]
+        libraries = [f"{file.parent}{os.sep}" if file.stem == "__init__" else str(file) for file in files]
         for frame in traceback.extract_tb(error.__traceback__):
-            if not frame.filename.startswith((_PACKAGE, "<frozen")) and not _TRACING.search(frame.filename):
+            if not frame.filename.startswith((_PACKAGE, "<frozen", "<@beartype", *libraries)):
                 lines.append(f"  {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}")
         raise InputError("\n".join(lines)) from error
 
 
 def place_of(function: Any) -> str:
-    """A function's name, file and line."""
+    """A function's or a class's name, file and line."""
+    if isinstance(function, type):
+        try:
+            return f"{function.__qualname__} ({inspect.getfile(function)}:{inspect.getsourcelines(function)[1]})"
+        except (OSError, TypeError):  # It was typed into a notebook, or came as a pickle.
+            return function.__qualname__
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
 

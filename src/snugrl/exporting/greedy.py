@@ -43,7 +43,10 @@ class Greedy:
             jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), kept)
             self.outputs[CARRY_OUT] = inputs[CARRY]
         if _draws(jaxpr):
-            raise InputError("This policy draws random numbers even when greedy is true. Make that choice certain.")
+            raise InputError(
+                "act draws from its key even when greedy is true, so the policy cannot be exported. "
+                "Choose with Python's `if greedy:`, and draw only in the other branch."
+            )
         self.inputs = {name: port for (name, port), use in zip(inputs.items(), used, strict=True) if use}
         self._jaxpr, self._constants = jaxpr, closed.consts
 

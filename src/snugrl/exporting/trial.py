@@ -19,12 +19,15 @@ EPISODES, STEPS = 16, 8
 _TOLERATED = 1
 _TOLERANCE = 1e-3
 _WIDE = 1e4
+# How far from 0 a leaf with wider bounds is drawn. The longer reach meets the clipping of normalised observations.
+_REACHES = (2, 2, 2, 50)
 
 
 def _sample(leaf: Leaf, rng: np.random.Generator) -> Any:
     wide = leaf.high - leaf.low > _WIDE
+    reach = rng.choice(_REACHES)
     low, high = (
-        np.where(wide, np.clip(end, leaf.low, leaf.high), own) for end, own in ((-2, leaf.low), (2, leaf.high))
+        np.where(wide, np.clip(end, leaf.low, leaf.high), own) for end, own in ((-reach, leaf.low), (reach, leaf.high))
     )
     value = rng.uniform(low, high) if leaf.dtype.kind == "f" else rng.integers(low, high, endpoint=True)
     return np.asarray(value).astype(leaf.dtype)

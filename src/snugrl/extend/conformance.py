@@ -23,6 +23,8 @@ from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_team import HostTeam
 from snugrl.envs.user_code import load_class
 from snugrl.errors import FaultError, InputError
+from snugrl.exporting.greedy import Greedy
+from snugrl.exporting.ports import Ports
 from snugrl.extend.probes import GAMMA, RULES, Probe, TeamProbe
 from snugrl.heartbeat import Heartbeat
 from snugrl.pools.inline import InlinePool
@@ -137,9 +139,7 @@ class _Bench:
         return None
 
     def greedy(self) -> str | None:
-        first, *others = (self._choose(self._carry, self._step, draw, greedy=True)[:2] for draw in range(_DRAWS))
-        if any(_differ(first, other) for other in others):
-            return "act depends on its key when greedy is true, so the policy cannot be exported."
+        Greedy(self._algorithm, self._weights, Ports(self._spec, None))  # It raises what export would.
         return None
 
     def masks(self) -> str | None:

@@ -62,39 +62,47 @@ class OwnNetwork(eqx.Module):
                 signature.bind(*() if functional else (own, example, key), **given)
             except TypeError as error:
                 raise InputError(
-                    f"{self.name}({'' if functional else 'example, key'}) cannot be built: {error}. A class with init "
+                    f"{place_of(own)} cannot be built: {error}. A class with init "
                     "and apply is given no arguments, and any other (example, key). Both may also take `settings`."
                 ) from None
             functions = own(**given) if functional else None
             parameters = functions.init(key, example) if functions is not None else own(example, key, **given)
         self.functions = _Held(functions)
         self.parameters = held(parameters, str | int | float | np.ndarray)
-        self._require_learnable(parameters, functional)
-        output = jax.eval_shape(lambda one: self._one(one), example)
+        self._require_learnable(own, parameters, functional)
+        output = jax.eval_shape(lambda one: self._one(self.parameters, one), example)
+        method = own.__call__ if "__call__" in vars(own) else getattr(own, "apply", own)
         if getattr(output, "ndim", None) != rank or output.dtype != jnp.float32:
             found = f"{output.dtype} {output.shape}" if hasattr(output, "ndim") else f"a {type(output).__name__}"
-            method = own.__call__ if "__call__" in vars(own) else getattr(own, "apply", own)
             raise InputError(
                 f"{place_of(method)} gave {found} for one example. Return one float32 {'vector' if rank else 'number'}."
             )
         self.shape = output.shape
 
+        def total(varied: tuple[Any, Any], one: Any) -> Any:
+            # A mixer's gradient goes on into the agents' values. An encoder's ends at its parameters.
+            return self._one(varied[0], one if rank else varied[1]).sum()
+
+        with blamed_on(f"The gradient of {place_of(method)}"):
+            gradient: Any = eqx.filter_grad(total)
+            jax.eval_shape(lambda own, one: gradient((own, one), one), self.parameters, example)
+
     def __call__(self, examples: Any, lead: tuple[int, ...]) -> Array:
         """Every leaf of `examples` begins with the axes `lead`."""
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(lead) :]), examples)
-        return jax.vmap(self._one)(flat).reshape(lead + self.shape)  # type: ignore[no-any-return]
+        return jax.vmap(lambda one: self._one(self.parameters, one))(flat).reshape(lead + self.shape)  # type: ignore[no-any-return]
 
-    def _one(self, example: Any) -> Any:
-        functions, parameters = self.functions.value, released(self.parameters)
+    def _one(self, parameters: Any, example: Any) -> Any:
+        functions, parameters = self.functions.value, released(parameters)
         with blamed_on(self.name):
             return parameters(example) if functions is None else functions.apply(parameters, example)
 
-    def _require_learnable(self, parameters: Any, functional: bool) -> None:
+    def _require_learnable(self, own: type, parameters: Any, functional: bool) -> None:
         if not functional and jax.tree_util.all_leaves([parameters]):
-            raise InputError(f"{self.name} is no pytree. Derive it from eqx.Module, or give it init and apply.")
+            raise InputError(f"{place_of(own)} is no pytree. Derive it from eqx.Module, or give it init and apply.")
         for path, leaf in jax.tree.leaves_with_path(self.parameters):
             if getattr(leaf, "dtype", None) != jnp.float32 or "batch_stats" in jax.tree_util.keystr(path):
                 raise InputError(
-                    f"{self.name}{jax.tree_util.keystr(path)} cannot be learned by its gradient. Keep parameters in "
-                    "float32 and constants as NumPy arrays, and use a layer norm in place of running statistics."
+                    f"{place_of(own)} has {jax.tree_util.keystr(path)}, which no gradient can learn. Keep parameters "
+                    "in float32 and constants as NumPy arrays, and use a layer norm in place of running statistics."
                 )

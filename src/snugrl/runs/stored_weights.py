@@ -51,7 +51,7 @@ def acting_algorithm(folder: RunFolder, settings: Settings, spec: Spec, *, trust
     if isinstance(settings.algo, MixingSettings) and ":" in settings.algo.mixer:
         settings = changed(settings, {"algo.mixer": "qmix"})  # The agents' weights are the same under either.
     if not settings.policy_code:
-        return build_algorithm(settings, spec)
+        return build_algorithm(settings, spec, None)
     if not trust_code:
         raise InputError(
             f"The policy in {folder.path} needs the code {' and '.join(settings.policy_code)}, which loading would "

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.pools.pool import Pool
@@ -19,10 +20,12 @@ from snugrl.selfplay.setup import exploitability_for
 
 
 class Contest:
-    def __init__(self, settings: Settings, spec: Spec, evaluator: Evaluator, opponents: Opponents, name: str) -> None:
+    def __init__(
+        self, settings: Settings, spec: Spec, code: UserCode, evaluator: Evaluator, opponents: Opponents, name: str
+    ) -> None:
         self._settings, self._spec, self._evaluator, self._opponents = settings, spec, evaluator, opponents
         self._name, self._played = name, list[Played]()
-        self._exact = exploitability_for(settings, spec)
+        self._exact = exploitability_for(settings, spec, code)
 
     def score(self, weights: Any, pool: Pool, seed: int, stopping: Callable[[], bool]) -> Scores | None:
         """Against another run, the first seed meets its first, the second its second, and so on."""

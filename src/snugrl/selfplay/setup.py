@@ -27,7 +27,7 @@ from snugrl.selfplay.referee import Referee
 from snugrl.selfplay.seat_pool import SeatPool
 
 
-def exploitability_for(settings: Settings, spec: Spec, code: UserCode | None = None) -> Exploitability | None:
+def exploitability_for(settings: Settings, spec: Spec, code: UserCode | None) -> Exploitability | None:
     algorithm = build_algorithm(settings, spec, code)
     if isinstance(algorithm, DiscreteAlgorithm) and (tree := tree_of(spec)):
         return Exploitability(tree, spec, algorithm, weight_shapes(algorithm, spec))

@@ -51,7 +51,7 @@ def _score(job: EvalJob, recorder: Recorder | None, link: Link) -> dict[str, Any
     contest = None
     if probe.spec.players:
         opponents = Opponents(probe.spec, evaluator.envs, code, link.beat, link.note, settings.policy_code)
-        contest = Contest(settings, probe.spec, evaluator, opponents, opponent or RANDOM)
+        contest = Contest(settings, probe.spec, code, evaluator, opponents, opponent or RANDOM)
     settings = rendering(settings, code, link.beat) if recorder and not probe.jax_env else settings
     results: list[dict[str, Any]] = []
     for each, checkpoint in policies.items():
