@@ -72,7 +72,7 @@ class Served:
         batch = {name: np.asarray(given[name], port["dtype"])[None] for name, port in self.inputs.items()}
         names = [each.name for each in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(None, batch), strict=True))
-        self.carry = dict.fromkeys(self.carry, outputs["carry_out"][0])
+        self.carry = self.carry and {"carry": outputs["carry_out"][0]}
         for name, value in due.items():
             np.testing.assert_allclose(outputs[name][0], value, atol=1e-4, strict=value.dtype.kind == "f")
         self.seen.add(str(due))
@@ -123,10 +123,11 @@ def test_a_team_of_like_agents_has_an_axis_of_them(algo, inputs):
     assert len(served.seen) > 1
 
 
+@jax.numpy_rank_promotion("allow")
 def test_smax_has_masks_for_each_agent():
     from jaxmarl.environments.smax import HeuristicEnemySMAX, map_name_to_scenario
 
-    lively("qmix", "smax/3m")
+    lively("qmix", "smax/3m", **{"algo.sequence_length": 5})
     served, env = Served(), HeuristicEnemySMAX(scenario=map_name_to_scenario("3m"), see_enemy_actions=True)
     (obs, state), done = env.reset(key := jax.random.key(0)), {"__all__": False}
     served.reset()
