@@ -151,11 +151,12 @@ def main() -> int:
         algo, env, steps, settings = ROWS[name]
         with tempfile.TemporaryDirectory() as scratch:
             run = f"{scratch}/run"
-            commands = (
-                ["train", algo, env, f"steps={steps}", *settings.split(), "eval.max_steps=200", "--out", run],
-                ["resume", run, f"steps={steps + 1000}"],
-            )
-            peaks, gpu_peaks = zip(*(measure(command, Path(scratch), gpu) for command in commands), strict=True)
+            train = ["train", algo, env, f"steps={steps}", *settings.split(), "eval.max_steps=200", "--out", run]
+            first = measure(train, Path(scratch), gpu)
+            # A run ends on a whole round, which may lie thousands of steps past its total.
+            made = max(seed["steps"] for seed in json.loads(Path(run, "summary.json").read_text())["seeds"])
+            second = measure(["resume", run, f"steps={made + 1000}"], Path(scratch), gpu)
+            peaks, gpu_peaks = zip(first, second, strict=True)
         holds = all(measured <= planned <= 1.2 * measured + 100 * MIB for measured, planned in peaks)
         budgets = [parse_size(word.partition("=")[2]) for word in settings.split() if word.startswith("memory=")]
         holds &= all(measured <= budget for measured, _ in peaks for budget in budgets)
