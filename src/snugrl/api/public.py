@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from snugrl.api import commands
 from snugrl.config.keys import flatten
 from snugrl.errors import InputError, StoppedError
-from snugrl.files import read_rows
 from snugrl.planner.plan import Plan
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.records import read_metrics
 
 if TYPE_CHECKING:
     from snugrl.runs.policy import Policy
@@ -36,7 +36,7 @@ class Run:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, one seed after another."""
-        return sorted(read_rows(RunFolder(self.path).metrics), key=lambda row: row["seed"])
+        return sorted(read_metrics(RunFolder(self.path).metrics), key=lambda row: row["seed"])
 
     def curve(self, name: str = "episode_return") -> list[dict[str, Any]]:
         """A metric over seeds. Each point has `step`, `iqm`, its 95% `interval`, and the value of each of `seeds`."""

@@ -19,6 +19,7 @@ from snugrl.runs.branching import branch_points, copy_past
 from snugrl.runs.code import store_code, stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import new_provenance
+from snugrl.runs.records import require_sound_records
 
 
 def train(settings: Settings, reasons: Mapping[str, str], code: UserCode, out: Path | None) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     folder.read_settings()  # So that a folder that is no run gets no lock file.
     with folder.locked() as lock:
         stored = folder.read_settings()
+        require_sound_records(folder)
         settings = resumed_settings(stored, changes, branching=False)
         trained = [kept.step for seed in stored.seed_list for kept in folder.checkpoints(seed).newest_first()]
         if settings.steps < min(stored.steps, max(trained, default=0)):
@@ -56,6 +58,7 @@ def resume(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 def branch(path: Path, changes: Mapping[str, Any], step: int | None, out: Path) -> dict[str, Any]:
     source, folder = RunFolder(path), RunFolder(out)
     settings = resumed_settings(source.read_settings(), changes, branching=True)
+    require_sound_records(source)
     points, passed_over = branch_points(source, settings, step)
     resources = grant(settings, out)
     if any(settings.steps < point.step and not point.answers_to(settings.steps) for point in points.values()):

@@ -16,6 +16,7 @@ from snugrl.report.charts import HEIGHT, WIDTH, Line, chart
 from snugrl.report.text import plain, score
 from snugrl.report.verdict import PARTS, with_verdict
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.records import read_metrics
 from snugrl.runs.summary import summarize
 
 _MOST_POINTS = 200
@@ -33,7 +34,6 @@ def write_report(paths: Sequence[Path], target: Path) -> None:
     folders = list(map(RunFolder, paths))
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
-    runs = [_facts(folder) | {"name": name} for folder, name in zip(folders, names, strict=True)]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("snugrl.report", ""),
         autoescape=True,
@@ -42,7 +42,13 @@ def write_report(paths: Sequence[Path], target: Path) -> None:
         lstrip_blocks=True,
     )
     templates.filters |= {"size": format_size, "duration": format_duration, "score": score, "plain": plain}
-    page = templates.get_template("page.html").render(runs=runs, curves=_curves(folders, names), size=(WIDTH, HEIGHT))
+    template = templates.get_template("page.html")
+    try:
+        runs = [_facts(folder) | {"name": name} for folder, name in zip(folders, names, strict=True)]
+        page = template.render(runs=runs, curves=_curves(folders, names), size=(WIDTH, HEIGHT))
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, jinja2.UndefinedError) as error:
+        where = " or ".join(map(str, paths))
+        raise InputError(f"The records in {where} are damaged ({error!r:.200}). Restore them from a copy.") from error
     write_atomically(target, [page.encode(errors="backslashreplace")])
 
 
@@ -54,22 +60,17 @@ def _facts(folder: RunFolder) -> dict[str, Any]:
         settings, peak = folder.read_settings(), max((row["bytes"] for row in usage), default=0)
         summary = summarize(folder, settings, "unfinished", peak, usage[-1]["seconds"] if usage else {})
         summary = with_verdict(summary, plan, settings)
-    try:
-        seconds = summary.get("seconds", {})
-        total = sum(seconds.get(part, 0.0) for part in PARTS)
-        return {
-            "summary": summary,
-            "title": plan.get("title") or summary.get("command", ""),
-            "plan": str(Plan.model_validate(plan)) if plan else "",
-            "config": folder.config.read_text(errors="replace") if folder.config.exists() else "",
-            "split": [(part, seconds[part], seconds[part] / total) for part in PARTS if seconds.get(part)],
-            "apart": [(part, seconds[part]) for part in ("compiling", "evaluation") if seconds.get(part)],
-            "memory": _memory(usage, summary),
-        }
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"The records in {folder.path} are damaged ({error!r:.200}). Restore them from a copy."
-        ) from None
+    seconds = summary.get("seconds", {})
+    total = sum(seconds.get(part, 0.0) for part in PARTS)
+    return {
+        "summary": summary,
+        "title": plan.get("title") or summary.get("command", ""),
+        "plan": str(Plan.model_validate(plan)) if plan else "",
+        "config": folder.config.read_text(errors="replace") if folder.config.exists() else "",
+        "split": [(part, seconds[part], seconds[part] / total) for part in PARTS if seconds.get(part)],
+        "apart": [(part, seconds[part]) for part in ("compiling", "evaluation") if seconds.get(part)],
+        "memory": _memory(usage, summary),
+    }
 
 
 def _memory(usage: list[dict[str, Any]], summary: dict[str, Any]) -> dict[str, Any] | None:
@@ -95,7 +96,7 @@ def _memory(usage: list[dict[str, Any]], summary: dict[str, Any]) -> dict[str, A
 
 
 def _curves(folders: Sequence[RunFolder], names: Sequence[str]) -> list[dict[str, Any]]:
-    logs = [list(read_rows(folder.metrics)) for folder in folders]
+    logs = [list(read_metrics(folder.metrics)) for folder in folders]
     metrics = dict.fromkeys([*_FIRST, *(name for rows in logs for row in rows for name in row)])
     charts = []
     for metric in (metric for metric in metrics if metric not in _NOT_CURVES):

@@ -26,8 +26,10 @@ def read_spec(folder: RunFolder) -> Spec:
     if not folder.spec.exists():
         raise InputError(f"{folder.path} has no policy yet: it stopped before training began. Resume it first.")
     try:
-        return Spec.from_json(read_json(folder.spec))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        spec = Spec.from_json(read_json(folder.spec))
+        spec.describe()  # It reads every field.
+        return spec
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{folder.spec} is damaged ({error!r}). Restore it from a copy of the run.") from None
 
 

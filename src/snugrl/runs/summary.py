@@ -12,6 +12,7 @@ from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.files import read_json, read_rows
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.records import read_result
 
 GAME_SCORES = ("past_return", "past_win_rate", "rating", "exploitability")
 
@@ -20,7 +21,7 @@ def seed_result(folder: RunFolder, settings: Settings, seed: int) -> dict[str, A
     """A seed's final evaluation, if it is of the newest checkpoint and meets these settings."""
     kept = folder.checkpoints(seed).newest_first()
     with suppress(InputError):
-        result = read_json(folder.result(seed))
+        result = read_result(folder.result(seed))
         current = kept and result.get("step") == kept[0].step >= settings.steps
         if current and result.get("eval") == eval_terms(settings):
             return result

@@ -49,7 +49,7 @@ class Caretaker:
             Guard(settings, budget, free_memory, record),
         )
         self.gpus: GpuUse | None = None
-        self.seconds = defaultdict[str, float](float, self.timeline.last.get("seconds", {}))
+        self.seconds = defaultdict[str, float](float, self.timeline.seconds)
         """What only the parent sees: `compiling`, and the `logging` that it waits for at the end."""
         self._plan: Plan | None = None
         self._wards: dict[int, Ward] = {}

@@ -18,10 +18,13 @@ class Timeline:
     """Its clock goes on from the last row, so a resumed run stays one series."""
 
     def __init__(self, path: Path) -> None:
-        self.last: dict[str, Any] = {}
-        with suppress(InputError):
-            self.last = next(iter(deque(read_rows(path), 1)), {})
-        self._path, self._began, self._next = path, time.monotonic() - float(self.last.get("time", 0)), 0.0
+        self._path, self._began, self._next = path, time.monotonic(), 0.0
+        self.seconds: dict[str, float] = {}
+        """By part, as the last row has them."""
+        with suppress(InputError, LookupError, TypeError, ValueError, AttributeError):  # No run needs its old usage.
+            (last,) = deque(read_rows(path), 1)
+            self._began -= float(last["time"])
+            self.seconds = {part: float(seconds) for part, seconds in last["seconds"].items()}
         self._mended = False
         self._waiting: list[dict[str, Any]] = []
 

@@ -1,0 +1,73 @@
+"""What a run's records must hold for snugrl to go on from them. They have no checksum, and people edit them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from snugrl.errors import InputError
+from snugrl.files import read_json, read_rows
+from snugrl.runs.folder import RunFolder
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class _Provenance(_Record):
+    resumes: list[Any] = []
+
+
+class _Row(_Record):
+    seed: int
+    step: int
+
+
+class _Finding(_Record):
+    kind: str
+    source: str
+    message: str
+    time: float = 0.0
+
+
+class _Result(_Record):
+    step: int
+    eval: dict[str, Any]
+    eval_return: float | None = None
+    win_rate: float | None = None
+    seconds: dict[str, float] = {}
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    return _checked(_Result, read_json(path), str(path), "Delete it, and resume to score the seed again.")
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    return _rows(_Row, path)
+
+
+def require_sound_records(folder: RunFolder) -> None:
+    """Before a resume or a branch changes anything."""
+    _checked(_Provenance, read_json(folder.provenance), str(folder.provenance), "Restore it from a copy of the run.")
+    for path, kind in ((folder.metrics, _Row), (folder.episodes, _Row), (folder.findings, _Finding)):
+        for _ in _rows(kind, path):
+            pass
+    if any(folder.path.glob("checkpoints/seed-*/step-*")):
+        read_json(folder.spec)
+
+
+def _rows(kind: type[_Record], path: Path) -> Iterator[dict[str, Any]]:
+    for number, row in enumerate(read_rows(path), 1):
+        yield _checked(kind, row, f"{path}, row {number},", "Mend or delete that row.")
+
+
+def _checked(kind: type[_Record], data: dict[str, Any], where: str, fix: str) -> dict[str, Any]:
+    try:
+        kind.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{where} is damaged at {problem['loc'][0]!r}: {problem['msg'].lower()}. {fix}") from None
+    return data

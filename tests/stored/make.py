@@ -1,0 +1,71 @@
+"""Stores a small run of each family in tests/stored/format-N, with what its policy does: python -m tests.stored.make
+
+Run it once, when the format's version goes up. It keeps the runs that are there, since every later release must open
+those as they are.
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import snugrl
+from snugrl.files import FORMAT
+from tests.helpers import small
+
+HERE = Path(__file__).parent
+SPREAD, TEAM = "pettingzoo/mpe/simple_spread-v4", ("agent_0", "agent_1", "agent_2")
+FILM = {
+    "replay.storage": "compressed",
+    "net.cnn": False,
+    "net.hidden": [2],
+    "env_args.shape": [16, 16],
+    "algo.atoms": 5,
+}
+# algorithm, env, the shape of an observation, settings
+RUNS = {
+    "ppo": ("ppo", "CartPole-v1", (4,), {"net.recurrent": "gru", "algo.normalize_obs": True, "seeds": 2}),
+    "impala": ("impala", "CartPole-v1", (4,), {"log_episodes": True}),
+    "rainbow": ("rainbow", "tests.odd_envs:stacked_film", (4, 16, 16), FILM),
+    "r2d2": ("r2d2", "gymnax/CartPole-v1", (4,), {}),
+    "sac": ("sac", "Pendulum-v1", (3,), {}),
+    "td3": ("td3", "Pendulum-v1", (3,), {}),
+    "dreamer": ("dreamer", "CartPole-v1", (4,), {}),
+    "shaq": ("shaq", SPREAD, (18,), {"replay.capacity": 110}),
+    "mappo": ("mappo", SPREAD, (18,), {}),
+    "selfplay": ("ppo", "openspiel/kuhn_poker", (11,), {"selfplay.snapshot_every": 60, "eval.every": 200}),
+    "own": ("examples.own_algorithm:Munchausen", "CartPole-v1", (4,), {}),
+}
+
+
+def behaviour(folder):
+    """What the policy does over three fixed observations: its action, or its chances where it has any."""
+    (_, env, shape, _), policy, seen = RUNS[folder.name], snugrl.load(folder, trust_code=True), []
+    for turn in range(3):
+        obs = np.sin(turn + np.arange(np.prod(shape))).reshape(shape)
+        obs = dict.fromkeys(TEAM, obs) if env == SPREAD else (255 * obs**2).astype(np.uint8) if obs.ndim > 1 else obs
+        mask = [True, True] if folder.name == "selfplay" else None
+        chances = None if env == "Pendulum-v1" else policy.probabilities(obs, mask)
+        for result in filter(lambda each: each is not None, (chances, policy.act(obs, mask))):
+            seen += np.ravel(list(result.values()) if env == SPREAD else result).tolist()
+    return seen
+
+
+def store(name, target):
+    algo, env, _, settings = RUNS[name]
+    common = {"steps": 120, "log_every": 40, "checkpoint_keep": 1, "threads": 1, "workers": 0, "supervise": False}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        snugrl.train(algo, env, out=name, **small(algo, **common, **settings))
+        shutil.copytree(name, target, ignore=shutil.ignore_patterns("report.html", ".*"))
+    target.with_suffix(".json").write_text(json.dumps(behaviour(target)) + "\n")
+
+
+if __name__ == "__main__":
+    sys.argv[0] = "make.py"  # A run records its command, and this one's path is of no use elsewhere.
+    for name in RUNS:
+        if not (target := HERE / f"format-{FORMAT}" / name).exists():
+            store(name, target)

@@ -1,0 +1,45 @@
+"""Run folders that earlier releases stored must open whole. make.py stores them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import snugrl
+from snugrl.api import commands
+from snugrl.files import FORMAT, read_json
+from tests.helpers import rows
+from tests.stored.make import HERE, RUNS, behaviour
+
+STORED = sorted(config.parent for config in HERE.glob("format-*/*/config.yaml"))
+
+
+def keys(data):
+    """Scripts read these. Those inside a verdict or a list come and go with the run."""
+    inner = {f"{key}.{each}" for key, value in data.items() if isinstance(value, dict) for each in keys(value)}
+    return {*data, *(each for each in inner if not each.startswith("verdict."))}
+
+
+def test_every_format_has_its_runs():
+    assert {folder.parent.name for folder in STORED} == {f"format-{n}" for n in range(1, FORMAT + 1)}
+    assert {folder.name for folder in STORED if folder.parent.name == f"format-{FORMAT}"} == set(RUNS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", STORED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
+    run = Path(shutil.copytree(stored, stored.name))
+    assert behaviour(run) == pytest.approx(json.loads(stored.with_suffix(".json").read_text()), abs=1e-4)
+    before, logged = read_json(run / "summary.json"), rows(run)
+    assert "Learning" in commands.report([run], None).read_text()
+
+    after = snugrl.resume(run, steps=before["steps"] + 30).summary
+    # Another processor or library makes a resume inexact. Anything else means that a part was not read.
+    assert [each for each in after["findings"] if (each["kind"], each["source"]) != ("inexact_resume", "learner")] == []
+    assert [row for row in rows(run) if row in logged] == logged
+    assert rows(run)[-1]["updates"] > logged[-1]["updates"]
+    assert after["replay"]["steps"] >= before["replay"]["steps"]
+    assert after["steps"] > before["steps"]
+    for name in ("summary.json", "plan.json", "provenance.json"):
+        assert keys(read_json(stored / name)) <= keys(read_json(run / name))
