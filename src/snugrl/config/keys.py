@@ -11,7 +11,7 @@ from snugrl.errors import InputError
 GROUPS = ("algo", "net", "eval", "replay", "selfplay", "wandb", "env_args")
 
 _PEER_NAMES = {
-    "workers": "num_workers num_env_runners num_rollout_workers n_workers",
+    "workers": "num_workers num_env_runners num_rollout_workers n_workers workers_cpus",
     "device": "num_gpus cuda cuda_idx gpu",
     "gpu_memory": "num_gpus_per_learner gpu_fraction",
     "env_gpu_memory": "num_gpus_per_worker num_gpus_per_env_runner",
@@ -62,9 +62,9 @@ _PEER_NAMES = {
     "net.hidden": "net_arch fcnet_hiddens hidden_sizes hidden_size fc_dim_size gru_hidden_dim",
     "net.recurrent": "use_lstm",
     "selfplay.opponents": "policy_mapping_fn policies policies_to_train",
-    "loggers": "tensorboard_log logger logger_config",
+    "loggers": "tensorboard_log logger logger_config wandb_mode",
     "callbacks": "callback callbacks_class",
-    "eval.episodes": "n_eval_episodes evaluation_duration",
+    "eval.episodes": "n_eval_episodes evaluation_duration test_num_envs",
     "eval.every": "eval_freq evaluation_interval",
 }
 _OURS_BY_PEER_NAME = {theirs: ours for ours, names in _PEER_NAMES.items() for theirs in names.split()}
