@@ -130,7 +130,7 @@ def evaluate(
         for file in edited:
             here.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
         job = EvalJob(settings, code, resources, path, seed, read_step(step), opponent, video and video.resolve())
-        return here.answer(job, resources.environment())
+        return here.answer(job, resources.environment() | (variables.for_recording() if video else {}))
 
 
 def _require_recordable(video: Path) -> None:

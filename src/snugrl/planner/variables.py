@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def for_worker(threads: int, gpu: Gpu | None, share: float, *, actor: bool) -> d
         return on_cpu(threads, gpu)
     # An env that uses JAX itself picks its own backend, and keeps to its part.
     return on_cpu(threads, gpu) | _jax_share(share, reserve=False) | {"JAX_PLATFORMS": ""}
+
+
+def for_recording() -> dict[str, str]:
+    """pygame would print a page of errors while it looks for a sound card and a screen."""
+    screen = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    quiet = {"SDL_AUDIODRIVER": "dummy", **({} if screen else {"SDL_VIDEODRIVER": "offscreen"})}
+    return {name: os.environ.get(name, value) for name, value in quiet.items()}
 
 
 def _jax_share(share: float, *, reserve: bool) -> dict[str, str]:
