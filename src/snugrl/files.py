@@ -105,7 +105,10 @@ def as_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
 
 
 def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("ab") as file:
+    """A row that a kill or a full disk has cut short is dropped, or it would spoil the next. Writers take turns."""
+    with path.open("a+b") as file:
+        if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
         file.writelines(as_lines(rows))
 
 

@@ -30,4 +30,5 @@ def test_each_peers_name_in_the_table_is_answered_with_ours():
     assert len(lines) > 20
     for ours, *theirs in lines:
         assert ours in known
-        assert [name for name in theirs if ours not in str(unknown_key(name, known, (), "ppo"))[len(name) :]] == []
+        answers = [str(unknown_key(name, known, (), "ppo")) for name in theirs]
+        assert [each for each in answers if not re.search(rf"(it is|Did you mean) {ours}\b", each)] == []

@@ -199,3 +199,10 @@ def test_the_probe_measures_what_a_copy_of_the_env_holds():
     )
     found = probe_env(dqn("heavy.py:make"), UserCode(), 4, Heartbeat())
     assert found.copy_bytes == pytest.approx(40 * MIB, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_million_atari_steps_fit_in_2_gib_as_they_are():
+    plan = plan_of(settings_of("dqn", "ALE/Pong-v5", preset="auto", replay={"capacity": "1M"}), machine())
+    assert (plan.fits, {each.key: each.value for each in plan.adjustments}["replay.storage"]) == (True, "compressed")
+    assert items(plan)["replay"].bytes < 500 * 10**6

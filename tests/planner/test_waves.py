@@ -4,7 +4,7 @@ import pytest
 
 from snugrl import InputError
 from snugrl.planner.storage import Past
-from tests.helpers import probe, settings_of, small, team
+from tests.helpers import EXAMPLES, probe, settings_of, small, team
 from tests.planner.test_planner import CARD, GIB, _a_trainer_of_known_size, dqn, items, machine, plan_of  # noqa: F401
 
 
@@ -55,3 +55,14 @@ def test_a_replay_must_always_hold_an_episode_of_the_envs_own_length():
     settings = settings_of("vdn", team("host"), **small("vdn", env_args={"length": 100}))
     with pytest.raises(InputError, match=r"replay\.capacity=402.\n.*algo\.sequence_length"):
         plan_of(settings, machine())
+
+
+@pytest.mark.slow
+def test_a_users_mixer_is_itemised_for_each_seed_and_runs_in_waves():
+    def planned(width):
+        own = {"mixer": f"{EXAMPLES / 'own_mixer.py'}:Shapley", "mixer_hidden": [width, width]}
+        return plan_of(settings_of("shaq", team("fused"), **small("shaq", seeds=10, algo=own)), machine(cores=2))
+
+    narrow, wide = planned(4), planned(256)
+    assert (wide.seeds_per_wave, items(wide)["learner"].bytes) == (2, 2 * items(wide)["learner"].bytes_per_seed)
+    assert items(wide)["learner"].bytes_per_seed > items(narrow)["learner"].bytes_per_seed + 3 * 4 * 256**2

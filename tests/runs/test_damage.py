@@ -79,3 +79,24 @@ def test_a_reader_works_or_says_what_is_damaged(name):
             wrong.append(f"{case}, {file}: {error!r:.300}")
     assert not wrong, "\n".join(wrong)
     assert 0 < refused < cases * CASES
+
+
+@pytest.mark.parametrize("out", [None, "branch"])
+@pytest.mark.parametrize(
+    ("file", "text", "said"),
+    [
+        ("metrics.jsonl", '{"seed": 0, "step": "x"}', "row 1, is damaged at 'step'"),
+        ("episodes.jsonl", '{"seed": 0, "step": 1}\n{"step": 2}', "row 2, is damaged at 'seed'"),
+        ("findings.jsonl", '{"source": "env", "message": ""}', "row 1, is damaged at 'kind'"),
+        ("provenance.json", '{"resumes": 1}', "is damaged at 'resumes'"),
+        ("spec.json", "{", "cannot be read"),
+    ],
+)
+def test_a_damaged_record_is_named_before_anything_changes(file, text, said, out):
+    run = Path(shutil.copytree(SOUND, "run"))
+    (run / file).write_text(text + "\n")
+    (run / ".lock").touch()
+    before = contents(".")
+    with pytest.raises(snugrl.InputError, match=f"{file},? {said}"):
+        snugrl.resume(run, out=out, steps=130)
+    assert contents(".") == before

@@ -9,6 +9,8 @@ import pytest
 import snugrl
 from snugrl.api import commands
 from snugrl.files import FORMAT, read_json
+from snugrl.machine import inspect_machine
+from snugrl.runs.provenance import new_provenance
 from tests.helpers import rows
 from tests.stored.make import HERE, RUNS, behaviour
 
@@ -16,9 +18,13 @@ STORED = sorted(config.parent for config in HERE.glob("format-*/*/config.yaml"))
 
 
 def keys(data):
-    """Scripts read these. Those inside a verdict or a list come and go with the run."""
-    inner = {f"{key}.{each}" for key, value in data.items() if isinstance(value, dict) for each in keys(value)}
-    return {*data, *(each for each in inner if not each.startswith("verdict."))}
+    """Scripts read these. Those inside a verdict, a finding or an adjustment come and go with the run."""
+    if isinstance(data, list):
+        return set().union(*map(keys, data))
+    if not isinstance(data, dict):
+        return set()
+    passing = ("verdict", "findings", "adjustments", "gpus")
+    return {*data, *(f"{key}.{each}" for key, value in data.items() if key not in passing for each in keys(value))}
 
 
 def test_every_format_has_its_runs():
@@ -36,10 +42,12 @@ def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
 
     after = snugrl.resume(run, steps=before["steps"] + 30).summary
     # Another processor or library makes a resume inexact. Anything else means that a part was not read.
-    assert [each for each in after["findings"] if (each["kind"], each["source"]) != ("inexact_resume", "learner")] == []
+    assert [each for each in after["findings"] if not each["message"].startswith("Since the checkpoint")] == []
     assert [row for row in rows(run) if row in logged] == logged
     assert rows(run)[-1]["updates"] > logged[-1]["updates"]
     assert after["replay"]["steps"] >= before["replay"]["steps"]
     assert after["steps"] > before["steps"]
-    for name in ("summary.json", "plan.json", "provenance.json"):
-        assert keys(read_json(stored / name)) <= keys(read_json(run / name))
+    assert keys(before) <= keys(after)
+    assert keys(read_json(stored / "plan.json")) <= keys(read_json(run / "plan.json"))
+    assert keys(read_json(stored / "provenance.json")) <= keys(new_provenance(inspect_machine(run)))
+    assert logged[-1].keys() <= rows(run)[-1].keys()

@@ -47,7 +47,7 @@ def surface():
     """A class's members are public where the manual names them."""
     for module, pages in MODULES.items():
         text = "".join((DOCS / f"{page}.md").read_text() for page in pages.split())
-        named = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", text))))
+        named = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
         for name in (found := importlib.import_module(module)).__all__:
             special = ["__init__", "__call__", "__len__"] * (name not in MADE_BY_SNUGRL)
             yield from facts(f"{module}.{name}", getattr(found, name), {*named, *special}.__contains__)

@@ -28,6 +28,7 @@ def test_a_leak_is_named_and_survived_with_no_restart_to_spare(workers):
     done = finish(process)
     assert (done.code, done.json["restarts"]) == (128 + signal.SIGTERM, 1), done.err
     assert {(each["kind"], each["source"]) for each in done.json["findings"]} == {("leak", "env")}
+    assert done.json["memory"]["measured_bytes"] <= 750 * 2**20
     assert "troubles.py" in done.json["findings"][0]["line"]
     assert [row["step"] // 100 for row in rows("run")] == list(range(1, len(rows("run")) + 1))
     assert "restarts" in Path("run/report.html").read_text() and not Path("run/.orders").exists()

@@ -12,6 +12,7 @@ from snugrl.algos.own import adopted, typed_settings
 from snugrl.algos.policy_gradient import PolicyGradient
 from snugrl.algos.r2d2 import R2d2
 from snugrl.algos.sac import Sac
+from snugrl.algos.settling import settled
 from snugrl.algos.td3 import Td3
 from snugrl.algos.team_policy import TeamPolicy
 from snugrl.config.algorithms import (
@@ -28,56 +29,10 @@ from snugrl.config.algorithms import (
 )
 from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
-from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.user_code import load_class
-from snugrl.errors import InputError
 from snugrl.nets.encoders import LoadedEncoder
-
-_UNLIMITED_WINDOW = 100
-
-
-def settled(settings: Settings, spec: Spec) -> Settings:
-    """With what only the env can tell filled in. Refuses an algorithm that is not for this kind of env."""
-    algo, for_teams = settings.algo, settings.trains_team
-    if spec.players:
-        _require_self_play(settings, spec)
-    if spec.team and not for_teams:
-        raise InputError(
-            f"{algo.name} trains one agent, and {settings.env} has a team of {len(spec.team.agents)}. "
-            f"Use {'ippo or mappo' if spec.actions.continuous else 'ippo, mappo, iql, vdn, qmix or shaq'}."
-        )
-    if for_teams and not spec.team:
-        raise InputError(
-            f"{algo.name} trains a team, and {settings.env} has one agent. "
-            f"Use {'ppo or sac' if spec.actions.continuous else 'ppo or dqn'}, or a JaxMARL or PettingZoo parallel env."
-        )
-    if settings.selfplay and not spec.players:
-        raise InputError(f"{settings.env} is not a game, so it has no opponents. Leave out the selfplay settings.")
-    if isinstance(algo, MixingSettings) and algo.sequence_length is None:
-        length = spec.max_steps or _UNLIMITED_WINDOW
-        try:
-            return changed(settings, {"algo.sequence_length": length})
-        except InputError as error:
-            shorter = f"A window is an episode of up to {length:,} steps. algo.sequence_length=N makes it shorter."
-            raise InputError(f"{error}\n{shorter}") from None
-    return settings
-
-
-def _require_self_play(settings: Settings, spec: Spec) -> None:
-    name, others = settings.algo.name, "ppo or sac" if spec.actions.continuous else "ppo or dqn"
-    if settings.trains_team:
-        raise InputError(
-            f"{name} trains a team that acts at once, and {settings.env} is played in turns. "
-            f"Use {others} for self-play, or give the env's parallel form."
-        )
-    if settings.has_actors:
-        raise InputError(f"{name}'s actors cannot play the other seats of {settings.env}. Use {others}.")
-    if settings.selfplay is None:
-        # The parent knows an env only by its name, and tries again with a game's defaults.
-        message = f"{settings.env} is a game. Start the run with selfplay.opponents=auto."
-        raise InputError(message, details={"game": True})
 
 
 def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None) -> Algorithm:

@@ -177,7 +177,7 @@ class Training:
         self._here.show("finding", finding)
 
     def _note(self, finding: dict[str, Any]) -> None:
-        with suppress(OSError):  # The disk may be what failed.
+        with self._turn, suppress(OSError):  # The disk may be what failed.
             append_rows(self._folder.findings, [finding | {"time": self._caretaker.timeline.now}])
 
     def _listen(self, event: str, data: dict[str, Any]) -> None:

@@ -63,8 +63,8 @@ class Sitting:
             return Supervisor(listener, self.stop, job.settings.timeout, caretaker).run(job, environment, inherit)
         return self._run_here(job, environment, listener, caretaker)
 
-    def stopped(self, message: str, details: dict[str, Any] | None = None) -> StoppedError:
-        return StoppedError(message, signal=(self.stop.signals or [signal.SIGINT])[0], details=details)
+    def stopped(self, message: str) -> StoppedError:
+        return StoppedError(message, signal=(self.stop.signals or [signal.SIGINT])[0])
 
     def _run_here(
         self, job: Job, environment: Mapping[str, str], listener: Listener, caretaker: Caretaker | None

@@ -35,7 +35,7 @@ _PEER_NAMES = {
     "algo.target_noise": "target_policy_noise policy_noise",
     "algo.critics": "n_critics twin_q",
     "net.convolutions": "conv_filters",
-    "algo.rollout_steps": "n_steps num_steps batch_t rollout_fragment_length train_freq",
+    "algo.rollout_steps": "num_steps batch_t rollout_fragment_length train_freq",
     "algo.lr": "learning_rate",
     "algo.gamma": "discount",
     "algo.epochs": "n_epochs num_epochs update_epochs num_sgd_iter",
@@ -66,6 +66,10 @@ _PEER_NAMES = {
     "callbacks": "callback callbacks_class",
     "eval.episodes": "n_eval_episodes evaluation_duration test_num_envs",
     "eval.every": "eval_freq evaluation_interval",
+}
+_OTHER_UNITS = {
+    "train_batch_size": "Divide it by envs for algo.rollout_steps, or with a replay give algo.batch_size.",
+    "n_steps": "In snugrl it is algo.rollout_steps. For rlpyt's total, give steps.",
 }
 _OURS_BY_PEER_NAME = {theirs: ours for ours, names in _PEER_NAMES.items() for theirs in names.split()}
 
@@ -108,6 +112,8 @@ def unknown_key(key: str, known: Collection[str], others: Collection[str], owner
     if key in others:
         return InputError(f"{key} does not apply to {owner}. Remove it.")
     name = key.lower().rpartition(".")[2]
+    if name in _OTHER_UNITS:
+        return InputError(f"{key} is not a setting. {_OTHER_UNITS[name]}")
     if ours := _OURS_BY_PEER_NAME.get(name):
         where = f", which does not apply to {owner}" if ours in others else ""
         return InputError(f"{key} is not a setting. In snugrl it is {ours}{where}.")

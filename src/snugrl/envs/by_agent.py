@@ -54,6 +54,12 @@ def reading_spaces() -> Iterator[None]:
         raise InputError(f"Reading the env's spaces and state failed.\n{user_traceback(error)}") from error
 
 
+def two_dicts(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple) or len(result) != 2 or not all(isinstance(x, Mapping) for x in result):
+        raise InputError("reset must return observations and infos, each a dict by agent.")
+    return result
+
+
 def five_dicts(result: Any) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != 5 or not all(isinstance(x, Mapping) for x in result):
         raise InputError("step must return five dicts by agent: obs, rewards, terminations, truncations, infos.")
@@ -84,9 +90,7 @@ class RllibEnv:
         return self._space("action", agent)
 
     def reset(self, seed: int) -> tuple[Any, Any]:
-        result = self._env.reset(seed=seed)
-        if not isinstance(result, tuple) or len(result) != 2 or not all(isinstance(x, Mapping) for x in result):
-            raise InputError("reset must return observations and infos, each a dict by agent.")
+        result = two_dicts(self._env.reset(seed=seed))
         self.agents, self._ended = list(result[0]), set()
         return result
 

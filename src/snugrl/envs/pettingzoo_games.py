@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from snugrl.envs.by_agent import five_dicts, members_of, possible_agents, reading_spaces
+from snugrl.envs.by_agent import five_dicts, members_of, possible_agents, reading_spaces, two_dicts
 from snugrl.envs.host_env import find, read_reward
 from snugrl.envs.host_game import NOBODY, HostGame, Turn
 from snugrl.envs.spec import MASK_KEY, Spec
@@ -107,10 +107,7 @@ class SimultaneousGame(_NamedSeats):
     """Those who act at once are asked in turn, and the env learns of no choice before it has them all."""
 
     def _deal(self, seed: int) -> Turn:
-        result = self._env.reset(seed=seed)
-        if not isinstance(result, tuple) or len(result) != 2 or not all(isinstance(x, Mapping) for x in result):
-            raise InputError("reset must return observations and infos, each a dict by agent.")
-        self._obs, self._infos = result
+        self._obs, self._infos = two_dicts(self._env.reset(seed=seed))
         return self._ask(list(self._env.agents))
 
     def _move(self, action: Any) -> Turn:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from snugrl.algos import settled
+from snugrl.algos.settling import settled
 from snugrl.config.references import UserCode
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
-from snugrl.algos import build_algorithm, settled
+from snugrl.algos import build_algorithm
 from snugrl.algos.algorithm import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
 from snugrl.algos.learning import linear
 from snugrl.algos.own import MOST_METRICS
+from snugrl.algos.settling import settled
 from snugrl.compiling import shapes_of
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings

@@ -1,1 +1,1 @@
-"""Private: the run folder, its metrics and checkpoints, and loading a policy. Only `policy` imports JAX."""
+"""Private: the run folder, its metrics and checkpoints, and loading a policy. Only the last needs JAX."""

@@ -42,7 +42,7 @@ class _Result(_Record):
 
 
 def read_result(path: Path) -> dict[str, Any]:
-    return _checked(_Result, read_json(path), str(path), "Delete it, and resume to score the seed again.")
+    return _checked(_Result, read_json(path), str(path), "A resume scores the seed again.")
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

@@ -25,7 +25,6 @@ class Timeline:
             (last,) = deque(read_rows(path), 1)
             self._began -= float(last["time"])
             self.seconds = {part: float(seconds) for part, seconds in last["seconds"].items()}
-        self._mended = False
         self._waiting: list[dict[str, Any]] = []
 
     @property
@@ -44,7 +43,4 @@ class Timeline:
             return
         rows, self._waiting = self._waiting, []
         with suppress(OSError):  # A full disk is for the trainer to report.
-            if not self._mended and self._path.exists():
-                self._path.write_bytes(b"".join(self._path.read_bytes().rpartition(b"\n")[:2]))  # A kill may cut a row.
-            self._mended = True
             append_rows(self._path, rows)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snugrl.algos import settled
+from snugrl.algos.settling import settled
 from snugrl.cluster.connection import joined
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
