@@ -2,18 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-all lint format
+.PHONY: demo test test-slow test-all lint format bytecode
 
 demo: .venv/core
 	$(BIN)/snugrl train ppo CartPole-v1
 
-test: .venv/dev
+test: bytecode
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 
-test-slow: .venv/dev
+test-slow: bytecode
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow
 
 test-all: test test-slow
+
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
+bytecode: .venv/dev
+	$(BIN)/python -m compileall -q src
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Every write to the cache reads all of its entries, so the smallest programs stay out.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.15"
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
-# Compiling is most of a quick test's time. The slow tests run with the compiler as users have it.
+# Compiling is most of a test's time. Those marked `optimised` start trainers with the compiler as users have it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
 _OWN_CACHE = None
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -35,5 +35,5 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    if request.node.get_closest_marker("slow") or request.node.get_closest_marker("gpu"):
+    if request.node.get_closest_marker("optimised") or request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")

@@ -79,5 +79,6 @@ def test_a_masked_action_is_neither_taken_nor_counted_on():
     assert values(learned, np.eye(4)[:1]) == pytest.approx([0.45], abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_recalls_a_cue():
     assert late_return(learn("fused", RECALL, **{"net.recurrent": "gru", "algo.lr": 0.01})) > 0.95

@@ -38,6 +38,7 @@ def first_look(learned, obs, state=None):
     return jax.tree.map(np.asarray, look(whole.weights, step))
 
 
+@pytest.mark.slow
 def test_qmix_solves_the_two_step_game_and_vdn_cannot():
     def greedy_return(algo):
         learned = learn(algo, "fused", "twostep", length=2, terminates=True)

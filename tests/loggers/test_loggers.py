@@ -117,6 +117,7 @@ def scalars(folder, tag):
     return sorted(found)
 
 
+@pytest.mark.slow
 def test_callbacks_and_tensorboard_get_every_row_and_a_broken_logger_stops_nothing():
     Path("mine.py").write_text(SOURCE)
     settings = {"loggers": ["TensorBoard", lambda row: 1 / 0], "callbacks": "mine.py:note", "log_every": 30}

@@ -82,6 +82,7 @@ def test_every_suggestion_of_a_refusal_fits(settings, on, key):
         assert plan_of(changed(settings, parse_assignments(suggestion)), on).fits
 
 
+@pytest.mark.slow
 def test_temporaries_that_do_not_fit_are_named_with_the_largest_batch_that_does():
     settings = dqn(net={"hidden": [1024]}, algo={"batch_size": "1M"}, eval={"episodes": 0})
     plan = plan_of(settings, machine())

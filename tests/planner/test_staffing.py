@@ -98,6 +98,7 @@ def test_grants_are_spread_over_the_cards_by_what_is_free():
     assert lines(plan)[0][3] is None
 
 
+@pytest.mark.slow
 def test_grants_beyond_what_is_free_beside_the_learner_are_refused_with_envs_that_fit():
     settings, on = ppo(envs=4, workers=2, env_gpu_memory="2GiB"), machine(gpus=CARDS[1:])
     assert plan_of(changed(settings, {"device": "cpu"}), on).fits

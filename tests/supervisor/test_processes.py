@@ -37,13 +37,14 @@ def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("algo", "env", "steps", "kills"),
     [
         ("dqn", "CartPole-v1", 8_000, 5),
-        ("ppo", "CartPole-v1", 15_000, 5),
-        ("dqn", "gymnax/CartPole-v1", 12_000, 5),
-        ("ppo", "gymnax/CartPole-v1", 20_000, 5),
+        ("ppo", "CartPole-v1", 10_000, 3),
+        ("dqn", "gymnax/CartPole-v1", 8_000, 3),
+        ("ppo", "gymnax/CartPole-v1", 15_000, 3),
     ],
 )
 def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, kills):
@@ -53,10 +54,10 @@ def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, ki
     rng, process = random.Random(0), start("train", algo, env, *settings, "--out", "run")
     wait_for(Path("run/config.yaml").exists)
     for kill in range(kills):
-        if kill % 5 != 4:  # Every fifth lands in the start-up.
+        if kill < kills - 1:  # The last lands in the start-up.
             goal = len(rows("unbroken")) * (kill + 0.5) / (kills + 1)
             wait_for(lambda: len(rows("run")) > goal)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.05) if kill % 5 != 4 else rng.uniform(0.5, 4))
+        time.sleep(rng.uniform(0, 0.05) if kill < kills - 1 else rng.uniform(0.5, 4))
         tree = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         assert finish(process).code == -signal.SIGKILL

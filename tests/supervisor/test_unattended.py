@@ -11,11 +11,6 @@ pytestmark = pytest.mark.slow
 TROUBLES = HERE.parent / "benchmarks" / "troubles.py"
 
 
-@pytest.fixture(autouse=True)
-def _quick_compiles(_in_a_scratch_folder, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_leak_is_named_and_survived_with_no_restart_to_spare(workers):
     settings = words(small("ppo", steps=10**6, workers=workers, max_restarts=0, log_every=100, memory="750MiB"))

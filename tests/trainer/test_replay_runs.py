@@ -95,6 +95,7 @@ def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_wi
     assert snugrl.resume("run", steps=140, replay={"skip_damaged": False}).summary["findings"] == findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [None, 100])
 def test_a_branch_can_go_without_a_lost_chunk_too(step):
     train("memory", 100, checkpoint_every=50, out="run")

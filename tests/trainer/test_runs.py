@@ -60,6 +60,7 @@ def test_borrowing_the_only_env_cuts_no_episode_even_if_it_does_not_repeat():
     assert (run.metrics[-1]["episodes"], kinds(run)) == (10, [])
 
 
+@pytest.mark.slow
 def test_a_fused_branch_with_another_cadence_finishes():
     train_here("dqn", ENVS["fused"], steps=100, out="source")
     assert (
@@ -76,6 +77,7 @@ def test_the_best_policy_is_only_compared_under_the_same_evaluation():
     )
 
 
+@pytest.mark.slow
 def test_checkpoints_by_the_clock_inside_a_rollout_resume_exactly(monkeypatch):
     unbroken = train_here("ppo", "CartPole-v1", steps=100, log_every=30)
     monkeypatch.setattr(seed_run, "_SLICE_SECONDS", 0.0)
@@ -137,6 +139,7 @@ def test_what_makes_a_resume_inexact_is_recorded():
         assert expected in message
 
 
+@pytest.mark.slow
 def test_the_copy_stands_in_for_a_file_that_is_gone_and_changed_spaces_are_refused():
     shutil.copy(HERE / "odd_envs.py", "mine.py")
     train_here("ppo", "mine.py:Plain", steps=50, out="run")

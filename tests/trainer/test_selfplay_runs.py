@@ -38,11 +38,6 @@ LEAGUE = {"selfplay.snapshot_every": 20, "selfplay.pool_size": 3, "selfplay.samp
 LEAGUE |= {"log_every": 50}
 
 
-@pytest.fixture(autouse=True)
-def _quick_compiles(_in_a_scratch_folder, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-
-
 def openspiel_exploitability(policy):
     rules = pyspiel.load_game("kuhn_poker")
     table = TabularPolicy(rules)
@@ -82,6 +77,7 @@ def test_a_run_resumes_and_branches_with_its_pool_and_is_scored_as_openspiel_sco
     assert "opponents" in {item["name"] for item in read_json(run.path / "plan.json")["memory"]["items"]}
 
 
+@pytest.mark.slow
 def test_a_saved_run_and_a_function_are_opponents_and_the_run_keeps_its_own_copy():
     env = "rlcard/leduc-holdem"
     other = train_here("ppo", env, steps=20, out="other").path

@@ -32,12 +32,8 @@ from tests.team_probes import Comers
 slow = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def _quick_compiles(_in_a_scratch_folder, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-
-
-@pytest.mark.parametrize(("algo", "continuous"), [("qmix", False), pytest.param("mappo", True, marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "continuous"), [("qmix", False), ("mappo", True)])
 def test_unlike_agents_that_come_and_go_train_resume_and_load(algo, continuous):
     settings = {"env_args": {"continuous": continuous}, "algo.normalize_obs": True, "seeds": 2}
     settings |= {"algo.sequence_length": 4} if algo == "qmix" else {"net.recurrent": "gru"}

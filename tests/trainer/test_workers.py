@@ -29,6 +29,7 @@ def record(folder):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.optimised
 def test_workers_change_no_weight_and_no_row_even_when_a_resume_changes_them(algo):
     settings = WIDE | {"log_episodes": True, "eval.every": 200}
     for workers in (0, 2):
