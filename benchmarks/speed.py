@@ -258,14 +258,15 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="runs behind each median; 3 by default")
     parser.add_argument("--only", default=",".join(NAMES), help="contenders, out of %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw the rates here")
     args = parser.parse_args()
     for asked, known in (args.rows, ROWS), (args.only.split(","), NAMES):
         if unknown := set(asked) - set(known):
             parser.error(f"{min(unknown)!r} is not one of {', '.join(known)}")
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
+    for file in (file for file in (args.json, args.plot) if file and not file.parent.is_dir()):
+        parser.error(f"there is no folder {file.parent}")
     rows = [row for row in ROWS if row in (args.rows or ROWS)]
     contenders = [who for who in NAMES if who in args.only.split(",") and any(who in ROWS[row] for row in rows)]
     if not contenders:
@@ -298,6 +299,10 @@ def main() -> int:
     print(markdown(report))
     if args.json:
         args.json.write_text(json.dumps(report, indent=2) + "\n")
+    if args.plot:
+        from plot import plot
+
+        plot(report, LINES, args.plot)
     return int(any(result["holds"] is False for result in report["results"].values()))
 
 

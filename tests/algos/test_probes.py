@@ -69,6 +69,7 @@ def test_a_masked_action_is_neither_taken_nor_counted_on(algo, loop):
 RECALL = {"rules": "recall", "length": 4, "terminates": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "loop"), [("gru", "host"), ("lstm", "fused")])
 def test_a_recurrent_policy_recalls_a_cue(cell, loop):
     settings = {"net.recurrent": cell, "algo.sequence_length": 8, "algo.minibatches": 2, "algo.lr": 0.01}

@@ -45,6 +45,7 @@ def test_no_action_among_thousands_is_ever_illegal(algo, where):
             policy.act(obs)
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_keeps_its_memory_and_its_normalisation():
     algo = {"lr": 0.01, "epochs": 4, "normalize_obs": True, "schedule_steps": 12_000}
     rules = {"rules": "recall", "length": 3, "terminates": True}

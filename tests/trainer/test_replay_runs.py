@@ -41,6 +41,7 @@ def test_one_seed_gives_the_same_weights_in_every_form_and_when_the_form_changes
     assert 1.3 * 1024 < runs[0]["replay"]["bytes"] / 150 < 2 * 1024
 
 
+@pytest.mark.slow
 def test_checkpoints_write_each_chunk_once_and_keep_only_what_they_need(monkeypatch):
     written, write = [], pieces.write_atomically
     monkeypatch.setattr(pieces, "write_atomically", lambda path, data: (written.append(path.name), write(path, data)))

@@ -91,6 +91,7 @@ def test_checkpoints_by_the_clock_inside_a_rollout_resume_exactly(monkeypatch):
     assert without_time(run.metrics) == without_time(unbroken.metrics)
 
 
+@pytest.mark.slow
 def test_a_branch_repeats_its_source_or_departs_from_it_and_leaves_it_alone():
     source = train_here("ppo", "CartPole-v1", steps=400, checkpoint_every=100, checkpoint_keep=9, out="source")
     before = contents("source")
@@ -113,6 +114,7 @@ def test_a_branch_repeats_its_source_or_departs_from_it_and_leaves_it_alone():
     assert not Path("never").exists()
 
 
+@pytest.mark.slow
 def test_config_yaml_repeats_a_run_and_eval_repeats_its_score():
     run = train_here("ppo", "CartPole-v1", steps=200)
     assert hashes(snugrl.train(config=run.path / "config.yaml").summary) == hashes(run.summary)
@@ -130,6 +132,7 @@ def test_a_damaged_checkpoint_is_passed_over_kept_and_reported():
     assert len(list(Path("run").glob("checkpoints/seed-0/damaged-*"))) == 1
 
 
+@pytest.mark.slow
 def test_what_makes_a_resume_inexact_is_recorded():
     shutil.copy(HERE / "odd_envs.py", "mine.py")
     train_here("ppo", "mine.py:Unseeded", steps=50, threads=1, out="run")

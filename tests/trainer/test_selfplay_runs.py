@@ -109,6 +109,7 @@ def test_a_saved_run_and_a_function_are_opponents_and_the_run_keeps_its_own_copy
             state = table.step(action)[0]
 
 
+@pytest.mark.slow
 def test_an_env_that_turns_out_to_be_a_game_gets_a_games_defaults():
     run = train_here("ppo", game("Pennies"), steps=40)
     assert "greedy: false" in (run.path / "config.yaml").read_text() and "rating" in run.metrics[-1]
