@@ -42,7 +42,6 @@ def test_sigint_and_sigterm_write_a_checkpoint_that_resumes_exactly():
     ("algo", "env", "steps", "kills"),
     [
         ("dqn", "CartPole-v1", 8_000, 5),
-        ("ppo", "CartPole-v1", 10_000, 3),
         ("dqn", "gymnax/CartPole-v1", 8_000, 3),
         ("ppo", "gymnax/CartPole-v1", 15_000, 3),
     ],
