@@ -5,6 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 
+def finding(kind: str, source: str, message: str, **more: Any) -> dict[str, Any]:
+    """A row of `findings`: what went wrong, in whose code, and in words."""
+    return {"kind": kind, "source": source, "message": message, **more}
+
+
 class SnugError(Exception):
     """Base of every snugrl error. The message says what happened, where, and what to change."""
 
@@ -46,6 +51,9 @@ class FaultError(RunError):
         self.kind, self.source = kind, source
         self.retry = retry
         """Whether a fresh trainer could get past it."""
+
+    def as_finding(self, then: str = "") -> dict[str, Any]:
+        return finding(self.kind, self.source, f"{self}{then}")
 
 
 class StoppedError(SnugError):

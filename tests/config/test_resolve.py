@@ -8,13 +8,13 @@ from snugrl import InputError
 from snugrl.config import presets
 from snugrl.config.algorithms import ALGORITHMS
 from snugrl.config.keys import flatten
-from snugrl.config.resolve import changed, keys_of, parse_assignments, resolve, resolve_with_reasons, validate
+from snugrl.config.resolve import changed, keys_of, layered, parse_assignments, resolve, resolve_with_reasons, validate
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.yaml_file import dump_yaml, read_yaml
 
 
 def read(*arguments, algo="ppo", env="CartPole-v1", config=None):
-    return resolve({"algo.name": algo, "env": env} | parse_assignments(arguments), config)
+    return resolve(layered({"algo.name": algo, "env": env} | parse_assignments(arguments), config))
 
 
 def file_of(text):
@@ -159,6 +159,6 @@ def test_devices_that_make_no_sense_are_errors_by_key(word):
 
 
 def test_workers_raise_envs_only_when_that_is_not_set():
-    settings, reasons = resolve_with_reasons({"algo.name": "ppo", "env": "x", "workers": 12}, None)
+    settings, reasons = resolve_with_reasons({"algo.name": "ppo", "env": "x", "workers": 12})
     assert (settings.envs, list(reasons)) == (12, ["envs"])
     assert resolve({"algo.name": "ppo", "env": "x", "workers": 3}).envs == 8

@@ -67,16 +67,33 @@ def test_sigkill_at_any_moment_changes_no_weight_and_no_row(algo, env, steps, ki
     assert rows("run") == rows("unbroken")
 
 
+BREAK_THE_LEARNER = """
+import pathlib
+from snugrl.runners.host import HostLoop
+def once(row):
+    if row["step"] > 1200 and not pathlib.Path("broken").exists():
+        pathlib.Path("broken").touch()
+        HostLoop._update = lambda loop: 1 / 0
+"""
+
+
 @pytest.mark.slow
-def test_a_killed_trainer_is_restarted_from_its_checkpoint():
-    command = ["train", "ppo", odd("Slow"), *PPO, "steps=2000", "checkpoint_every=300", "--json"]
-    unbroken, process = cli(*command, "--out", "unbroken").json, start(*command, "--out", "run")
+def test_a_trainer_that_is_killed_or_whose_learner_raises_is_restarted_from_its_checkpoint():
+    Path("mine.py").write_text(BREAK_THE_LEARNER)
+    command = ["train", "ppo", odd("Slow"), *PPO, "steps=2000", "checkpoint_every=300", "workers=1", "--json"]
+    unbroken = cli(*command, "--out", "unbroken").json
+    process = start(*command, "callbacks=mine.py:once", "--out", "run")
     wait_for(lambda: len(rows("run")) > 15)
     trainer_of(process).kill()
+    wait_for(lambda: len(rows("run")) > 40)
+    raising = [trainer := trainer_of(process), *trainer.children(recursive=True)]
     summary = finish(process).json
-    assert (summary["restarts"], hashes(summary)) == (1, hashes(unbroken))
-    assert "SIGKILL" in summary["findings"][0]["message"]
+    assert (summary["restarts"], hashes(summary)) == (2, hashes(unbroken))
+    killed, raised = summary["findings"]
+    assert "SIGKILL" in killed["message"]
+    assert (raised["source"], "ZeroDivisionError" in raised["message"]) == ("learner", True)
     assert rows("run") == rows("unbroken")
+    assert not any(alive(each.pid) for each in raising)
 
 
 @pytest.mark.parametrize(

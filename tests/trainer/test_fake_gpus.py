@@ -1,6 +1,7 @@
 """Real processes on the fake cards of tests/fake_gpus."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,21 @@ def test_a_sweep_gives_each_run_a_card():
     done = cli("sweep", "ppo", odd("Plain"), *PPO, "--vary", "seed=[0,1]", "--json", env=with_fake_gpus("7900,8000"))
     assert done.code == 0
     assert sorted(json.loads(line)["card"] for line in Path("taken").read_text().splitlines()) == [0, 1]
+
+
+HOLD_THE_CARD = """
+import os, pathlib, time
+def hold(row):
+    pathlib.Path("users").write_text(str(os.getpid()))
+    while not pathlib.Path("users.read").exists():
+        time.sleep(0.05)
+"""
+
+
+def test_a_gpu_run_tells_memory_from_busy_time_and_its_workers_say_nothing():
+    Path("mine.py").write_text(HOLD_THE_CARD)
+    variables = with_fake_gpus(FAKE_GPU_USERS=str(Path("users").resolve()))
+    command = ["train", "ppo", odd("Plain"), *PPO, "device=gpu:1", "workers=2", "callbacks=mine.py:hold"]
+    done = cli(*command, env=variables)
+    assert "257 MiB of its memory held, and busy 3% of the time" in done.out
+    assert not re.search("warning|error|no CUDA|nan", done.out + done.err, re.IGNORECASE)

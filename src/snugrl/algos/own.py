@@ -16,7 +16,7 @@ from snugrl.algos.algorithm import Batch, Clock, Replay, Rollout
 from snugrl.config.algorithms import KIND_KEYS, AlgoSettings, OffPolicySettings
 from snugrl.config.keys import flatten
 from snugrl.config.resolve import anchored, build_group, check_keys
-from snugrl.config.settings import NetSettings
+from snugrl.config.settings import GAME_SCORES, NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
 from snugrl.envs.user_code import blamed_on, place_of
@@ -26,7 +26,7 @@ from snugrl.nets.own import held, released
 MOST_METRICS = 31
 _TAKEN = {
     *("seed", "step", "time", "updates", "episodes", "episode_return", "episode_length", "episode_win_rate"),
-    *("eval_return", "win_rate", "past_return", "past_win_rate", "rating", "exploitability"),
+    *("eval_return", "win_rate", *GAME_SCORES),
 }
 _METHODS = {
     "__init__": "settings, net, spec, envs",

@@ -62,11 +62,11 @@ def _resolved(
     """Only building the user's env shows that it is a game, which has other defaults."""
     (flat,) = with_own_settings([layered(given, config)], code)
     try:
-        return attempt(*resolve_with_reasons(flat, None))
+        return attempt(*resolve_with_reasons(flat))
     except InputError as error:
         if not error.details.get("game"):
             raise
-    return attempt(*resolve_with_reasons(flat | AS_A_GAME, None))
+    return attempt(*resolve_with_reasons(flat | AS_A_GAME))
 
 
 def plan_stored(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,30 +1,26 @@
-"""The parent's side of training: it owns the run folder's records, and restarts a trainer after a fault."""
+"""The parent's side of training: it starts the trainers, and restarts one after a fault."""
 
 from __future__ import annotations
 
 import shlex
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from snugrl.api.bookkeeping import Books
 from snugrl.api.sitting import Sitting
 from snugrl.config.references import Reference, UserCode
 from snugrl.config.resolve import changed
 from snugrl.config.settings import Settings
 from snugrl.errors import FaultError, InputError, RefusedError, RunError, SnugError, StoppedError
-from snugrl.files import append_rows, read_json, write_json
 from snugrl.machine.limits import free_memory
 from snugrl.planner.plan import Plan
 from snugrl.planner.resources import Resources
-from snugrl.report.page import write_report
-from snugrl.report.verdict import Commentary, verdict_of, with_verdict
+from snugrl.report.verdict import Commentary, verdict_of
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.provenance import sitting
-from snugrl.runs.summary import summarize
 from snugrl.supervisor.caretaker import Caretaker
 from snugrl.supervisor.guard import PLANNED
 from snugrl.trainer.job import PlanJob, TrainJob
@@ -34,16 +30,19 @@ class Training:
     def __init__(
         self, here: Sitting, folder: RunFolder, settings: Settings, resources: Resources, lock: int, *, new: bool
     ) -> None:
-        self._here, self._folder, self._resources, self._lock, self._new = here, folder, resources, lock, new
-        self.settings = changed(settings, {"threads": resources.threads})
-        self._started = False
+        self._here, self._folder, self._resources, self._lock = here, folder, resources, lock
+        settings = changed(settings, {"threads": resources.threads})
+        self.books: Books = Books(here, folder, settings, lambda: self._caretaker.timeline.now, new=new)
+        self._turn = self.books.turn
+        self._caretaker = Caretaker(folder, settings, resources.budget.amount, self.books.record, self._turn)
+        self._commentary = Commentary()
+        self._code = UserCode()
         self._edited: list[str] = []
         self._restarts = 0
-        self._turn = threading.RLock()
-        self._code = UserCode()
-        self._caretaker = Caretaker(folder, self.settings, resources.budget.amount, self._record, self._turn)
-        self._commentary = Commentary()
-        self._plan: dict[str, Any] = {}
+
+    @property
+    def settings(self) -> Settings:
+        return self.books.settings
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -54,9 +53,9 @@ class Training:
             except OSError as error:
                 raise RunError(f"Writing in {self._folder.path} failed: {error}. Free some disk space.") from error
         except SnugError as error:
-            if self._started or isinstance(error, FaultError | StoppedError):
+            if self.books.plan or isinstance(error, FaultError | StoppedError):
                 error.details = self._summary(error.status, str(error))
-            elif self._new:
+            elif self.books.new:
                 self._folder.discard()
             raise
         finally:
@@ -107,6 +106,7 @@ class Training:
             nonlocal resources
             if after and after.kind == "pressure":
                 resources = resources.at_most(free_memory())
+            self._caretaker.fit_into(resources.available.amount)
             left = max(0, settings.max_restarts - self._restarts)
             leaked = after.details["calls"] if after and (after.kind, after.source) == ("leak", "env") else None
             job = TrainJob(
@@ -133,22 +133,20 @@ class Training:
             try:
                 return attempt(last)
             except RefusedError as error:
-                if self._started and last:
+                if self.books.plan and last:
                     raise RunError(f"{last}\nThe run could not be restarted. {error}") from error
                 raise
             except FaultError as fault:
                 with self._turn:
-                    last, finding = fault, {"kind": fault.kind, "source": fault.source, "message": str(fault)}
+                    last = fault
                     if fault.details.get("worthwhile") and self._saved() > saved:
-                        self._record(
-                            finding | {"message": f"{fault}\nThe trainer restarts from a new checkpoint."} | PLANNED
-                        )
+                        self.books.record(fault.as_finding("\nThe trainer restarts from a new checkpoint.") | PLANNED)
                         continue
                     left = self.settings.supervise and self._restarts < self.settings.max_restarts
                     if fault.retry and left and not self._here.stop.signals:
-                        self._listen("restart", finding)
+                        self._listen("restart", fault.as_finding())
                         continue
-                    self._note(finding | {"restarted": False})
+                    self.books.note(fault.as_finding() | {"restarted": False})
                     if self._restarts:
                         fault.args = (f"{fault}\nThis came after {self._restarts} restarts.",)
                     if fault.kind == "leak":
@@ -163,82 +161,38 @@ class Training:
 
     @property
     def _inline(self) -> bool:
-        return not self._plan.get("workers")
+        return not self.books.plan.get("workers")
 
     def _stopped(self, *, saved: bool) -> StoppedError:
         how = "with a checkpoint" if saved else "with no new checkpoint"
         return self._here.stopped(f"Stopped {how}. To go on: snugrl resume {shlex.quote(str(self._folder.path))}")
 
-    def record(self, kind: str, source: str, message: str) -> None:
-        self._record({"kind": kind, "source": source, "message": message})
-
-    def _record(self, finding: dict[str, Any]) -> None:
-        self._note(finding)
-        self._here.show("finding", finding)
-
-    def _note(self, finding: dict[str, Any]) -> None:
-        with self._turn, suppress(OSError):  # The disk may be what failed.
-            append_rows(self._folder.findings, [finding | {"time": self._caretaker.timeline.now}])
-
     def _listen(self, event: str, data: dict[str, Any]) -> None:
         with self._turn:
             if event == "restart":
                 self._restarts += 1
-                self._note(data | {"restarted": True})
+                self.books.note(data | {"restarted": True})
                 self._here.display.say(f"{data['message']}\nRestart {self._restarts} of {self.settings.max_restarts}.")
             elif event == "finding":
-                self._record(data)
+                self.books.record(data)
             elif event == "plan":
                 self._planned(data)
             else:
                 self._here.show(event, data)
             if event == "progress" and self._commentary.due(data):
                 verdict = verdict_of(
-                    data["seconds"], data["ticks"], self._plan, self.settings, self._caretaker.busy_cores
+                    data["seconds"], data["ticks"], self.books.plan, self.settings, self._caretaker.busy_cores
                 )
                 if verdict and self._commentary.is_news(verdict):
                     self._here.display.say(verdict.message)
 
     def _planned(self, plan: dict[str, Any]) -> None:
-        before, self._plan = self._plan, plan
-        if not self._started:
-            self._here.show("plan", plan)
-            self._start(plan)
+        if self.books.plan:
+            self.books.planned_again(plan)
+        else:
+            self.books.start(plan, self._resources.machine, self._edited)
             self._caretaker.start_loggers(self._code)
-        elif plan["memory"]["budget_bytes"] < before["memory"]["budget_bytes"]:
-            self._here.show("plan", plan)
-            write_json(self._folder.plan, plan)
-
-    def _start(self, plan: dict[str, Any]) -> None:
-        folder, self._started = self._folder, True
-        write_json(folder.plan, plan)
-        if self.settings.has_actors and self.settings.workers is None:
-            # Like the threads, it is kept, because it changes rounding.
-            self.settings = changed(self.settings, {"workers": plan["workers"]})
-            folder.write_settings(self.settings)
-        if not self._new:
-            provenance = read_json(folder.provenance)
-            resumes = [*provenance.get("resumes", []), sitting(self._resources.machine)]
-            write_json(folder.provenance, provenance | {"resumes": resumes})
-            folder.summary.unlink(missing_ok=True)
-            folder.write_settings(self.settings)
-        for file in self._edited:
-            self.record("inexact_resume", "env", f"{file} has changed since the run began. The changed file is used.")
-        self._here.display.say(f"Run folder: {folder.path}")
 
     def _summary(self, status: str, error: str | None = None) -> dict[str, Any]:
-        caretaker = self._caretaker
-        caretaker.finish(lambda: bool(self._here.stop.signals))
-        summary = summarize(self._folder, self.settings, status, caretaker.census.peak, caretaker.seconds)
-        summary |= {"busy_cores": caretaker.busy_cores, "gpus": caretaker.gpus.summary() if caretaker.gpus else []}
-        summary = with_verdict(summary, self._plan, self.settings)
-        summary |= {"error": error} if error else {}
-        # A resume that never started leaves the earlier summary. After a failure the disk may be what failed.
-        if self._started or self._new:
-            with suppress(OSError) if error else nullcontext():
-                write_json(self._folder.summary, summary)
-            try:
-                write_report([self._folder.path], self._folder.report)
-            except (OSError, SnugError) as problem:
-                self._here.display.say(f"Note: the report was not written. {problem}")
-        return summary
+        self._caretaker.finish(lambda: bool(self._here.stop.signals))
+        return self.books.close(self._caretaker, status, error)

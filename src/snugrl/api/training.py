@@ -12,13 +12,13 @@ from snugrl.api.sitting import Sitting
 from snugrl.config.references import UserCode
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
-from snugrl.errors import InputError
+from snugrl.errors import InputError, finding
 from snugrl.files import write_json
 from snugrl.planner.resources import grant
 from snugrl.runs.branching import branch_points, copy_past
-from snugrl.runs.code import store_code, stored_code
+from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.provenance import new_provenance
+from snugrl.runs.provenance import begin_run, new_provenance
 from snugrl.runs.records import require_sound_records
 
 
@@ -28,10 +28,7 @@ def train(settings: Settings, reasons: Mapping[str, str], code: UserCode, out: P
     with Sitting.opened(settings.cores) as here, folder.created() as lock:
         training = Training(here, folder, settings, resources, lock, new=True)
         with training.guarded():
-            store_code(folder.code, settings, code)
-            write_json(folder.provenance, new_provenance(resources.machine))
-            # Last, because it is what makes the folder a run that can be resumed.
-            folder.write_settings(training.settings)
+            begin_run(folder, training.settings, code, resources.machine)
             return training.run(code)
 
 
@@ -68,7 +65,7 @@ def branch(path: Path, changes: Mapping[str, Any], step: int | None, out: Path) 
         with training.guarded():
             copy_past(source, folder, points)
             for message in passed_over:
-                training.record("damaged_checkpoint", "learner", message)
+                training.books.record(finding("damaged_checkpoint", "learner", message))
             origin = {"run": str(path.resolve()), "steps": {seed: point.step for seed, point in points.items()}}
             write_json(folder.provenance, new_provenance(resources.machine) | {"branched_from": origin})
             folder.write_settings(training.settings)

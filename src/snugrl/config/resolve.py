@@ -59,18 +59,19 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
     return flat
 
 
-def resolve(given: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """The settings of a new run, from dotted keys over the file `config`."""
-    return resolve_with_reasons(given, config)[0]
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """The settings of a new run, from dotted keys."""
+    return resolve_with_reasons(given)[0]
 
 
 def layered(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
+    """Dotted keys over those of the file `config`, with each one's files found from where it was written."""
     return (anchored(flatten(read_yaml(config)), config.parent) if config else {}) | anchored(given, Path.cwd())
 
 
-def resolve_with_reasons(given: Mapping[str, Any], config: Path | None) -> tuple[Settings, dict[str, str]]:
+def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
     """Also why any setting is not what was given or preset, by key."""
-    flat = layered(given, config)
+    flat = anchored(given, Path.cwd())
     name = _algorithm(flat)
     if "env" not in flat:
         raise InputError(f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file.")

@@ -83,6 +83,10 @@ class ReplaySettings(Group):
     """If every checkpoint needs a damaged piece of the replay, resume without its rows."""
 
 
+GAME_SCORES = ("past_return", "past_win_rate", "rating", "exploitability")
+"""What evaluation adds under self-play."""
+
+
 class SelfPlaySettings(Group):
     """Who takes the other seats of a game."""
 

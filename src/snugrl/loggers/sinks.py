@@ -47,6 +47,7 @@ class Wandb:
             name=folder.path.name,
             dir=folder.path,
             config=settings.as_dict(),
+            settings={"quiet": True},
         )
 
     def __call__(self, row: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a run was made with: versions, hardware and the command."""
+"""What a run was made with: its code, settings, versions, hardware and the command."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-from snugrl.files import FORMAT
+from snugrl.config.references import UserCode
+from snugrl.config.settings import Settings
+from snugrl.files import FORMAT, write_json
 from snugrl.machine import Machine
+from snugrl.runs.code import store_code
+from snugrl.runs.folder import RunFolder
 
 _PACKAGES = (
     *("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy"),
@@ -39,3 +43,10 @@ def sitting(machine: Machine) -> dict[str, Any]:
 
 def new_provenance(machine: Machine) -> dict[str, Any]:
     return {"format": FORMAT, **sitting(machine), "resumes": []}
+
+
+def begin_run(folder: RunFolder, settings: Settings, code: UserCode, machine: Machine) -> None:
+    """Makes a run that has not started. Starting it is then the same as resuming it, on whichever node."""
+    store_code(folder.code, settings, code)
+    write_json(folder.provenance, new_provenance(machine))
+    folder.write_settings(settings)  # Last, because it is what makes the folder a run.

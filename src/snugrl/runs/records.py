@@ -42,7 +42,13 @@ class _Result(_Record):
 
 
 def read_result(path: Path) -> dict[str, Any]:
-    return _checked(_Result, read_json(path), str(path), "A resume scores the seed again.")
+    """Empty if it is missing or damaged, so that a resume scores the seed again."""
+    try:
+        result = read_json(path)
+        _Result.model_validate(result)
+    except (InputError, ValidationError):
+        return {}
+    return result
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

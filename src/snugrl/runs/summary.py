@@ -5,27 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from snugrl.config.settings import Settings
-from snugrl.errors import InputError
+from snugrl.config.settings import GAME_SCORES, Settings
 from snugrl.files import read_json, read_rows
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.records import read_result
-
-GAME_SCORES = ("past_return", "past_win_rate", "rating", "exploitability")
 
 
 def seed_result(folder: RunFolder, settings: Settings, seed: int) -> dict[str, Any] | None:
     """A seed's final evaluation, if it is of the newest checkpoint and meets these settings."""
     kept = folder.checkpoints(seed).newest_first()
-    with suppress(InputError):
-        result = read_result(folder.result(seed))
-        current = kept and result.get("step") == kept[0].step >= settings.steps
-        if current and result.get("eval") == eval_terms(settings):
-            return result
-    return None
+    result = read_result(folder.result(seed))
+    current = kept and result and result["step"] == kept[0].step >= settings.steps
+    return result if current and result["eval"] == eval_terms(settings) else None
 
 
 def eval_terms(settings: Settings) -> dict[str, Any]:

@@ -59,6 +59,10 @@ class Caretaker:
         self._first_cpu: tuple[float, float] | None = None
         self.busy_cores: float | None = None
 
+    def fit_into(self, available: int) -> None:
+        with self._turn:
+            self._guard.fit_into(available)
+
     def adopt(self, pid: int, beat: Heartbeat | None = None) -> None:
         with self._turn:
             self._wards[pid] = self._ward("trainer", pid, beat=beat)
@@ -88,13 +92,10 @@ class Caretaker:
                 self.busy_cores = (self.census.cpu_seconds - cpu) / (now - began) if now - began > 2 else None
 
     def start_loggers(self, code: UserCode) -> None:
-        def record(kind: str, source: str, message: str) -> None:
-            self._record({"kind": kind, "source": source, "message": message})
-
         environment = variables.on_cpu(1, None) | self.environment
         for name in self._settings.loggers:
             job = LoggerJob(name, self._folder.path.resolve(), self._settings, code)
-            self._loggers[LoggerProcess(job, environment, record)] = logger_bytes(name)
+            self._loggers[LoggerProcess(job, environment, self._record)] = logger_bytes(name)
 
     def look(self) -> None:
         with self._turn:
@@ -180,7 +181,7 @@ class Caretaker:
                     logger.fail("leak", str(fault))
                 else:
                     logger.renew()
-                    self._record({"kind": "leak", "source": "logger", "message": f"{fault} It is replaced."} | PLANNED)
+                    self._record(fault.as_finding(" It is replaced.") | PLANNED)
             logger.look()
             if logger.process:
                 live.add(pid := logger.process.pid)

@@ -11,7 +11,7 @@ from typing import Any
 from snugrl.config.references import Reference
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
-from snugrl.errors import FaultError
+from snugrl.errors import FaultError, finding
 from snugrl.machine import Limit
 from snugrl.machine.usage import other_programs
 from snugrl.processes.orders import RETIRE
@@ -43,6 +43,10 @@ class Guard:
         self._ceiling, self._read_at, self._short = budget, -1.0, 0
         self._over: float | None = None
         """When the run was last within its budget."""
+
+    def fit_into(self, available: int) -> None:
+        """A plan may leave only a twentieth of what was free, and that must not count as pressure."""
+        self._low = min(self._low, available // 40)
 
     def look(self, now: float, total: int, wards: Iterable[Ward]) -> None:
         self._wards = {ward.pid: ward for ward in wards}
@@ -101,7 +105,7 @@ class Guard:
                 self._stop(self._wards[ward.owner], ward, now)
             elif self._retire(ward, now):
                 message = f"A worker (pid {ward.pid}) that had grown to {format_size(ward.size)} is replaced."
-                self._record({"kind": "leak", "source": "env", "message": message} | PLANNED)
+                self._record(finding("leak", "env", message, **PLANNED))
 
     def _yield(self, now: float) -> None:
         """A new trainer plans again with what is left, and so spills its replay or is refused."""
@@ -145,11 +149,8 @@ class Guard:
         where = ward.described() + f", and in {len(alike) - 1} more like it" * (len(alike) > 1)
         rate, room = sum(each.rate for each in alike), self._limit - self._total
         message = leak_message(_WHAT[source], where, rate, room, f"the run's {format_size(self._limit)}")
-        finding = {"kind": "leak", "source": source, "message": f"{message} It will be replaced before then."}
-        self._record(
-            finding
-            | {"bytes_per_second": rate, "seconds_left": max(0, room) / rate, "line": (ward.traced or {}).get("line")}
-        )
+        facts = {"bytes_per_second": rate, "seconds_left": max(0, room) / rate, "line": (ward.traced or {}).get("line")}
+        self._record(finding("leak", source, f"{message} It will be replaced before then.", **facts))
 
     def _source(self, ward: Ward) -> str:
         if ward.role != "trainer":

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 
-from snugrl.errors import FaultError
+from snugrl.errors import FaultError, finding
 from snugrl.loggers.job import READY, RETIRED, LoggerJob
 from snugrl.processes.faults import Lookout, death
 from snugrl.processes.process import Process
+from snugrl.supervisor.guard import Record
 
 _TRIES = 3
 _LEAST_PATIENCE = 10.0
@@ -18,8 +19,7 @@ _LAST_ROW_SECONDS = 30.0
 
 
 class LoggerProcess:
-    def __init__(self, job: LoggerJob, environment: Mapping[str, str], record: Callable[[str, str, str], None]) -> None:
-        """`record` takes a finding's kind, source and message."""
+    def __init__(self, job: LoggerJob, environment: Mapping[str, str], record: Record) -> None:
         self.name, self._job, self._environment, self._record = f"The logger {job.name}", job, environment, record
         self._failures, self._ending, self._stack = 0, False, ExitStack()
         self.process: Process | None = None
@@ -65,7 +65,7 @@ class LoggerProcess:
             self._start()
         if self._failures == 1 or not self.process:
             then = "It starts again." if self.process else "Training goes on without it, and a resume catches it up."
-            self._record(kind, "logger", f"{message}\n{then}")
+            self._record(finding(kind, "logger", f"{message}\n{then}"))
 
     def end(self) -> None:
         """Has it take the last rows and close."""
@@ -83,7 +83,8 @@ class LoggerProcess:
             self._spawn()
         except OSError as error:
             self.close()
-            self._record("crash", "logger", f"{self.name} cannot be started: {error}. Training goes on without it.")
+            message = f"{self.name} cannot be started: {error}. Training goes on without it."
+            self._record(finding("crash", "logger", message))
 
     def _spawn(self) -> None:
         theirs, self._to_it = os.pipe()

@@ -12,16 +12,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugrl.config.references import UserCode
 from snugrl.config.resolve import changed, parse_assignments, resolve
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.files import FORMAT, read_json, write_json
-from snugrl.machine import Machine
-from snugrl.runs.code import store_code
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.provenance import new_provenance
 
 SHARED = {"cores": None, "memory": None, "device": "auto", "cluster": None}
 """The settings that bound the whole sweep, with their defaults."""
@@ -110,11 +106,3 @@ class Sweep:
         bounds = changed(points[0], {"workers": "auto", **self.shared})
         wants_gpu = bounds.device == "auto" and any(point.gpu_memory for point in points)
         return changed(bounds, {"device": "gpu"}) if wants_gpu else bounds
-
-
-def lay_out(folder: RunFolder, settings: Settings, code: UserCode, machine: Machine) -> None:
-    """Makes a run that has not started. Starting it is then the same as resuming it, on whichever node."""
-    with folder.created():
-        store_code(folder.code, settings, code)
-        write_json(folder.provenance, new_provenance(machine))
-        folder.write_settings(settings)

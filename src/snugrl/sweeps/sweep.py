@@ -27,8 +27,9 @@ from snugrl.planner.resources import PARENT_SHARE, gpu_for_envs, host_limits
 from snugrl.report.text import outcome_text, sweep_text
 from snugrl.runs.code import stored_code
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.provenance import begin_run
 from snugrl.runs.summary import seed_result
-from snugrl.sweeps.grid import SHARED, Sweep, label_of, lay_out, read_grid, settings_at
+from snugrl.sweeps.grid import SHARED, Sweep, label_of, read_grid, settings_at
 from snugrl.sweeps.packing import Host, Packer, Task
 from snugrl.sweeps.service import RunService
 
@@ -70,7 +71,8 @@ def _sweep(given: Mapping[str, Any], vary: Sequence[str], config: Path | None, o
                 machine = inspect_machine(folder.path)
                 for name, settings in zip(new.runs, points, strict=True):
                     settings = changed(settings, {"threads": settings.threads or threads})
-                    lay_out(RunFolder(folder.path / name), settings, UserCode(), machine)
+                    with (run := RunFolder(folder.path / name)).created():
+                        begin_run(run, settings, UserCode(), machine)
                 new.write(folder.path)
                 return _Sitting(new, folder.path, bounds, here, packer).run()
         except SnugError as error:

@@ -16,6 +16,7 @@ from snugrl.config.settings import EnvSettings
 from snugrl.config.units import format_size
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step, step_columns
+from snugrl.errors import finding
 from snugrl.machine.usage import release_freed_memory, tree_rss
 from snugrl.planner.probe import SEAT_BLIND, probe_env
 from snugrl.pools.env_calls import open_envs
@@ -96,7 +97,7 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> dict[str, Any]:
         "repeats": not differs,
         "random_return": float(np.mean(plays[0].returns)) if plays[0].returns else None,
         "notes": notes,
-        "findings": [{"kind": kind, "source": "env", "message": message} for kind, message in findings],
+        "findings": [finding(kind, "env", message) for kind, message in findings],
     }
 
 

@@ -100,7 +100,7 @@ class Hiring:
         if not self._restarts:
             raise fault
         self._restarts -= 1
-        self._link.emit("restart", {"kind": fault.kind, "source": fault.source, "message": str(fault)})
+        self._link.emit("restart", fault.as_finding())
 
     def _report_loss(self, envs: Sequence[int]) -> None:
         message = f"In a new worker, the episodes of envs {list(envs)} {NOT_PLAYED_AGAIN}"

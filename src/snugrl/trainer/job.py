@@ -10,6 +10,7 @@ from typing import Any
 from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.envs.user_code import load_class
+from snugrl.errors import finding
 from snugrl.heartbeat import Heartbeat
 from snugrl.planner.resources import Resources
 
@@ -28,7 +29,7 @@ class Link:
         self.emit("note", {"message": message})
 
     def finding(self, kind: str, source: str, message: str) -> None:
-        self.emit("finding", {"kind": kind, "source": source, "message": message})
+        self.emit("finding", finding(kind, source, message))
 
 
 @dataclass(frozen=True)

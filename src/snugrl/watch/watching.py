@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from snugrl.config.units import format_size
-from snugrl.errors import InputError
+from snugrl.errors import InputError, finding
 from snugrl.files import FORMAT, write_json
 from snugrl.machine.limits import free_memory
 from snugrl.report.page import write_report
@@ -196,8 +196,7 @@ class _Watcher:
                 break
 
     def _record(self, kind: str, member: Member, message: str, **more: Any) -> None:
-        finding = {"kind": kind, "source": member.command, "message": message, "pid": member.pid}
-        self._findings.append(finding | more | {"time": self._timeline.now})
+        self._findings.append(finding(kind, member.command, message, pid=member.pid, **more, time=self._timeline.now))
         with suppress(OSError):
             print(plain(f"snugrl watch: {kind}: {message}"), file=sys.stderr, flush=True)
         self._save(None)

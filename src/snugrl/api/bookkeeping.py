@@ -1,0 +1,83 @@
+"""What the parent writes in a run folder while it trains: findings, the plan, provenance and the summary."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from snugrl.api.sitting import Sitting
+from snugrl.config.resolve import changed
+from snugrl.config.settings import Settings
+from snugrl.errors import SnugError, finding
+from snugrl.files import append_rows, read_json, write_json
+from snugrl.machine import Machine
+from snugrl.report.page import write_report
+from snugrl.report.verdict import with_verdict
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.provenance import sitting
+from snugrl.runs.summary import summarize
+from snugrl.supervisor.caretaker import Caretaker
+
+
+class Books:
+    def __init__(
+        self, here: Sitting, folder: RunFolder, settings: Settings, clock: Callable[[], float], *, new: bool
+    ) -> None:
+        self._here, self._folder, self.settings, self._clock, self.new = here, folder, settings, clock, new
+        self.turn = threading.RLock()
+        """Taken by the thread of each trainer."""
+        self.plan: dict[str, Any] = {}
+        """Empty until the run has started."""
+
+    def record(self, row: dict[str, Any]) -> None:
+        """Stores a finding and shows it."""
+        self.note(row)
+        self._here.show("finding", row)
+
+    def note(self, row: dict[str, Any]) -> None:
+        with self.turn, suppress(OSError):  # The disk may be what failed.
+            append_rows(self._folder.findings, [row | {"time": self._clock()}])
+
+    def start(self, plan: dict[str, Any], machine: Machine, edited: Sequence[str]) -> None:
+        folder, self.plan = self._folder, plan
+        self._show_plan()
+        if self.settings.has_actors and self.settings.workers is None:
+            # Like the threads, it is kept, because it changes rounding.
+            self.settings = changed(self.settings, {"workers": plan["workers"]})
+            folder.write_settings(self.settings)
+        if not self.new:
+            provenance = read_json(folder.provenance)
+            write_json(folder.provenance, provenance | {"resumes": [*provenance.get("resumes", []), sitting(machine)]})
+            folder.summary.unlink(missing_ok=True)
+            folder.write_settings(self.settings)
+        for file in edited:
+            message = f"{file} has changed since the run began. The changed file is used."
+            self.record(finding("inexact_resume", "env", message))
+        self._here.display.say(f"Run folder: {folder.path}")
+
+    def planned_again(self, plan: dict[str, Any]) -> None:
+        """A later trainer's plan is news only if it had less memory."""
+        before, self.plan = self.plan, plan
+        if plan["memory"]["budget_bytes"] < before["memory"]["budget_bytes"]:
+            self._show_plan()
+
+    def close(self, caretaker: Caretaker, status: str, error: str | None) -> dict[str, Any]:
+        summary = summarize(self._folder, self.settings, status, caretaker.census.peak, caretaker.seconds)
+        summary |= {"busy_cores": caretaker.busy_cores, "gpus": caretaker.gpus.summary() if caretaker.gpus else []}
+        summary = with_verdict(summary, self.plan, self.settings)
+        summary |= {"error": error} if error else {}
+        # A resume that never started leaves the earlier summary. After a failure the disk may be what failed.
+        if self.plan or self.new:
+            with suppress(OSError) if error else nullcontext():
+                write_json(self._folder.summary, summary)
+            try:
+                write_report([self._folder.path], self._folder.report)
+            except (OSError, SnugError) as problem:
+                self._here.display.say(f"Note: the report was not written. {problem}")
+        return summary
+
+    def _show_plan(self) -> None:
+        self._here.show("plan", self.plan)
+        write_json(self._folder.plan, self.plan)
