@@ -11,6 +11,9 @@ import numpy as np
 
 from snugrl.errors import InputError
 
+# On the CPU, XLA would drop each `optimization_barrier` before it fuses, and so before it has done its job.
+_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
 
 class Program(NamedTuple):
     """A compiled function, with the compiler's own account of its memory."""
@@ -22,7 +25,8 @@ class Program(NamedTuple):
 
 def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()) -> Program:
     """`arguments` may be arrays or only their shapes. Nothing is allocated."""
-    compiled = jax.jit(function, donate_argnums=donate).lower(*arguments).compile()
+    options: Any = _KEEP_BARRIERS if jax.default_backend() == "cpu" else None
+    compiled = jax.jit(function, donate_argnums=donate).lower(*arguments).compile(options)
     memory: Any = compiled.memory_analysis()
     return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 

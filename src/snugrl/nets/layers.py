@@ -101,6 +101,8 @@ class Conv(eqx.Module):
         batch, height, width, _ = x.shape
         stride, span = self.stride, kernel // self.stride
         down, across = height // stride, width // stride
+        # Fused with what follows, the layer before would be worked out a number at a time, or once for each patch.
+        x = jax.lax.optimization_barrier(x)
         x = x[:, : down * stride, : across * stride].reshape(batch, down, stride, across, stride, inputs)
         x = x.transpose(0, 1, 3, 2, 4, 5).reshape(batch, down, across, -1)
         weight = self.weight.reshape(span, stride, span, stride, inputs, outputs).transpose(0, 2, 1, 3, 4, 5)

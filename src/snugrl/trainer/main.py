@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from snugrl.processes.faults import described
 from snugrl.processes.process import Arrival
 from snugrl.stopping import StopRequests
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """For imports. What they make is never garbage, and looking through it again and again slows every start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main() -> None:
@@ -19,9 +34,14 @@ def main() -> None:
             events.write(json.dumps([event, data]) + "\n")
 
         try:
-            from snugrl.trainer.job import Link
+            with _lasting():
+                from snugrl.trainer.job import Link, PlanJob, TrainJob
 
-            result = arrival.job().run(Link(emit, arrival.beat, lambda: bool(stop.signals) or arrival.orders.retiring))
+            job = arrival.job()
+            if isinstance(job, PlanJob | TrainJob):
+                with _lasting():
+                    importlib.import_module("snugrl.trainer.training")
+            result = job.run(Link(emit, arrival.beat, lambda: bool(stop.signals) or arrival.orders.retiring))
         except Exception as error:
             emit("error", described(error))
         else:
