@@ -5,6 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f'{what} needs the {extra} extra. Install snugrl again with it. From a checkout: pip install ".[{extra}]"'
+
+
 def finding(kind: str, source: str, message: str, **more: Any) -> dict[str, Any]:
     """A row of `findings`: what went wrong, in whose code, and in words."""
     return {"kind": kind, "source": source, "message": message, **more}
@@ -15,13 +19,14 @@ class SnugError(Exception):
 
     exit_code = 4
     status = "failed"
+    details: dict[str, Any]
+    """What `--json` prints beside the message: the plan of a refused run, the summary of a failed one."""
     trace = ""
     """The traceback in the trainer's process, if the error came from there."""
 
     def __init__(self, message: str, *, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.details: dict[str, Any] = details or {}
-        """What `--json` prints beside the message: the plan of a refused run, the summary of a failed one."""
+        self.details = details or {}
 
 
 class InputError(SnugError):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from snugrl.errors import InputError
+from snugrl.errors import InputError, needs_extra
 from snugrl.replay import Buffer
 
 try:
     from stable_baselines3.common import buffers
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 except ModuleNotFoundError as error:
-    raise ImportError('snugrl.sb3 needs the sb3 extra. In the snugrl checkout, run: pip install ".[sb3]"') from error
+    raise ImportError(needs_extra("snugrl.sb3", "sb3")) from error
 
 __all__ = ["ReplayBuffer"]
 
@@ -25,6 +25,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     `replay_buffer_kwargs` takes `n_steps` and `gamma` as SB3's own n-step buffer does, and a Buffer's `storage`,
     `memory` and `folder`. `optimize_memory_usage` changes nothing, since each frame is stored once anyway.
     """
+
+    buffer: Buffer
 
     def __init__(
         self,

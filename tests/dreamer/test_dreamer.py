@@ -26,6 +26,12 @@ def test_a_value_is_shared_between_two_bins_and_read_back():
     np.testing.assert_allclose(maths.expected(jnp.log(chances[:2])), values[:2], rtol=1e-4)
 
 
+def test_the_loss_over_bins_on_worked_numbers_moves_no_target():
+    logits, targets = jnp.log(jnp.array([0.1, 0.1, 0.5, 0.2, 0.1])), (jnp.array(math.expm1(2.5)), jnp.array(0.0))
+    loss, slope = jax.value_and_grad(maths.two_hot_loss, 1)(logits, *targets)
+    assert (loss, slope) == (pytest.approx(-1.75 * math.log(0.5) - 0.25 * math.log(0.2)), 0)
+
+
 def test_lambda_returns_on_worked_numbers():
     rewards, discounts, values = (jnp.array(x)[:, None] for x in ([1.0, 2.0], [0.5, 0.9], [10.0, 20.0]))
     # The last is 2 + 0.9 x 20, and the first 1 + 0.5 x (0.25 x 10 + 0.75 x 20).
@@ -95,6 +101,16 @@ def test_it_learns_under_masks_in_the_fused_loop():
     del settings["eval.episodes"]
     returns = [episode.total_reward for episode in trained("dreamer", probe("fused"), **settings)[2]]
     assert (np.mean(returns[:60]) < 0.35, np.mean(returns[-100:]) > 0.47) == (True, True)
+
+
+@pytest.mark.slow
+def test_it_recalls_a_cue():
+    game = {"rules": "recall", "length": 2, "terminates": True}
+    settings = small("dreamer", **LEARNS, steps=7000, env_args=game)
+    settings |= {"algo.sequence_length": 8, "algo.schedule_steps": 12_000, "replay.capacity": 1000}
+    del settings["eval.episodes"]
+    # With no memory it would get 0.5.
+    assert np.mean([each.total_reward for each in trained("dreamer", probe("fused"), **settings)[2][-100:]]) > 0.85
 
 
 @pytest.mark.slow

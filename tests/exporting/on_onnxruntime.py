@@ -20,6 +20,7 @@ from snugrl.runs.checkpoints import POLICY
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import write_spec
 from tests.helpers import EXAMPLES, blueprint_of, cli, game, odd, settings_of, small, team, train_here
+from tests.stored.keys import require_released_keys
 
 NORMALIZED = {"algo.normalize_obs": True}
 REACH, NETWORKS = f"{EXAMPLES / 'own_env.py'}:Reach", EXAMPLES / "own_network.py"
@@ -187,6 +188,7 @@ def test_the_command_and_the_serving_example():
     train_here("ppo", "CartPole-v1", steps=300, out="run", **NORMALIZED, net={"recurrent": "gru"})
     done = cli("export", "run", "policy.onnx", "--json")
     assert (done.json["outputs"]["action"], "WARN" in done.err) == ({"shape": ["batch"], "dtype": "int64"}, False)
+    require_released_keys("export", done.json)
     hidden = "import sys, runpy; sys.modules.update(jax=None, snugrl=None); "
     hidden += "runpy.run_path(sys.argv.pop(1), None, '__main__')"
     printed = subprocess.check_output(

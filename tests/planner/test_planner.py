@@ -18,6 +18,7 @@ from tests.helpers import odd, probe, settings_of, small
 
 MIB, GIB = 2**20, 2**30
 CARD = Gpu(1, "GPU-b", "a fake card", 8 * GIB, 2 * GIB)
+DREAMER = settings_of("dreamer", "CartPole-v1", **small("dreamer", replay={"capacity": "1e12"}))
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +71,9 @@ def test_the_peak_is_the_sum_of_its_items_with_the_replay_full():
         (settings_of("ppo", "CartPole-v1", **small("ppo", algo={"rollout_steps": "1e9"})), machine(), "algo.rollout"),
         (dqn(probe("fused"), device="gpu", replay={"capacity": "1e9"}), machine(gpus=(CARD,)), "replay.capacity"),
         (film(noise=True, capacity="10M"), machine(disk=GIB), "replay.capacity"),
+        pytest.param(DREAMER, machine(), "replay.capacity", marks=pytest.mark.slow),
     ],
-    ids=["replay", "device replay", "disk", "batch", "net", "rollout", "gpu", "no room to spill"],
+    ids=["replay", "device replay", "disk", "batch", "net", "rollout", "gpu", "no room to spill", "sequences"],
 )
 def test_every_suggestion_of_a_refusal_fits(settings, on, key):
     plan = plan_of(settings, on)

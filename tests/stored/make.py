@@ -15,7 +15,8 @@ import numpy as np
 
 import snugrl
 from snugrl.files import FORMAT
-from tests.helpers import small
+from snugrl.replay import Buffer
+from tests.helpers import cli, small, words
 
 HERE = Path(__file__).parent
 SPREAD, TEAM = "pettingzoo/mpe/simple_spread-v4", ("agent_0", "agent_1", "agent_2")
@@ -64,8 +65,31 @@ def store(name, target):
     target.with_suffix(".json").write_text(json.dumps(behaviour(target)) + "\n")
 
 
+def store_sweep(target):
+    settings = words(small("ppo", steps=120, log_every=40, checkpoint_keep=1, threads=1, workers=0))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        assert cli("sweep", "ppo", "CartPole-v1", *settings, "--vary", "algo.lr=[0.01]", "--out", "sweep").code == 0
+        shutil.copytree("sweep", target, ignore=shutil.ignore_patterns("report.html", ".*"))
+    for file in (file for pattern in ("*.*", "*/*.*") for file in target.glob(pattern) if file.is_file()):
+        file.write_text(file.read_text().replace(f"{scratch}/", "").replace(f"{HERE.parents[1]}/", ""))
+
+
+def store_buffer(target):
+    """Step n shows n, pays n and leads to n + 1. Step 30 has by far the highest priority."""
+    buffer = Buffer(40, prioritized=True, storage="compressed", seed=0)
+    for n in range(60):
+        before, after = ({"picture": np.full((32, 32), each, np.uint8)} for each in (n, n + 1))
+        buffer.add(before, 0, n, after, False, False)
+    batch = buffer.sample(1000)
+    buffer.update_priorities(batch.ids, np.where(batch.reward == 30, 5000.0, 1.0))
+    buffer.save(target)
+
+
 if __name__ == "__main__":
     sys.argv[0] = "make.py"  # A run records its command, and this one's path is of no use elsewhere.
     for name in RUNS:
         if not (target := HERE / f"format-{FORMAT}" / name).exists():
             store(name, target)
+    for name, make in {"sweep": store_sweep, "buffer": store_buffer}.items():
+        if not (target := HERE / f"format-{FORMAT}" / name).exists():
+            make(target)

@@ -10,21 +10,18 @@ import snugrl
 from snugrl.api import commands
 from snugrl.files import FORMAT, read_json
 from snugrl.machine import inspect_machine
+from snugrl.replay import Buffer
 from snugrl.runs.provenance import new_provenance
-from tests.helpers import rows
+from tests.helpers import cli, rows
+from tests.stored.keys import keys, require_released_keys
 from tests.stored.make import HERE, RUNS, behaviour
 
 STORED = sorted(config.parent for config in HERE.glob("format-*/*/config.yaml"))
 
 
-def keys(data):
-    """Scripts read these. Those inside a verdict, a finding or an adjustment come and go with the run."""
-    if isinstance(data, list):
-        return set().union(*map(keys, data))
-    if not isinstance(data, dict):
-        return set()
-    passing = ("verdict", "findings", "adjustments", "gpus")
-    return {*data, *(f"{key}.{each}" for key, value in data.items() if key not in passing for each in keys(value))}
+def lasting(data):
+    """The keys inside these come and go with the run."""
+    return keys(data, passing=("verdict", "findings", "adjustments", "gpus"))
 
 
 def test_every_format_has_its_runs():
@@ -47,7 +44,28 @@ def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
     assert rows(run)[-1]["updates"] > logged[-1]["updates"]
     assert after["replay"]["steps"] >= before["replay"]["steps"]
     assert after["steps"] > before["steps"]
-    assert keys(before) <= keys(after)
-    assert keys(read_json(stored / "plan.json")) <= keys(read_json(run / "plan.json"))
-    assert keys(read_json(stored / "provenance.json")) <= keys(new_provenance(inspect_machine(run)))
+    assert lasting(before) <= lasting(after)
+    assert lasting(read_json(stored / "plan.json")) <= lasting(read_json(run / "plan.json"))
+    assert lasting(read_json(stored / "provenance.json")) <= lasting(new_provenance(inspect_machine(run)))
     assert logged[-1].keys() <= rows(run)[-1].keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_sweep_goes_on(version):
+    shutil.copytree(HERE / f"format-{version}" / "sweep", "sweep")
+    done = cli("resume", "sweep", "steps=200", "--json")
+    assert [(run["settings"], run["status"]) for run in done.json["runs"]] == [({"algo.lr": 0.01}, "finished")]
+    steps = [row["step"] for row in rows(done.json["runs"][0]["out"])]
+    assert steps[0] < 120 < 200 <= steps[-1]
+    require_released_keys("sweep", done.json)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_saved_buffer_gives_its_steps_and_priorities(version):
+    buffer = Buffer.load(shutil.copytree(HERE / f"format-{version}" / "buffer", "buffer"))
+    batch = buffer.sample(200)
+    assert (len(buffer), set(batch.reward.tolist()) <= set(range(20, 60))) == (40, True)
+    assert (batch.obs["picture"] == batch.reward[:, None, None]).all()
+    assert (batch.next_obs["picture"] == batch.reward[:, None, None] + 1).all()
+    assert 0.5 < (batch.reward == 30).mean() < 1

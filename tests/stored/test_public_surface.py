@@ -8,6 +8,7 @@ from pathlib import Path
 import typer
 from pydantic import BaseModel
 
+import snugrl
 from snugrl.cli.app import app
 from snugrl.config.algorithms import ALGORITHMS
 from snugrl.config.resolve import keys_of
@@ -16,6 +17,8 @@ PINNED = Path(__file__).with_name("public.txt")
 DOCS = Path(__file__).parents[2] / "docs"
 MODULES = {"snugrl": "commands seeds", "snugrl.extend": "extending", "snugrl.replay": "replay", "snugrl.sb3": "replay"}
 MADE_BY_SNUGRL = ("Run", "Policy", "Spec", "Algorithm", "Conformance")
+# The manual has these words in another sense.
+NAMESAKES = re.compile(r"Spec.describe|(Conv|Dense).(weight|stride)|Normalizer(.obs\b|.returns|\[)|Settings.window")
 
 
 def arguments(name, function):
@@ -50,7 +53,10 @@ def surface():
         named = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
         for name in (found := importlib.import_module(module)).__all__:
             special = ["__init__", "__call__", "__len__"] * (name not in MADE_BY_SNUGRL)
-            yield from facts(f"{module}.{name}", getattr(found, name), {*named, *special}.__contains__)
+            special += list(snugrl.Plan.model_fields) * (name == "Plan")
+            listed = facts(f"{module}.{name}", getattr(found, name), {*named - {"__init__"}, *special}.__contains__)
+            yield from (fact for fact in listed if not NAMESAKES.search(fact))
+    yield from (f"command {flag}" for each in typer.main.get_command(app).params for flag in each.opts)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"command {name} {flag}" for each in command.params for flag in each.opts if "-" in flag)
     for algo in ALGORITHMS:

@@ -152,6 +152,14 @@ def test_another_programs_appetite_is_pressure_and_no_leak(run):
     assert (fault.kind, "limit: a cgroup" in str(fault)) == ("pressure", True)
 
 
+def test_what_a_plan_for_a_crowded_machine_leaves_free_is_no_pressure(run):
+    run.free = 30  # A twentieth of 600.
+    run.guard.fit_into(570 * MIB)
+    assert run.go(10, lambda now: [380]) == [False]
+    run.free = 5
+    assert run.go(10, lambda now: [380]) == [True]
+
+
 def test_growth_within_the_plan_is_left_alone_however_near_the_budget(run):
     run.guard._budget, run.trainer.replay = 1550 * MIB, None
     assert (run.go(30, lambda now: [min(380 + 100 * now, 1400)]), run.findings) == ([False], [])

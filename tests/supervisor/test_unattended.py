@@ -79,8 +79,8 @@ def test_when_another_program_takes_the_free_memory_the_replay_spills_and_the_ru
     settings = small("dqn", steps=9000, log_every=20, workers=0, replay={"capacity": 10_000}, **NOISE)
     summary = snugrl.train("dqn", odd("Film"), **settings, callbacks="mine.py:dawdle", out="run").summary
     assert (summary["status"], summary["restarts"], causes(summary)) == ("finished", 1, [("pressure", "learner")])
-    assert json.loads(Path("run/plan.json").read_text())["replay"]["storage"] == "disk"
-    assert [row["step"] // 20 for row in rows("run")] == list(range(1, 451))
+    assert [each["value"] for each in json.loads(Path("run/plan.json").read_text())["adjustments"]] == ["disk"]
+    assert [row["step"] for row in rows("run")] == list(range(90, 9001, 90))
 
 
 def test_a_replay_of_70_percent_of_the_budget_resumes_twice_within_it():

@@ -54,11 +54,16 @@ def test_a_sweep_gives_each_run_a_card():
 
 
 HOLD_THE_CARD = """
-import os, pathlib, time
+import os, pathlib, sys, time
 def hold(row):
     pathlib.Path("users").write_text(str(os.getpid()))
     while not pathlib.Path("users.read").exists():
         time.sleep(0.05)
+def tell(env):
+    if "snugrl.processes.serve" in sys.orig_argv:
+        told = f"{os.environ['JAX_PLATFORMS']} {os.environ['CUDA_VISIBLE_DEVICES']!r}"
+        pathlib.Path(f"worker-{os.getpid()}").write_text(told)
+    return env
 """
 
 
@@ -66,6 +71,8 @@ def test_a_gpu_run_tells_memory_from_busy_time_and_its_workers_say_nothing():
     Path("mine.py").write_text(HOLD_THE_CARD)
     variables = with_fake_gpus(FAKE_GPU_USERS=str(Path("users").resolve()))
     command = ["train", "ppo", odd("Plain"), *PPO, "device=gpu:1", "workers=2", "callbacks=mine.py:hold"]
-    done = cli(*command, env=variables)
-    assert "257 MiB of its memory held, and busy 3% of the time" in done.out
+    done = cli(*command, "wrappers=[mine.py:tell]", env=variables)
+    assert (done.code, "257 MiB of its memory held, and busy 3% of the time" in done.out) == (0, True)
+    # JAX looks for a card, and complains, unless it is told that there is none.
+    assert {file.read_text() for file in Path().glob("worker-*")} == {"cpu ''"}
     assert not re.search("warning|error|no CUDA|nan", done.out + done.err, re.IGNORECASE)

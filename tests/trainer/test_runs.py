@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import snugrl
 from snugrl.files import read_rows
+from snugrl.machine import Gpu, inspect_machine
+from snugrl.nets.heads import Distribution
 from snugrl.trainer import seed_run
-from tests.helpers import HERE, contents, hashes, odd, probe, train_here, without_time
+from tests.helpers import HERE, LOOPS, contents, hashes, odd, probe, train_here, without_time
 
 ENVS = {"host": "CartPole-v1", "fused": "gymnax/CartPole-v1"}
 
@@ -186,6 +190,25 @@ def test_weights_that_diverge_are_never_saved():
     with pytest.raises(snugrl.RunError, match=r"The learner's .* became NaN"):
         train_here("ppo", probe("host"), steps=5000, algo={"lr": 1e38}, log_every=5000, out="run")
     assert not list(Path("run").glob("checkpoints/*/step-*"))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_policy_that_gives_nan_is_named_with_its_env_and_step(loop, monkeypatch):
+    choose = Distribution.choose
+    spoilt = np.array([[0], [np.nan]], np.float32)
+    monkeypatch.setattr(Distribution, "choose", lambda *a, **k: {"continuous": choose(*a, **k)["continuous"] + spoilt})
+    with pytest.raises(snugrl.RunError, match=r"The policy gave env 1 a NaN or infinite action at step \d"):
+        train_here("ppo", probe(loop), env_args={"rules": "aim", "continuous": True}, out="run")
+    assert not list(Path("run").glob("checkpoints/*/step-*"))
+
+
+def test_a_gpu_that_is_left_idle_is_a_finding(monkeypatch):
+    machine = replace(inspect_machine(Path()), gpus=(Gpu(0, "GPU-a", "a fake card", 2**33, 2**33),))
+    monkeypatch.setattr("snugrl.planner.resources.inspect_machine", lambda folder: machine)
+    monkeypatch.setattr("snugrl.planner.resources.jax_has_cuda", lambda: False)
+    for device, kinds in (("auto", ["device"]), ("cpu", [])):
+        summary = train_here("ppo", probe("host"), steps=30, device=device).summary
+        assert [each["kind"] for each in summary["findings"]] == kinds
 
 
 def test_dqn_on_continuous_actions_points_to_ppo_and_leaves_nothing():

@@ -35,8 +35,9 @@ class Replay(NamedTuple):
     """False for an algorithm that starts each window from a blank one."""
 
     @classmethod
-    def of(cls, s: OffPolicySettings) -> Replay:
+    def of(cls, settings: OffPolicySettings) -> Replay:
         """Windows of `n_step` transitions, as many and as often as the settings say."""
+        s = settings
         return cls(s.window, s.batch_size, s.learning_starts, s.updates_per_step, s.rollout_steps, s.window_stride)
 
     @property

@@ -13,6 +13,7 @@ from snugrl.config.settings import Settings
 from snugrl.errors import SnugError, finding
 from snugrl.files import append_rows, read_json, write_json
 from snugrl.machine import Machine
+from snugrl.machine.gpus import INSTALL
 from snugrl.report.page import write_report
 from snugrl.report.verdict import with_verdict
 from snugrl.runs.folder import RunFolder
@@ -52,6 +53,9 @@ class Books:
             write_json(folder.provenance, provenance | {"resumes": [*provenance.get("resumes", []), sitting(machine)]})
             folder.summary.unlink(missing_ok=True)
             folder.write_settings(self.settings)
+        if self.settings.device == "auto" and machine.gpus and plan["device"] == "cpu":
+            # The plan has said so, and a script reads only the summary.
+            self.note(finding("device", "learner", f"A GPU is idle, since this JAX is CPU-only. To use it, {INSTALL}."))
         for file in edited:
             message = f"{file} has changed since the run began. The changed file is used."
             self.record(finding("inexact_resume", "env", message))

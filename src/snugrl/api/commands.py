@@ -17,7 +17,7 @@ from snugrl.config.resolve import AS_A_GAME, changed, layered, resolve_env, reso
 from snugrl.config.resuming import resumed_settings
 from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
-from snugrl.errors import InputError
+from snugrl.errors import InputError, needs_extra
 from snugrl.machine import inspect_machine
 from snugrl.planner import variables
 from snugrl.planner.resources import CUDA_CONTEXT, gpu_for_envs, grant, part_of
@@ -137,7 +137,7 @@ def _require_recordable(video: Path) -> None:
     if video.suffix.lower() not in (".mp4", ".gif", ".webm") or not video.parent.is_dir():
         raise InputError(f"--video {video}: give a file that ends in .mp4, .webm or .gif, in a folder that exists.")
     if importlib.util.find_spec("imageio_ffmpeg") is None:
-        raise InputError('--video needs the video extra. In the snugrl checkout, run: pip install ".[video]"')
+        raise InputError(needs_extra("--video", "video"))
 
 
 def export(path: Path, file: Path, seed: int | None, step: object, player: Any) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def export(path: Path, file: Path, seed: int | None, step: object, player: Any) 
         raise InputError(f"{file}: give a file that ends in .onnx, in a folder that exists.")
     settings = changed(RunFolder(path).read_settings(), {"supervise": True})
     if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
-        raise InputError('export needs the onnx extra. In the snugrl checkout, run: pip install ".[onnx]"')
+        raise InputError(needs_extra("export", "onnx"))
     # onnxruntime would report its use to its makers.
     environment = variables.on_cpu(1, None) | {"ORT_DISABLE_TELEMETRY": "1"}
     with Sitting.opened() as here:

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import snugrl
 from snugrl.cluster.nodes import Node
-from snugrl.errors import FaultError, InputError, RefusedError
+from snugrl.errors import FaultError, InputError, RefusedError, needs_extra
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ START_SECONDS = 25.0
 def joined(address: str) -> Iterator[list[Node]]:
     """Gives the nodes as they are now. Leaving ends whatever was started on them."""
     if importlib.util.find_spec("ray") is None:
-        raise InputError('cluster needs the ray extra. In the snugrl checkout, run: pip install ".[ray]"')
+        raise InputError(needs_extra("cluster", "ray"))
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()

@@ -26,7 +26,7 @@ from snugrl.envs.openspiel_game import OpenSpielGame
 from snugrl.envs.pettingzoo_games import SimultaneousGame, TurnBasedGame
 from snugrl.envs.rlcard_game import Config, RlcardGame
 from snugrl.envs.user_code import import_module, load_object, user_traceback
-from snugrl.errors import InputError, SnugError
+from snugrl.errors import InputError, SnugError, needs_extra
 
 if TYPE_CHECKING:
     from snugrl.envs.jax_env import JaxEnv
@@ -198,7 +198,7 @@ def _same_name(name: str, known: Any) -> str | None:
 
 def _require(module: str, extra: str, env: str) -> Any:
     if importlib.util.find_spec(module) is None:
-        raise InputError(f'{env} needs the {extra} extra. In the snugrl checkout, run: pip install ".[{extra}]"')
+        raise InputError(needs_extra(env, extra))
     with warnings.catch_warnings(), _silenced():
         # Box2D's bindings warn while they load, and crash if a filter turns that into an exception.
         warnings.simplefilter("ignore", DeprecationWarning)

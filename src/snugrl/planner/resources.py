@@ -12,7 +12,7 @@ from snugrl.cluster.nodes import Node
 from snugrl.config.references import BUILT_IN_LOGGERS
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.config.units import format_size
-from snugrl.errors import InputError, RefusedError
+from snugrl.errors import InputError, RefusedError, needs_extra
 from snugrl.machine import Gpu, Limit, Machine, choose_gpus, inspect_machine, jax_has_cuda
 from snugrl.machine.gpus import available_gpus
 from snugrl.machine.usage import pss
@@ -120,9 +120,7 @@ def _require_loggers(settings: Settings) -> None:
     """A logger's faults do not stop a run, so these would otherwise show only in the morning."""
     for name in settings.loggers:
         if name in BUILT_IN_LOGGERS and importlib.util.find_spec(BUILT_IN_LOGGERS[name]) is None:
-            raise InputError(
-                f'loggers={name} needs the {name} extra. In the snugrl checkout, run: pip install ".[{name}]"'
-            )
+            raise InputError(needs_extra(f"loggers={name}", name))
 
 
 def host_limits(settings: Settings, machine: Machine, notes: list[str]) -> tuple[Limit, Limit, Limit]:

@@ -235,14 +235,14 @@ class Buffer:
             raise InputError("These ids were not drawn from this buffer. Give a batch's `ids`.")
         self._store.write_back(ids.astype(np.int64), priority_of(errors.astype(np.float32), self._options.alpha))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Replaces what is saved in `folder`, once this save is whole. Saving there again writes only what is new."""
-        folder = Path(folder).absolute()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Replaces what is in the folder `path`, once this save is whole. A later one there writes only what is new."""
+        folder = Path(path).absolute()
         store = self._store
         saved = self._saved if self._saved and self._saved.folder == folder else SavedStore(folder)
         before = set(folder.glob("*"))
         if not (folder / _MANIFEST).exists() and any(
-            path.suffix not in (".safetensors", ".partial") for path in before
+            file.suffix not in (".safetensors", ".partial") for file in before
         ):
             raise InputError(f"{folder} holds other files. Save the buffer in a folder of its own.")
         try:
@@ -250,8 +250,8 @@ class Buffer:
             saved = saved.continued(store.oldest, store.pieces) if store else saved
             write_sealed(folder / _MANIFEST, {**self._description(), "pieces": saved.entries})
         except OSError as error:
-            for path in set(folder.glob("*.safetensors")) - before:
-                path.unlink()
+            for file in set(folder.glob("*.safetensors")) - before:
+                file.unlink()
             raise RunError(f"Saving in {folder} failed: {error}. What was saved there before is intact.") from None
         self._saved = saved
         prune(folder, saved.entries)

@@ -72,7 +72,7 @@ class Actor(ServedPools):
         for row in range(self._length):
             counts[count.TICKS] = tick + row
             after, action, extras = self._act(weights, carry, step, words, first)
-            action = host_action(action, self._first)
+            action = host_action(action, tick + row, "that env", self._first)
             self._feed.add(carry, action, extras)
             carry, acted = after, perf_counter()
             advance(pool, action)

@@ -84,7 +84,7 @@ class Evaluator:
                 if stopping():
                     return None
                 carry, action = self.act.run(leaves, carry, step, words)
-                lost = advance(pool, host_action(action), playing)
+                lost = advance(pool, host_action(action, length - 1, "an evaluation episode"), playing)
                 winners = [episode.env for episode in pool.finished if episode.won]
                 pool.finished.clear()
                 if set(lost) & set(playing):

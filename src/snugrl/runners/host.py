@@ -28,12 +28,15 @@ from snugrl.seeding import key_words
 _DRAWS_AHEAD = 64
 
 
-def host_action(action: Arrays, first_env: int = 0) -> Arrays:
-    """A policy's action as NumPy arrays, if it is fit to give to an env."""
+def host_action(action: Arrays, step: int, of: str, first_env: int = 0) -> Arrays:
+    """A policy's action as NumPy arrays, if it is fit to give to an env. `step` and `of` say when it was chosen."""
     action = {name: np.asarray(array) for name, array in action.items()}
     if "continuous" in action and not np.isfinite(action["continuous"]).all():
         env = first_env + np.argwhere(~np.isfinite(action["continuous"]))[0, 0]
-        message = f"The policy gave env {env} a NaN or infinite action. Lower algo.lr, or set algo.normalize_obs=true."
+        message = (
+            f"The policy gave env {env} a NaN or infinite action at step {step:,} of {of}. "
+            "Lower algo.lr, or set algo.normalize_obs=true."
+        )
         raise FaultError(message, kind="nonfinite", source="learner")
     return action
 
@@ -124,7 +127,7 @@ class HostLoop:
         replays, last = isinstance(self._feed, ReplayFeed), pool.current.last
         while ticks < end:
             carry, action, extras = act(weights, self._carry, self._step, words)
-            action = host_action(action)
+            action = host_action(action, pool.steps, "the run")
             acted = perf_counter()
             add(self._carry, action, extras)
             self._carry = carry

@@ -37,7 +37,8 @@ class Network:
         after, action, *_ = self._act(weights, before, table.step, count.as_words(self.counts))
         for memory, leaf in zip(self.memories, jax.tree.leaves(after), strict=True):
             memory[movers[envs], envs] = np.asarray(leaf)[envs]
-        return {name: array[envs] for name, array in host_action(action).items()}
+        chosen = host_action(action, table.rounds, "the opponents' play")
+        return {name: array[envs] for name, array in chosen.items()}
 
 
 class Trained(NamedTuple):

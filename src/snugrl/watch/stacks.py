@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from snugrl.errors import needs_extra
+
 _MOST_FRAMES = 30
 _SECONDS = 10
 
@@ -23,7 +25,7 @@ def stack_of(pid: int) -> list[str]:
         "py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     )
     if program is None:
-        raise NoStackError('stacks need the watch extra. In the snugrl checkout, run: pip install ".[watch]"')
+        raise NoStackError(needs_extra("taking stacks", "watch"))
     try:
         command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, stdin=subprocess.DEVNULL)
