@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import psutil
@@ -49,6 +50,9 @@ def test_a_plan_that_does_not_fit_is_returned_and_not_raised():
     plan = snugrl.plan("ppo", "CartPole-v1", memory="100MiB", **SETTINGS)
     assert not plan.fits
     assert str(plan).startswith("This run needs")
+    in_a_notebook = []
+    plan._repr_pretty_(SimpleNamespace(text=in_a_notebook.append), cycle=False)
+    assert in_a_notebook == [str(plan)]
 
 
 def test_ctrl_c_ends_the_callers_loop_once_the_checkpoint_is_written():

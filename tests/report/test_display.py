@@ -1,9 +1,16 @@
+import sys
+
+import pytest
+
 from snugrl.report.display import Display
 
 PROGRESS = {"phase": "training", "seed": 0, "step": 500, "steps": 1000, "time": 2.0, "eval_return": None}
 
 
-def test_a_log_gets_plain_lines_and_not_one_for_every_event(capsys):
+@pytest.mark.parametrize("variable", ["NO_COLOR", "FORCE_COLOR"])
+def test_a_log_or_a_notebook_gets_plain_lines_and_not_one_for_every_event(capsys, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv("TERM", "xterm-color")
     with Display() as display:
         for _ in range(50):
             display.progress(PROGRESS | {"episode_return": None})
@@ -12,7 +19,7 @@ def test_a_log_gets_plain_lines_and_not_one_for_every_event(capsys):
 
 
 def test_a_terminal_gets_a_bar_and_names_stay_text(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     with Display() as display:
         display.progress(PROGRESS | {"episode_return": None})

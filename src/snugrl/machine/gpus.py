@@ -18,7 +18,7 @@ Inventory = tuple[Sequence[Gpu], str]
 _IDLE_USE = 16 * 2**20
 """Allowed for, so that a fraction of 1 fits a card that nothing runs on."""
 NO_DRIVER = "no NVIDIA driver was found"
-INSTALL = 'run `pip install ".[cuda]"` in the snugrl checkout'
+INSTALL = 'install snugrl with the cuda extra (from a checkout: pip install ".[cuda]")'
 
 
 def jax_has_cuda() -> bool:

@@ -106,6 +106,10 @@ class Plan(BaseModel):
         """What `plan --json` prints and `plan.json` holds."""
         return self.model_dump(mode="json", exclude={"error"} if self.fits else None)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         if self.error:
             return self.error

@@ -1,4 +1,4 @@
-"""Shows a run as it goes, on standard error: a live bar on a terminal, and plain lines in a log."""
+"""Shows a run as it goes, on standard error: a live bar on a terminal, and plain lines in a log or a notebook."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _LINE_SECONDS = 30.0
 class Display:
     def __init__(self) -> None:
         self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
+        # Notebooks and CI jobs set FORCE_COLOR, which rich takes for a terminal, but they cannot move a cursor.
+        self._live = self._console.file.isatty() and self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._line_at: dict[str, float] = {}
@@ -48,7 +50,7 @@ class Display:
         text = f"{progress['step']:,}/{progress['steps']:,}  {progress_text(progress)}"
         if progress["phase"] == "finished":
             self.drop(label)
-        elif self._console.is_terminal and not self._console.is_dumb_terminal:
+        elif self._live:
             self._draw(label, text, progress)
             return
         elif now - self._line_at.setdefault(label, now) < self._pause:

@@ -8,6 +8,7 @@ from snugrl.compiling import wait_for_each_call
 from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
 from snugrl.machine.cuda import confirm_view
+from snugrl.machine.gpus import INSTALL
 from snugrl.planner.resources import CUDA_CONTEXT, Resources
 
 
@@ -20,7 +21,7 @@ def start_jax(resources: Resources) -> str:
     except (RuntimeError, AssertionError) as error:
         raise RefusedError(
             f"JAX could not start on the {wanted.upper()}: {error or 'it has no backend for it'}.\n"
-            'Check the driver and `pip install ".[cuda]"` in the snugrl checkout, or use device=cpu.'
+            f"Check the driver, {INSTALL}, or use device=cpu."
         ) from error
     if device.platform != wanted:
         raise RefusedError(
