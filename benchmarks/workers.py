@@ -30,7 +30,7 @@ def measure(env: str, steps: int, workers: int | str) -> tuple[float, int]:
 
 
 def main() -> int:
-    print("| env | 0 workers | 1 | 2 | auto | auto chose | 2 against 0 | auto against the best |\n|" + " --- |" * 8)
+    table = ["| env | 0 workers | 1 | 2 | auto | auto chose | 2 against 0 | auto against the best |\n|" + " --- |" * 8]
     missed = False
     for name, (env, steps) in ENVS.items():
         rounds = [{workers: measure(env, steps, workers) for workers in CHOICES} for _ in range(3)]
@@ -39,7 +39,8 @@ def main() -> int:
         missed |= auto < AUTO_MARK or (name != "CartPole" and scaling < SCALING_MARK)
         chose = ", ".join(str(each["auto"][1]) for each in rounds)
         cells = " | ".join(f"{rate:,.0f}" for rate in rates.values())
-        print(f"| {name} | {cells} | {chose} | {scaling:.2f} | {auto:.2f} |", flush=True)
+        table.append(f"| {name} | {cells} | {chose} | {scaling:.2f} | {auto:.2f} |")
+    print("\n".join(table))
     return int(missed)
 
 
