@@ -58,14 +58,14 @@ def test_every_shipped_preset_is_valid(algo):
 
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one():
     text = "algo:\n  name: PPO\n  lr: 3e-4\nenv: CartPole-v1\nsteps: 1e6\ndevice: CPU\n"
-    made = resolve({}, file_of(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()))
+    made = resolve(layered({}, file_of(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())))
     assert made == read("algo.lr=0.0003", "steps=1_000_000", "device=cpu")
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_resolved_settings_read_back_unchanged(algo):
     made = read("memory=1.5g", "env_args.name='1e3'", "algo.max_grad_norm=none", algo=algo)
-    assert resolve({}, file_of(dump_yaml(made.as_dict()))) == made
+    assert resolve(layered({}, file_of(dump_yaml(made.as_dict())))) == made
     assert (made.memory, made.env_args, made.algo.max_grad_norm) == (1536 * 2**20, {"name": "1e3"}, None)
 
 
@@ -73,7 +73,7 @@ def test_a_file_named_in_a_config_is_found_beside_it():
     Path("lab").mkdir()
     Path("lab/env.py").touch()
     Path("lab/run.yaml").write_text("algo: ppo\nenv: env.py:make")
-    assert resolve({}, Path("lab/run.yaml")).env == f"{Path('lab/env.py').resolve()}:make"
+    assert resolve(layered({}, Path("lab/run.yaml"))).env == f"{Path('lab/env.py').resolve()}:make"
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def follow(name, until, timeout=300):
     Path("mine.py").write_text(SOURCE)
     findings, settings = [], settings_of("ppo", "CartPole-v1", timeout=timeout)
     job = LoggerJob(f"{Path('mine.py').resolve()}:{name}", Path.cwd(), settings, UserCode())
-    logger = LoggerProcess(job, {}, lambda *finding: findings.append(finding))
+    logger = LoggerProcess(job, {}, findings.append)
     try:
         for condition in until:
             wait_for(lambda: logger.look() or condition())  # noqa: B023
@@ -90,7 +90,8 @@ def test_a_logger_that_fails_or_blocks_is_reported_and_started_again(name, kinds
     monkeypatch.setattr(logger_process, "_LEAST_PATIENCE", 0)
     append_rows(Path("metrics.jsonl"), rows_of(1, 2, 3, 4))
     findings = follow(name, [], timeout=2)
-    assert ([kind for kind, _, _ in findings], message in findings[0][2], seen()) == (kinds, True, steps)
+    assert ([each["kind"] for each in findings], seen()) == (kinds, steps)
+    assert message in findings[0]["message"]
 
 
 def test_a_logger_that_has_idled_is_not_stuck_and_its_files_are_flushed(monkeypatch):
