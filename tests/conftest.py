@@ -10,10 +10,14 @@ from jaxtyping import install_import_hook
 # Set before JAX is imported. Trainers started by tests inherit them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Every write to the cache reads all of its entries, so the smallest programs stay out.
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.15"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.08"
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
 # Compiling is most of a test's time. Those marked `optimised` start trainers with the compiler as users have it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+# XLA's older code generator takes a third of the time. Inner test runs inherit the flags.
+_QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+_USERS_FLAGS = os.environ.get("XLA_FLAGS", "").replace(_QUICK_FLAGS, "").strip()
+os.environ["XLA_FLAGS"] = f"{_QUICK_FLAGS} {_USERS_FLAGS}".strip()
 _OWN_CACHE = None
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _OWN_CACHE = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="snugrl-tests-")
@@ -88,3 +92,4 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if request.node.get_closest_marker("optimised") or request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+        monkeypatch.setenv("XLA_FLAGS", _USERS_FLAGS)
