@@ -16,7 +16,6 @@ Settings and arguments:
   missing_env: no env is named
   missing_extra: a library is not installed. The message names the extra
   no_episodes: an evaluation has no episodes to play
-  not_plain_data: a setting cannot be saved as YAML
   replay_too_small: the replay buffer's capacity cannot hold a sample for each env
   setting_conflict: two settings contradict each other
   setting_does_not_apply: a setting belongs to another algorithm or command

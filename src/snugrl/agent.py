@@ -9,14 +9,14 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from snugrl.config.keys import flatten
 from snugrl.config.units import parse_count
 from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.runs.events import Saved
+from snugrl.runs.objects import Location, given_settings, optional_path
 from snugrl.runs.plan import Plan
 from snugrl.runs.results import EvalResult
 from snugrl.runs.trust import Consent
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from snugrl.runtime.setup import SeedGroup
     from snugrl.training.seed_run import SeedRun
 
-Location: TypeAlias = str | PathLike[str]
 T = TypeVar("T")
 _FINAL = object()
 
@@ -64,8 +63,11 @@ class Agent:
         trust_code: bool = False,
         **settings: Any,
     ) -> None:
-        named = {key: value for key, value in (("algo.name", algo), ("env", env)) if value is not None}
-        self._own(LocalRun.new(flatten(settings) | named, _path(config), _path(out), Consent(trust_code)))
+        self._own(
+            LocalRun.new(
+                given_settings(algo, env, settings), optional_path(config), optional_path(out), Consent(trust_code)
+            )
+        )
 
     @classmethod
     def load(
@@ -92,7 +94,7 @@ class Agent:
             **settings: Changes, as for a branch of `resume`. A live env is not stored, so give it again as `env`.
         """
         consent, agent = Consent(trust_code, allow_changes), cls.__new__(cls)
-        agent._own(LocalRun.load(Path(path).expanduser(), flatten(settings), seed, step, _path(out), consent))
+        agent._own(LocalRun.load(Path(path).expanduser(), flatten(settings), seed, step, optional_path(out), consent))
         return agent
 
     @classmethod
@@ -151,7 +153,7 @@ class Agent:
         """
         changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
         with self._working():
-            result = self._local.evaluate(self._group, changes, opponent, _path(video))
+            result = self._local.evaluate(self._group, changes, opponent, optional_path(video))
         assert result is not None  # A signal has raised by now.
         return result
 
@@ -278,7 +280,8 @@ def _train(group: SeedGroup) -> bool:
                 with run.named_in_faults():
                     results[index] = call(index, run)
             except SnugError as fault:
-                all_saved &= active.pop(index).rescue(fault, restarting=group.setup.restarts_after(fault))
+                restarting = group.setup.worker_factory.restarts.allows(fault)
+                all_saved &= active.pop(index).rescue(fault, restarting=restarting)
                 (nonfinite if isinstance(fault, FaultError) and fault.kind == "nonfinite" else fatal).append(fault)
                 if active and not fatal:
                     link.note(f"{fault}\nThe other seeds of its wave go on.")
@@ -311,7 +314,3 @@ def _count(steps: object) -> int:
         if (count := parse_count(steps)) >= 0:
             return count
     raise InputError(f"steps={steps!r}: give a whole number of steps, such as 20_000.", code="bad_steps")
-
-
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location).expanduser()

@@ -1,6 +1,7 @@
 """Config files and KEY=VALUE arguments read as people mean them, or are refused by file and line."""
 
 import codecs
+import json
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from snugrl.config.yaml_file import dump_yaml, parse_value, read_yaml
 from snugrl.errors import InputError
 from tests.errors import raises
+from tests.helpers import settings_of
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -181,9 +183,17 @@ def test_a_dump_is_laid_out_as_a_person_would_write_it():
 
 
 @pytest.mark.parametrize("value", [Path("x"), {1: "a"}, {1}])
-def test_what_could_not_be_read_back_is_not_dumped(value):
-    with raises("not_plain_data", "env_args.map "):
-        dump_yaml({"env_args": {"map": value}})
+def test_a_setting_that_could_not_be_read_back_is_refused(value):
+    with raises("invalid_setting", "env_args.map"):
+        settings_of("ppo", "CartPole-v1", env_args={"map": value})
+
+
+def test_a_setting_from_python_may_nest_as_deep_as_a_file_and_no_deeper(read):
+    deepest = json.loads("[" * 30 + "]" * 30)
+    stored = dump_yaml(settings_of("ppo", "CartPole-v1", env_args={"map": deepest}).as_dict())
+    assert read(stored)["env_args"] == {"map": deepest}
+    with raises("config_too_deep", "env_args"):
+        settings_of("ppo", "CartPole-v1", env_args={"map": [deepest]})
 
 
 texts = st.text() | st.text("01e._-+xo:#<{}[], \n\x85")

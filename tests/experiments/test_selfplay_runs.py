@@ -14,6 +14,7 @@ from open_spiel.python.algorithms.exploitability import exploitability
 from open_spiel.python.policy import TabularPolicy
 
 import snugrl
+from snugrl.runs.folder import RunFolder
 from snugrl.system.files import read_json
 from tests.errors import raises
 from tests.game_probes import first_legal
@@ -187,3 +188,7 @@ def test_a_sweep_finds_out_that_its_env_is_a_game():
     for done in (cli(*command, "--json"), cli(*command, "--json")):
         assert done.code == 0, done.err
         assert done.json["runs"][0]["status"] == "finished", done.err
+    swept = Path(done.json["runs"][0]["out"])
+    alone = train_here("ppo", game("Pennies"), steps=40, threads=RunFolder(swept).read_settings().threads)
+    assert rows(swept) == rows(alone.path)
+    assert "rating" in alone.metrics[-1]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from snugrl.config.references import UserCode
-from snugrl.runs.loggers.job import LoggerJob
+from snugrl.runs.loggers.sinks import LoggerJob
 from snugrl.runtime.supervisor import loggers
 from snugrl.runtime.supervisor.loggers import LoggerProcess
 from snugrl.system.files import append_rows, as_lines, write_atomically

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -66,7 +66,9 @@ def scrub_secrets(data: T, settings: Any) -> T:
     The value of a variable that `settings` name is replaced by its `${env:NAME}`.
     """
     masks = dict.fromkeys(_find_secrets(settings), HIDDEN)
-    for name in (name for text in _strings(settings) for name in _VARIABLE.findall(text)):
+    texts: list[str] = []
+    map_strings(settings, texts.append)
+    for name in (name for text in texts for name in _VARIABLE.findall(text)):
         value = os.environ.get(name, "")
         masks |= dict.fromkeys(_find_secrets(value), HIDDEN) | {value: f"${{env:{name}}}"}
     masks |= {repr(text)[1:-1]: mask for text, mask in masks.items()}
@@ -74,7 +76,7 @@ def scrub_secrets(data: T, settings: Any) -> T:
     if not longest_first:
         return data
     pattern = re.compile("|".join(map(re.escape, longest_first)))
-    return _map_strings(data, lambda text: pattern.sub(lambda found: masks[found[0]], text))  # type: ignore[no-any-return]
+    return map_strings(data, lambda text: pattern.sub(lambda found: masks[found[0]], text))  # type: ignore[no-any-return]
 
 
 def expand_variables(value: Any, key: str) -> Any:
@@ -92,7 +94,7 @@ def expand_variables(value: Any, key: str) -> Any:
             )
         return os.environ[name]
 
-    return _map_strings(value, lambda text: _VARIABLE.sub(variable, text))
+    return map_strings(value, lambda text: _VARIABLE.sub(variable, text))
 
 
 def _find_secrets(settings: Any) -> list[str]:
@@ -159,17 +161,10 @@ def _is_secret(name: str, value: Any) -> bool:
     return False
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], object]) -> Any:
+    """Plain data with `change` applied to each string in it."""
     if isinstance(value, Mapping):
-        return {key: _map_strings(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

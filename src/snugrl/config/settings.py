@@ -29,6 +29,7 @@ from snugrl.config.fields import (
     UnitInterval,
     Workers,
 )
+from snugrl.errors import InputError
 
 
 class ReplaySettings(Group):
@@ -239,6 +240,12 @@ class Settings(EnvSettings):
     @property
     def seed_list(self) -> range:
         return range(self.seed, self.seed + self.seeds)
+
+    def require_seed(self, seed: int | None, run: object) -> int:
+        """`seed`, or by default the first, if the stored `run` that has these settings has it."""
+        if seed is not None and seed not in self.seed_list:
+            raise InputError(f"{run} has no seed {seed!r}. Its seeds are {list(self.seed_list)}.", code="no_such_seed")
+        return self.seed if seed is None else seed
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain data, which reads back to the same settings."""

@@ -46,6 +46,7 @@ _MAX_DIGITS = 400
 # YAML would read `{index}` as a mapping with one empty entry, which nobody means.
 _PLACEHOLDER = re.compile(r"\{\w+\}")
 _USE_A_FILE = "Put data in a file of its own, and pass the path."
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep.\nFlatten them."
 _TOO_MANY = f"there are more than {MAX_VALUES:,} keys and values, the limit for settings.\n{_USE_A_FILE}"
 
 
@@ -54,14 +55,10 @@ def read_yaml(path: Path, *, max_values: float = MAX_VALUES) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise InputError(f"The config file {path} does not exist.\nCheck the path.", code="config_missing") from None
-    except IsADirectoryError:
-        message = f"{path} is a directory.\nName a config file, such as {path / 'config.yaml'}."
-        raise InputError(message, code="config_unreadable") from None
     except OSError as error:
-        message = f"The config file {path} cannot be read: {error.strerror}."
-        raise InputError(message, code="config_unreadable") from None
+        advice = f"Name a config file, such as {path / 'config.yaml'}" if path.is_dir() else "Check the path"
+        code = "config_missing" if isinstance(error, FileNotFoundError) else "config_unreadable"
+        raise InputError(f"The config file {path} cannot be read: {error.strerror}.\n{advice}.", code=code) from None
     if len(raw) > MAX_BYTES:
         message = f"{path} is larger than 1 MiB, the limit for a config.\nCheck that it is the right file."
         raise InputError(message, code="config_too_large")
@@ -91,8 +88,7 @@ def parse_value(text: str) -> Any:
 
 
 def dump_yaml(data: dict[str, Any]) -> str:
-    """Writes settings, in their order, so that `read_yaml` gives them back. A tuple comes back as a list."""
-    _require_plain(data, ())
+    """Writes plain data, in its order, so that `read_yaml` gives it back. A tuple comes back as a list."""
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
     yaml.Representer, yaml.default_flow_style, yaml.width = _Representer, False, MAX_BYTES
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -106,22 +102,17 @@ def dump_yaml(data: dict[str, Any]) -> str:
 
 
 def require_few_values(settings: Mapping[str, Any]) -> None:
-    """Holds settings from the command line or from Python to the limit that a file has."""
-    if _count_values(settings) > MAX_VALUES:
-        where = next((key for key, value in settings.items() if _count_values(value) > MAX_VALUES), "all")
-        raise InputError(f"In {where}, {_TOO_MANY}", code="too_many_values")
-
-
-def _count_values(data: Any) -> int:
-    """Counts no further than the limit, so a list that contains itself ends too."""
-    count, stack = 0, [data]
-    while stack and count <= MAX_VALUES:
-        count, value = count + 1, stack.pop()
-        if isinstance(value, Mapping):
-            stack += [*value, *value.values()]
-        elif isinstance(value, list | tuple):
-            stack += value
-    return count
+    """Holds settings from the command line or from Python to the limits that a file has."""
+    count, stack = 1, [(key, value, 2) for key, value in settings.items()]
+    while stack:
+        (key, value, depth), count = stack.pop(), count + 1
+        if isinstance(value, Mapping | list | tuple):
+            items = [*value, *value.values()] if isinstance(value, Mapping) else value
+            if depth > MAX_DEPTH:
+                raise InputError(f"In {key}, {_TOO_DEEP}", code="config_too_deep")
+            stack += ((key, item, depth + 1) for item in items)
+        if count + len(stack) + len(settings) > MAX_VALUES:
+            raise InputError(f"In the settings, counting {key}, {_TOO_MANY}", code="too_many_values")
 
 
 class _YamlError(Exception):
@@ -239,8 +230,7 @@ class _Guard(Composer):
 
     def _check_depth(self, depth: int) -> None:
         if depth > MAX_DEPTH:
-            message = f"values are nested more than {MAX_DEPTH} levels deep.\nFlatten them."
-            raise _YamlError(self.line, message, "config_too_deep")
+            raise _YamlError(self.line, _TOO_DEEP, "config_too_deep")
 
 
 def _check_value(node: Node) -> None:
@@ -274,26 +264,6 @@ def _check_keys(mapping: MappingNode) -> None:
             message = f"duplicate key {name}, first set on line {first}.\nKeep one of the two."
             raise _YamlError(line, message, "duplicate_key")
         first_lines[key.tag, key.value] = line
-
-
-def _require_plain(value: object, keys: tuple[str, ...]) -> None:
-    """Refuses to write what could not be read back."""
-    problem = ""
-    if type(value) not in (dict, list, tuple, str, int, float, bool, type(None)):
-        problem = f"is of type {type(value).__name__}"
-    elif isinstance(value, dict | list | tuple) and len(keys) >= MAX_DEPTH:
-        problem = f"is nested more than {MAX_DEPTH} levels deep"
-    elif isinstance(value, dict) and any(type(key) is not str for key in value):
-        problem = "has a key that is not text"
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _require_plain(item, (*keys, str(key)))
-    if problem:
-        raise InputError(
-            f"{'.'.join(keys) or 'The config'} {problem}, so it cannot be saved as YAML.\n"
-            "Use text, numbers, booleans, lists, and mappings with text keys.",
-            code="not_plain_data",
-        )
 
 
 class _Representer(SafeRepresenter):

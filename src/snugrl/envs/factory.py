@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
-from snugrl.config.secrets import expand_variables, scrub_secrets
+from snugrl.config.secrets import expand_variables, map_strings, scrub_secrets
 from snugrl.config.settings import EnvSettings
 from snugrl.envs.adapters.registry import adapt_env, find_builder, is_env_instance
 from snugrl.envs.host_env import HostEnv
@@ -57,7 +57,7 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
             code="invalid_env_args",
         )
     config = EnvConfig(
-        (key, expand_variables(_fill_index(value, index), f"env_args.{key}"))
+        (key, expand_variables(map_strings(value, partial(_fill_index, index=index)), f"env_args.{key}"))
         for key, value in settings.env_args.items()
     )
     config.worker_index, config.num_workers = index + 1, max(getattr(settings, "envs", 1), index + 1)
@@ -86,14 +86,10 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
     return adapted
 
 
-def _fill_index(value: Any, index: int) -> Any:
-    """`value` with `{index}` filled in. What then reads as a whole number becomes one, so `500{index}` is a port."""
-    if isinstance(value, str) and "{index}" in value:
-        text = value.replace("{index}", str(index))
-        return int(text) if text.isdecimal() else text
-    if isinstance(value, dict):
-        return {key: _fill_index(item, index) for key, item in value.items()}
-    return [_fill_index(item, index) for item in value] if isinstance(value, list) else value
+def _fill_index(text: str, index: int) -> str | int:
+    """`text` with `{index}` filled in. What then reads as a whole number becomes one, so `500{index}` is a port."""
+    filled = text.replace("{index}", str(index))
+    return int(filled) if filled != text and filled.isdecimal() else filled
 
 
 def _builder(name: str, code: UserCode) -> Callable[[EnvConfig], Any]:

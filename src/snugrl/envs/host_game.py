@@ -241,8 +241,10 @@ def unflatten(obs: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(shape) if array.shape != shape and array.shape == (math.prod(shape),) else array
 
 
-def refuse_action_numbers(mask: Any) -> None:
+def require_flags(mask: Any, source: str) -> None:
     """Game libraries list legal actions by number, which is easily passed to a policy in place of a mask."""
+    if mask is None:
+        raise InputError(f"This policy was trained with action masks. Pass mask={source}.", code="missing_mask")
     if np.ndim(mask) == 1 and not np.isin(mask, (0, 1)).all():
         message = f"The mask is {mask!r:.80}. Give 1 for each legal action and 0 for the others, not their numbers."
         raise InputError(message, code="invalid_mask")

@@ -43,10 +43,7 @@ class HostTeam(HostEnv):
         super().__init__(env)
 
     def reset(self, seed: int) -> tuple[Any, Any]:
-        result = self._env.reset(seed=seed)
-        if not isinstance(result, tuple) or len(result) != 2:
-            message = "reset returned one value. Return observations and infos, each a dict by agent."
-            raise InputError(message, code="invalid_env_output")
+        result = read_reset(self._env.reset(seed=seed))
         self._acting, self._first_obs = list(self._env.agents), result[0]
         if not self._acting:
             message = "env.agents is empty after a reset. List the agents that act first there."
@@ -80,8 +77,6 @@ class HostTeam(HostEnv):
     def _joint(
         self, obs: Any, infos: Any, rewards: Any, dead: Collection[AgentId], alive: Collection[AgentId]
     ) -> JointObservation:
-        if not isinstance(obs, Mapping) or not isinstance(infos, Mapping):
-            raise InputError("The observations and the infos must each be a dict by agent.", code="invalid_env_output")
         if unknown := [agent for agent in (*alive, *rewards) if agent not in self._agents]:
             raise unknown_agent(unknown[0])
         require_observations(alive, obs)

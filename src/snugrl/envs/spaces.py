@@ -80,11 +80,8 @@ def read_space(space: Any, name: str, sample: Any = ABSENT) -> Space:
     Given a `sample` observation, a leaf that no network can read becomes a Constant, unless it is all there is.
     """
     converted = _read_space(space, name, sample)
-    return (
-        converted
-        if sample is ABSENT or any(leaf.size for _, leaf in leaves(converted))
-        else _read_space(space, name, ABSENT)
-    )
+    readable = sample is ABSENT or any(leaf.size for _, leaf in leaves(converted))
+    return converted if readable else _read_space(space, name, ABSENT)
 
 
 def part_of(value: Any, *path: str | int) -> Any:

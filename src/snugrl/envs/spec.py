@@ -17,13 +17,13 @@ from snugrl.envs.team import Team
 from snugrl.errors import InputError
 
 MASK_KEY = "action_mask"
-MaskSource = Literal["obs", "info", "method", "state", "rlcard", "openspiel"]
-
+MaskSource = str
+"""`obs`, `info`, `method` or `state`, or the `mask_source` of an adapter whose library has a form of its own."""
 _MASK_CALLS = {
+    "obs": f'obs["{MASK_KEY}"]',
+    "info": f'info["{MASK_KEY}"]',
     "method": "env.action_masks()",
     "state": "env.get_avail_actions(state)",
-    "rlcard": 'state["legal_actions"]',
-    "openspiel": "state.legal_actions_mask()",
 }
 _MIN_IMAGE_SIDE = 5
 _MIN_FLOAT_IMAGE_SIDE = 32
@@ -192,7 +192,7 @@ class Spec:
             lines[name] = f"always {leaf.text}: left out"
         lines["action"] = self._actions_text()
         if self.mask:
-            lines["mask"] = _MASK_CALLS.get(self.mask, f'{self.mask}["{MASK_KEY}"]')
+            lines["mask"] = _MASK_CALLS.get(self.mask, "the game's legal actions")
         if team:
             own = f"float32 ({team.state_size},), from the env"
             size = len(team.agents) * sum(leaf.size for leaf in self.obs.values())

@@ -13,7 +13,7 @@ from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import OBJECT_PREFIX, REGISTRY, Reference, UserCode
 from snugrl.envs import importing
 from snugrl.envs.adapters.registry import register_env
-from snugrl.envs.tracebacks import user_traceback
+from snugrl.envs.tracebacks import user_errors, user_traceback
 from snugrl.errors import InputError
 from snugrl.migrations import load_pickle
 
@@ -61,15 +61,12 @@ def load_object(text: str, code: UserCode) -> Any:
     return getattr(module, name)
 
 
-def load_listener(text: str, code: UserCode) -> Any:
-    """A callback or a logger: a function of a row of metrics, or a class whose instances are."""
-    found = load_object(text, code)
-    try:
+def as_listener(found: Any, name: str) -> Any:
+    """A callback or a logger, from a function of a row of metrics or a class whose instances are."""
+    with user_errors(f"Building {name}", "user_code_failed"):
         listener = found() if isinstance(found, type) else found
-    except Exception as error:
-        raise InputError(f"Building {text} failed.\n{user_traceback(error)}", code="user_code_failed") from error
     if not callable(listener):
-        message = f"{text} cannot be called. Give a function of a row, or a class with __call__(self, row)."
+        message = f"{name} cannot be called. Give a function of a row, or a class with __call__(self, row)."
         raise InputError(message, code="not_callable")
     return listener
 

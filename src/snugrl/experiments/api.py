@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,6 +13,7 @@ from snugrl.errors import InputError
 from snugrl.experiments import commands
 from snugrl.runs.branching import parse_step
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.objects import Location, given_settings, optional_path
 from snugrl.runs.plan import Plan
 from snugrl.runs.records import read_metrics
 from snugrl.runs.results import EvalResult, ExportResult
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from snugrl.runs.statistics import CurvePoint
 
 Env: TypeAlias = str | Callable[..., Any]
-Location: TypeAlias = str | PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,9 @@ def plan(
         **settings: As for `train`.
     """
     with signals_passed_on():
-        return Plan.model_validate(commands.plan(_given(algo, env, settings), _path(config), Consent(trust_code)))
+        return Plan.model_validate(
+            commands.plan(given_settings(algo, env, settings), optional_path(config), Consent(trust_code))
+        )
 
 
 def train(
@@ -108,7 +109,11 @@ def train(
         RunError: The run failed after it had started. Its last checkpoint is intact.
     """
     with signals_passed_on():
-        return _run(commands.train(_given(algo, env, settings), _path(config), _path(out), Consent(trust_code)))
+        return _run(
+            commands.train(
+                given_settings(algo, env, settings), optional_path(config), optional_path(out), Consent(trust_code)
+            )
+        )
 
 
 def resume(
@@ -133,7 +138,7 @@ def resume(
     """
     consent = Consent(trust_code, allow_changes)
     with signals_passed_on():
-        return _run(commands.resume(Path(path).expanduser(), flatten(settings), from_step, _path(out), consent))
+        return _run(commands.resume(Path(path).expanduser(), flatten(settings), from_step, optional_path(out), consent))
 
 
 def evaluate(
@@ -163,7 +168,7 @@ def evaluate(
     changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
     with signals_passed_on():
         return commands.evaluate(
-            Path(path).expanduser(), changes, seed, step, opponent, _path(video), Consent(trust_code)
+            Path(path).expanduser(), changes, seed, step, opponent, optional_path(video), Consent(trust_code)
         )
 
 
@@ -175,7 +180,7 @@ def check(env: Env, /, **settings: Any) -> CheckResult:
         **settings: Those that build an env, such as `env_args` and `wrappers`.
     """
     with signals_passed_on():
-        return commands.check(_given(None, env, settings))
+        return commands.check(given_settings(None, env, settings))
 
 
 def load(
@@ -218,15 +223,6 @@ def export(
         return commands.export(
             Path(path).expanduser(), Path(file).expanduser(), seed, step, player, Consent(trust_code)
         )
-
-
-def _given(algo: Any, env: Env | None, settings: dict[str, Any]) -> dict[str, Any]:
-    named = {"algo.name": algo, "env": env}
-    return flatten(settings) | {key: value for key, value in named.items() if value is not None}
-
-
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location).expanduser()
 
 
 def _run(summary: Summary) -> Run:

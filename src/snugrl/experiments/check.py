@@ -154,10 +154,8 @@ def _random_rollout(vector_env: VectorEnv, spec: Spec, seed: int) -> Rollout:
         action, began = spec.random_action(rng, step), perf_counter()
         step_envs(vector_env, action)
         rollout.seconds += perf_counter() - began
-    rollout.steps, rollout.returns = (
-        vector_env.steps - before,
-        [episode.total_reward for episode in vector_env.finished],
-    )
+    rollout.steps = vector_env.steps - before
+    rollout.returns = [episode.total_reward for episode in vector_env.finished]
     vector_env.finished.clear()
     release_freed_memory()
     rollout.memory = tree_rss(os.getpid())

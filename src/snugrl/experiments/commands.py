@@ -22,13 +22,12 @@ from snugrl.resources.budget import CUDA_CONTEXT, allocate_resources, gpu_for_en
 from snugrl.runs.branching import checkpoint_step, parse_step
 from snugrl.runs.code import code_notes, read_stored_code, require_objects
 from snugrl.runs.edits import network_code
-from snugrl.runs.eval_settings import EVAL_KEYS, eval_settings
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.objects import named_opponent, pack_objects
 from snugrl.runs.reopening import reopen
 from snugrl.runs.report.page import write_report
 from snugrl.runs.results import EvalResult, ExportResult
-from snugrl.runs.resuming import require_learning_anew
+from snugrl.runs.resuming import EVAL_KEYS, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
 from snugrl.runs.trust import DEFAULT_CONSENT, Consent
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
@@ -80,7 +79,7 @@ def plan_stored(path: Path, changes: Mapping[str, Any], consent: Consent = DEFAU
     run = reopen(folder, changes, UserCode(), consent, command=resume_command(folder.location))
     resources = allocate_resources(run.settings, folder.location)
     with Session().opened(run.settings.cores) as session:
-        return session.answer(PlanJob(run.settings, run.code, resources, path), resources.environment())
+        return session.answer(PlanJob(run.settings, run.code, resources, path, run.given), resources.environment())
 
 
 @measure_footprint()

@@ -16,6 +16,7 @@ from snugrl.algorithms.base import DiscreteAlgorithm
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.custom import complete_settings
 from snugrl.algorithms.resolve import absolute_paths, resolve
+from snugrl.compiling import shapes_of
 from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
@@ -127,10 +128,8 @@ class _Checks:
         self._act = jax.jit(partial(count.act_at, self._algorithm), static_argnames="greedy")
         vector_env = self._vector_env("cue", settings.envs)
         vector_env.start(0, "env")
-        self._step, self._carry = (
-            jax.tree.map(np.array, vector_env.current),
-            self._algorithm.initial_carry(settings.envs),
-        )
+        self._step = jax.tree.map(np.array, vector_env.current)
+        self._carry = self._algorithm.initial_carry(settings.envs)
 
     def repeats(self) -> str | None:
         def traced(train_spec: TrainSpec) -> list[Any]:
@@ -153,9 +152,8 @@ class _Checks:
         return None
 
     def greedy(self) -> str | None:
-        TracedPolicy(
-            self._algorithm, self._weights, Ports(self._spec, None), greedy=True
-        )  # It raises what export would.
+        """Tracing raises what export would."""
+        TracedPolicy(self._algorithm, self._weights, Ports(self._spec, None), greedy=True)
         return None
 
     def masks(self) -> str | None:
@@ -205,7 +203,7 @@ class _Checks:
             return acted, train_spec.update(state, jnp.asarray(SUMS), batch, priorities, counters)
 
         shapes = train_spec.state, train_spec.batch, train_spec.priorities
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), shapes)
+        shapes = shapes_of(shapes, 2)
         jax.eval_shape(jax.vmap(both), np.zeros(2), *shapes)
         return None
 

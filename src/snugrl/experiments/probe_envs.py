@@ -38,13 +38,8 @@ class Probe(gymnasium.Env[Any, Any]):
         if self._time == 1:
             self._matched = (int(action[0] > 0) if self._continuous else int(action)) == self._cue
         if self._rule == "time limit":
-            return (
-                self._one_hot(self._cue),
-                0.5 if self._matched else 1.0,
-                not self._matched,
-                self._matched,
-                self._info(),
-            )
+            reward = 0.5 if self._matched else 1.0
+            return self._one_hot(self._cue), reward, not self._matched, self._matched, self._info()
         over = self._rule == "cue" or self._time == 2
         return self._one_hot(2 + self._matched), float(over and self._matched), over, False, self._info()
 

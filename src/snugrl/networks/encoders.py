@@ -23,11 +23,7 @@ from snugrl.networks.custom import CustomNetwork
 from snugrl.networks.layers import Conv, Dense, conv_as_matmul
 
 # (channels, kernel, stride), by the smallest side that each stack suits: Mnih et al. 2015, then down to MinAtar's.
-_CONVOLUTIONS = {
-    36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-    16: ((16, 4, 2), (32, 3, 1)),
-    0: ((16, 3, 1),),
-}
+_CONVOLUTIONS = {36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 3, 1)), 0: ((16, 3, 1),)}
 _PROJECTED_FEATURES = 256
 _MIN_PICTURE_SIDE = 32
 _MAX_CODE_RANGE = 16
@@ -109,12 +105,10 @@ class ImageEncoder(eqx.Module):
     """The zero padding at the end of each axis."""
 
     def __init__(self, leaf: Leaf, layout: ImageLayout, spec: Spec, net: NetSettings, key: PRNGKeyArray) -> None:
-        self.shape, self.axes, self.scale, only_leaf = (
-            leaf.shape,
-            layout.axes,
-            pixel_range(leaf, spec),
-            len(spec.obs) == 1,
-        )
+        self.shape = leaf.shape
+        self.axes = layout.axes
+        self.scale = pixel_range(leaf, spec)
+        only_leaf = len(spec.obs) == 1
         sides = [leaf.shape[axis] for axis in layout.axes]
         channels = leaf.size // math.prod(sides)
         stack = net.convolutions or next(stack for side, stack in _CONVOLUTIONS.items() if min(sides) >= side)

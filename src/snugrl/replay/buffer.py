@@ -20,14 +20,7 @@ from snugrl.errors import InputError, RunError
 from snugrl.migrations import define_old_buffer_records
 from snugrl.replay.batch import Batch, n_step_returns
 from snugrl.replay.capacity import choose_storage_mode
-from snugrl.replay.flattening import (
-    Nesting,
-    as_array,
-    dtype_name,
-    parse_dtype,
-    to_rows,
-    unflatten,
-)
+from snugrl.replay.flattening import Nesting, as_array, dtype_name, parse_dtype, to_rows, unflatten
 from snugrl.replay.frame_stacks import FrameStack, as_bytes
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.layout import Column, Layout, columns_of

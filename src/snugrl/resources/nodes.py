@@ -47,11 +47,9 @@ class Node:
         """The fraction of a GPU to request from Ray. It is infinite for a size in bytes if the GPUs' is unknown."""
         if isinstance(request.gpu, float) or not request.gpu:
             return request.gpu
-        return (
-            round(request.gpu / min(gpu.total_bytes for gpu in self.devices) + 5e-5, 4)
-            if self.devices
-            else float("inf")
-        )
+        if not self.devices:
+            return float("inf")
+        return round(request.gpu / min(gpu.total_bytes for gpu in self.devices) + 5e-5, 4)
 
     def after(self, request: ResourceRequest) -> Node | None:
         """What is left after this request, or None if it does not fit."""

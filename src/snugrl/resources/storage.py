@@ -29,10 +29,8 @@ class StoredRun(NamedTuple):
 
     @classmethod
     def of(cls, size: int, manifest: Manifest, *, under_way: bool) -> StoredRun:
-        stacks, platform = (
-            {name: FrameStack(*stack) for name, stack in manifest["stacks"].items()},
-            manifest["platform"],
-        )
+        stacks = {name: FrameStack(*stack) for name, stack in manifest["stacks"].items()}
+        platform = manifest["platform"]
         width = platform.get(VMAP_WIDTH_KEY) if under_way and platform["device"] != "cpu" else None
         return cls(size, manifest["fused"], stacks, width)
 

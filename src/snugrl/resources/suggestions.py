@@ -59,11 +59,8 @@ def smaller_settings(settings: Settings, find_shortfall: Callable[[Settings], Sh
             # Part of the temporaries does not shrink with the batch. Two trials tell what one sample costs.
             batch = _batch_size(trial)
             change[BATCH_KEY] = max(1, batch - math.ceil(shortfall.bytes * (previous[0] - batch) / saved))
-        previous = (
-            (_batch_size(trial), shortfall.bytes)
-            if BATCH_KEY in change and shortfall.estimate.bytes_of(_TEMPORARIES)
-            else None
-        )
+        shrinks_batch = BATCH_KEY in change and shortfall.estimate.bytes_of(_TEMPORARIES)
+        previous = (_batch_size(trial), shortfall.bytes) if shrinks_batch else None
         changes |= change
     return None
 
@@ -87,13 +84,9 @@ def _next_change(settings: Settings, shortfall: Shortfall) -> dict[str, Any]:
     if shortfall.where == "host" and (batch := estimate.bytes_of("batch")):
         sizes[_TEMPORARIES] = sizes.get(_TEMPORARIES, 0) + batch
     # Temporaries are copies of the rollout, gradients, or the activations of a batch. Their size tells which.
-    owners = (
-        name
-        for name in ("rollout", "learner")
-        if _TEMPORARIES in sizes and sizes[_TEMPORARIES] < 3 * sizes.get(name, 0)
-    )
-    if owner := next(owners, None):
-        sizes[owner] += sizes.pop(_TEMPORARIES)
+    for owner in ("rollout", "learner"):
+        if _TEMPORARIES in sizes and sizes[_TEMPORARIES] < 3 * sizes.get(owner, 0):
+            sizes[owner] += sizes.pop(_TEMPORARIES)
     excess = shortfall.bytes / shortfall.overhead * (sum(sizes.values()) / estimate.disk_bytes if on_disk else 1.0)
     # A checkpoint's buffers shrink with the rest. If even all of that is too little, no trial is worth its compile.
     if excess > sum(sizes.values()) + estimate.bytes_of("checkpoint"):

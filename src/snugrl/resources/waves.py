@@ -50,8 +50,6 @@ def _max_width(settings: Settings, resources: Resources, stored: StoredRun | Non
         return stored.width, "as before in this run"
     if asked:
         return asked, f"at most the {asked} that were asked for"
-    return (
-        (_MAX_VMAP_WIDTH, f"at most {_MAX_VMAP_WIDTH}")
-        if resources.gpu
-        else (resources.trainer_cores, "one for each core")
-    )
+    if resources.gpu:
+        return _MAX_VMAP_WIDTH, f"at most {_MAX_VMAP_WIDTH}"
+    return resources.trainer_cores, "one for each core"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,11 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from snugrl.config.local_modules import collect_sources
-from snugrl.config.references import OBJECT_PREFIX, Source, UserCode
+from snugrl.config.references import IMPORTED, OBJECT_PREFIX, Source, UserCode
+from snugrl.envs.importing import read_imported
 from snugrl.errors import InputError
 from snugrl.migrations import stores_all_modules
+from snugrl.runs.folder import RunFolder
 from snugrl.runs.trust import Consent, claims_to_sign, require_signed, signatures
 from snugrl.system.files import FORMAT, read_json, write_atomically, write_json
 
@@ -84,15 +86,13 @@ def store_code(folder: Path, code: UserCode, claims: Collection[str]) -> None:
     files = {}
     for path, source in code.sources.items():
         digest = hashlib.sha256(source.text).hexdigest()
-        _write_if_changed(
-            copy := folder / f"{digest[:8]}-{source.file.name}", source.text, private=_is_private(source.file)
-        )
+        copy = folder / f"{digest[:8]}-{source.file.name}"
+        _write_if_changed(copy, source.text, private=_is_private(source.file))
         entry = {"at": str(source.file), "modules": source.modules, "entry": source.entry}
         files[path] = {"copy": copy.name, "sha256": digest, **entry}
     for name, pickled in code.objects.items():
-        _write_if_changed(
-            folder / f"{name}.pkl", pickled, private=True
-        )  # A closure holds whatever it saw, secrets too.
+        # A closure holds whatever it saw, secrets too.
+        _write_if_changed(folder / f"{name}.pkl", pickled, private=True)
     places = {"started_in": str(Path.cwd()), "runs_in": str(folder.resolve().parents[1])}
     index = {"format": FORMAT, "files": files, "objects": list(code.objects), "imports": code.imports}
     write_json(folder / _INDEX, index | places)
@@ -206,3 +206,29 @@ def code_notes(code: UserCode) -> list[str]:
             others = f", as for {len(paths) - 1} more" if len(paths) > 1 else ""
             notes.append(f"{paths[0]} {what}{others}.")
     return notes
+
+
+def with_imported(code: UserCode, imported: Mapping[str, Source]) -> UserCode:
+    """`code` with modules that it imports dynamically, by a computed name or a changed sys.path."""
+    if not imported:
+        return code
+    paths, sources = {source.file: path for path, source in code.sources.items()}, dict(code.sources)
+    for name, found in imported.items():
+        source = sources.get(path := paths.get(found.file, str(found.file)), found)
+        sources[path] = replace(source, modules=tuple(sorted({*source.modules, name})))
+    imports = code.imports | {IMPORTED: sorted({*code.imports.get(IMPORTED, ()), *imported})}
+    return replace(code, sources=sources, imports=imports)
+
+
+def store_imported(folder: RunFolder, imported: dict[str, Source]) -> None:
+    """Stores the modules in `imported`, which it empties, and any that this process has imported since."""
+    imported |= read_imported()
+    if not imported or not folder.code.exists():
+        return
+    # A checkpoint matters more than these copies.
+    with suppress(InputError, OSError), folder.write_lock():
+        before = read_stored_code(folder.code).code
+        code = with_imported(before, imported)
+        added = {path: source for path, source in code.sources.items() if before.sources.get(path) != source}
+        store_code(folder.code, code, claims_to_sign((), UserCode(sources=added)))
+        imported.clear()

@@ -38,11 +38,9 @@ def settings_record(settings: Settings) -> SettingsRecord:
 
 def changed_secrets(folder: RunFolder, stored: Settings, settings: Settings) -> list[str]:
     """A message for each secret that has changed. What is taken for one, such as `goal_token`, may shape the env."""
-    recorded, current, before = (
-        read_json(folder.provenance).get("secrets"),
-        settings_record(settings)["secrets"],
-        _secrets(stored),
-    )
+    recorded = read_json(folder.provenance).get("secrets")
+    current = settings_record(settings)["secrets"]
+    before = _secrets(stored)
     signed = recorded if isinstance(recorded, dict) and recorded.get("") == current.get("") else {}
     return [
         f"{key} has another value than the run began with."

@@ -208,15 +208,8 @@ class RunFolder:
 
     def _require_no_links(self) -> None:
         """Refuses symlinks that a write would follow. Files that are written atomically replace a link instead."""
-        places = [
-            self._lock,
-            self._write_lock,
-            self.metrics,
-            self.episodes,
-            self.findings,
-            self.usage,
-            self.path / "wandb",
-        ]
+        logs = self.metrics, self.episodes, self.findings, self.usage
+        places = [self._lock, self._write_lock, *logs, self.path / "wandb"]
         for top in (self.path / "checkpoints", self.path / "tensorboard", self.code, self.loggers, self.orders):
             places.append(top)
             if not top.is_symlink():

@@ -9,8 +9,7 @@ from typing import Any
 from snugrl.config.references import OBJECT_PREFIX
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
-from snugrl.envs.tracebacks import user_traceback
-from snugrl.errors import InputError
+from snugrl.envs.user_code import as_listener
 
 LISTS = ("callbacks", "loggers")
 
@@ -46,18 +45,7 @@ def split_live_objects(
 
 def live_objects(live: Mapping[str, Any], key: str) -> dict[str, Any]:
     """The callbacks or the loggers among `live`. A class stands for an instance of it."""
-    found = {name: each for name, each in live.items() if name.startswith(f"{key[:-1]}-")}
-    for name, each in found.items():
-        try:
-            found[name] = each() if isinstance(each, type) else each
-        except Exception as error:
-            raise InputError(f"Building {name} failed.\n{user_traceback(error)}", code="user_code_failed") from error
-        if not callable(found[name]):
-            raise InputError(
-                f"{name} cannot be called. Give a function of a row, or a class with __call__(self, row).",
-                code="not_callable",
-            )
-    return found
+    return {name: as_listener(each, name) for name, each in live.items() if name.startswith(f"{key[:-1]}-")}
 
 
 def without_live(settings: Settings, live: Mapping[str, Any]) -> Settings:

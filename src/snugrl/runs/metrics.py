@@ -38,52 +38,52 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool, wins: bool = False) -> None:
         self._folder, self._seed, self._log_episodes, self._wins = folder, seed, log_episodes, wins
-        self.tally = EpisodeTotals()
+        self.totals = EpisodeTotals()
         self.listener: Callable[[dict[str, Any]], None] = lambda row: None
         """Called with each row after it is written."""
 
     def count(self, episodes: Sequence[Episode]) -> None:
         """Adds finished episodes to the totals, and to episodes.jsonl if that is on."""
-        tally = self.tally
+        totals = self.totals
         for episode in episodes:
-            tally.episodes += 1
-            tally.new_episodes += 1
-            tally.new_reward += episode.total_reward
-            tally.new_length += episode.length
-            tally.new_wins += bool(episode.won)
+            totals.episodes += 1
+            totals.new_episodes += 1
+            totals.new_reward += episode.total_reward
+            totals.new_length += episode.length
+            totals.new_wins += bool(episode.won)
         if episodes:
-            tally.recent_return = tally.new_reward / tally.new_episodes
+            totals.recent_return = totals.new_reward / totals.new_episodes
         if episodes and self._log_episodes:
             names = ("step", "env", "episode_return", "episode_length", *(["won"] if self._wins else []))
             rows = ({"seed": self._seed, **dict(zip(names, episode, strict=False))} for episode in episodes)
             self._append(self._folder.episodes, rows)
-            tally.episode_rows += len(episodes)
+            totals.episode_rows += len(episodes)
 
     def write(self, step: int, time: float, metrics: dict[str, Any]) -> None:
         """Adds the row for `step`, or adds `metrics` to it if it is there."""
-        tally, count = self.tally, self.tally.new_episodes
-        if step == tally.logged_step and (amended := self._amend(step, metrics)):
+        totals, count = self.totals, self.totals.new_episodes
+        if step == totals.logged_step and (amended := self._amend(step, metrics)):
             self.listener(amended)
             return
         row = {
             "seed": self._seed,
             "step": step,
             "time": round(time, 4),
-            "episodes": tally.episodes,
-            "episode_return": tally.new_reward / count if count else None,
-            "episode_length": tally.new_length / count if count else None,
+            "episodes": totals.episodes,
+            "episode_return": totals.new_reward / count if count else None,
+            "episode_length": totals.new_length / count if count else None,
         }
         if self._wins:
-            row["episode_win_rate"] = tally.new_wins / count if count else None
+            row["episode_win_rate"] = totals.new_wins / count if count else None
         self._append(self._folder.metrics, [row | metrics])
-        tally.rows += 1
+        totals.rows += 1
         self._mark_logged(step)
         self.listener(row | metrics)
 
-    def rewind(self, step: int, tally: EpisodeTotals) -> dict[str, Any] | None:
+    def rewind(self, step: int, totals: EpisodeTotals) -> dict[str, Any] | None:
         """Drops this seed's rows past `step`, which will be written again. Returns the row at `step`, if any."""
         rows, last = self._truncate(self._folder.metrics, step)
-        self.tally = replace(tally, rows=rows, episode_rows=self._truncate(self._folder.episodes, step)[0])
+        self.totals = replace(totals, rows=rows, episode_rows=self._truncate(self._folder.episodes, step)[0])
         logged = last if last and last["step"] == step else None
         if logged:
             self._mark_logged(step)
@@ -96,7 +96,7 @@ class MetricsLog:
                 sync(path)
 
     def _mark_logged(self, step: int) -> None:
-        self.tally = replace(self.tally, logged_step=step, new_episodes=0, new_reward=0.0, new_length=0, new_wins=0)
+        self.totals = replace(self.totals, logged_step=step, new_episodes=0, new_reward=0.0, new_length=0, new_wins=0)
 
     def _parse_own(self, line: bytes) -> dict[str, Any] | None:
         """The row, if it is this seed's. Most of another seed's are told apart without being parsed."""

@@ -1,4 +1,4 @@
-"""Packs the Python objects among a caller's settings, so that the trainer can have them."""
+"""Turns a Python caller's arguments into settings, and packs the objects among them for the trainer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS, absolute_paths
 from snugrl.config.imports import imports_of_object
@@ -24,6 +24,17 @@ from snugrl.runs.code import read_stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.live import split_live_objects
 from snugrl.runs.trust import DEFAULT_CONSENT, Consent, code_references
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+def optional_path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location).expanduser()
+
+
+def given_settings(algo: Any, env: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `train` or `Agent`, by dotted key."""
+    return flatten(settings) | {key: value for key, value in (("algo.name", algo), ("env", env)) if value is not None}
 
 
 def pack_objects(

@@ -20,7 +20,7 @@ from snugrl.runs.code import store_code
 from snugrl.runs.edits import SettingsRecord, settings_record
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.trust import claims_to_sign
-from snugrl.system.files import FORMAT, write_json
+from snugrl.system.files import FORMAT, read_json, write_json
 from snugrl.system.machine import Machine
 
 _PACKAGES = ("snugrl", "jax", "jaxlib", "equinox", "optax", "numpy")
@@ -78,3 +78,12 @@ def begin_run(folder: RunFolder, settings: Settings, code: UserCode, machine: Ma
     store_code(folder.code, code, claims_to_sign(settings.code_names, code))
     write_json(folder.provenance, {**new_provenance(machine, settings), **origin})
     folder.write_settings(settings)  # Last, because it is what makes the folder a run.
+
+
+def store_settings(folder: RunFolder, settings: Settings, resumed_on: Machine | None = None) -> None:
+    """Makes these the settings that a stored run trains with. With `resumed_on`, it also records a resume."""
+    provenance = read_json(folder.provenance)
+    if resumed_on:
+        provenance["resumes"] = [*provenance.get("resumes", []), invocation(resumed_on, settings)]
+    folder.write_settings(settings)
+    write_json(folder.provenance, {**provenance, **settings_record(settings)})

@@ -25,6 +25,7 @@ from snugrl.runs.edits import (
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.resuming import require_learning, resumed_settings
 from snugrl.runs.trust import Consent, claims_to_sign, code_references
+from snugrl.system.files import read_json
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Reopened:
     """What this user adds to the run's code, and so signs."""
     edits: list[str]
     """A message for each edit that the user has allowed."""
+    given: list[str]
+    """The keys that the user set, if the run has no checkpoint yet. The others change if its env is a game."""
 
 
 def reopen(
@@ -79,6 +82,6 @@ def reopen(
     if stored.edits or given.objects or named_by_user or not stored.complete:
         code = collect_sources(settings.code_names, code)
     known = {*claims_to_sign(settings.code_names, stored.code)} - {*named_by_user}
-    return Reopened(
-        settings, code, [each for each in claims_to_sign(settings.code_names, code) if each not in known], edits
-    )
+    claims = [each for each in claims_to_sign(settings.code_names, code) if each not in known]
+    keys = None if folder.has_checkpoints() else read_json(folder.provenance).get("given")
+    return Reopened(settings, code, claims, edits, [*keys, *changes] if keys else [])

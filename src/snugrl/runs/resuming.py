@@ -1,7 +1,8 @@
-"""Which settings may change when a run is resumed or branched."""
+"""Which settings may change when a run is resumed, branched or evaluated."""
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import shlex
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from snugrl.config.keys import flatten
 from snugrl.config.secrets import HIDDEN, redact
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
-from snugrl.errors import InputError
+from snugrl.errors import InputError, needs_extra
 
 # These leave the experiment as it is.
 _ON_RESUME = frozenset(
@@ -96,3 +97,21 @@ def _zero_lr_message(settings: Settings) -> str:
 def _moves_to_actors(stored: Settings, settings: Settings) -> bool:
     """A trainer that acts may checkpoint inside a rollout, which actors cannot take up."""
     return stored.has_actors and stored.workers == 0 and settings.workers != 0
+
+
+EVAL_KEYS = ("eval.episodes", "eval.max_steps", "eval.greedy")
+_EPISODES, _VIDEO_EPISODES = 10, 3
+
+
+def eval_settings(trained: Settings, changes: Mapping[str, Any], video: Path | None) -> Settings:
+    """The run's settings with `changes`, and with some episodes even if it had none."""
+    if video and (video.suffix.lower() not in (".mp4", ".gif", ".webm") or not video.parent.is_dir()):
+        message = f"--video {video}: give a file that ends in .mp4, .webm or .gif, in a folder that exists."
+        raise InputError(message, code="bad_output_file")
+    if video and importlib.util.find_spec("imageio_ffmpeg") is None:
+        raise InputError(needs_extra("--video", "video"), code="missing_extra")
+    episodes = _VIDEO_EPISODES if video else trained.eval.episodes or _EPISODES
+    settings = with_changes(trained, {"eval.episodes": episodes, **changes})
+    if not settings.eval.episodes:
+        raise InputError("Evaluating needs at least one episode. Give --episodes 1 or more.", code="no_episodes")
+    return settings

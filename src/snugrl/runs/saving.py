@@ -11,11 +11,10 @@ from snugrl.config.settings import Settings
 from snugrl.errors import InputError, RunError
 from snugrl.runs.branching import branch_points, copy_past
 from snugrl.runs.code import read_stored_code, store_code
-from snugrl.runs.edits import settings_record
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.provenance import begin_run, invocation
+from snugrl.runs.provenance import begin_run, store_settings
 from snugrl.runs.trust import claims_to_sign
-from snugrl.system.files import copy_file, read_json, write_json
+from snugrl.system.files import copy_file, read_json
 from snugrl.system.machine import Machine
 
 
@@ -50,10 +49,7 @@ class RunSaver:
                 self._require_own(target, settings)
                 try:
                     store_code(target.code, code, claims_to_sign(settings.code_names, code))
-                    target.write_settings(settings)
-                    provenance = read_json(target.provenance)
-                    provenance["resumes"] = [*provenance.get("resumes", []), invocation(self._machine, settings)]
-                    write_json(target.provenance, {**provenance, **settings_record(settings)})
+                    store_settings(target, settings, self._machine)
                     self._copy(target, settings)
                 except OSError as error:
                     message = f"Writing in {path} failed: {error}. The earlier save is intact. Free some disk space."

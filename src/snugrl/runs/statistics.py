@@ -71,15 +71,10 @@ def aggregate_curves(series: Mapping[int, Sequence[tuple[float, float]]]) -> lis
     """The curve of each seed's sorted (step, value) pairs, from the first step at which every seed has a value."""
     start = max((points[0][0] for points in series.values()), default=0)
     steps = sorted({max(step, start) for step, _ in next(iter(series.values()), ())})
-    table = ((step, {seed: _value_at(points, step) for seed, points in series.items()}) for step in steps)
+    table = ({seed: _value_at(points, step) for seed, points in series.items()} for step in steps)
     return [
-        {
-            "step": step,
-            "iqm": interquartile_mean(values.values()),
-            "interval": interval(list(values.values())),
-            "seeds": values,
-        }
-        for step, values in table
+        CurvePoint(step=step, iqm=interquartile_mean(seeds.values()), interval=interval([*seeds.values()]), seeds=seeds)
+        for step, seeds in zip(steps, table, strict=True)
     ]
 
 

@@ -79,9 +79,7 @@ def find_policy(
     folder: RunFolder, settings: Settings, seed: int, step: int | str | None, warn: Callable[[str], None]
 ) -> Checkpoint:
     """The checkpoint or self-play snapshot that holds a seed's policy at `step`. With None, the newest intact one."""
-    if seed not in settings.seed_list:
-        message = f"{folder.path} has no seed {seed!r}. Its seeds are {list(settings.seed_list)}."
-        raise InputError(message, code="no_such_seed")
+    settings.require_seed(seed, folder.path)
     if isinstance(step, int) and not any(each.matches_step(step) for each in folder.checkpoints(seed).newest_first()):
         snapshots = (each for kind in SNAPSHOTS for each in folder.snapshots(seed).newest_first(kind))
         if snapshot := next((each for each in snapshots if each.matches_step(step)), None):

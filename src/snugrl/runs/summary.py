@@ -153,6 +153,7 @@ def build_summary(
     if scores["eval_cut"] and settings.eval.max_steps is None:
         findings.append(finding("eval_cut", "env", cut_text(scores["eval_cut"], cut_at), time=time))
     verdict = find_bottleneck(seconds, ticks, plan, settings, busy_cores) if plan else None
+    advice = VerdictSummary(message=verdict.message, gain=verdict.gain, changes=[*verdict.changes]) if verdict else None
     return {
         "status": status,
         "out": str(folder.location),
@@ -170,7 +171,5 @@ def build_summary(
         "busy_cores": busy_cores,
         "gpus": list(gpus),
         "bottleneck": verdict.bottleneck if verdict else None,
-        "verdict": {"message": verdict.message, "gain": verdict.gain, "changes": list(verdict.changes)}
-        if verdict
-        else None,
+        "verdict": advice,
     }

@@ -25,7 +25,6 @@ from snugrl.envs.importing import imports_restored, search_also
 from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.resources.budget import allocate_resources
 from snugrl.runs.branching import checkpoint_step
-from snugrl.runs.eval_settings import EVAL_KEYS, eval_settings
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.live import without_live
 from snugrl.runs.objects import named_opponent, pack_objects
@@ -33,7 +32,7 @@ from snugrl.runs.pinning import unpin_paths
 from snugrl.runs.records import read_metrics
 from snugrl.runs.report.display import Display
 from snugrl.runs.results import EvalResult
-from snugrl.runs.resuming import require_learning_anew
+from snugrl.runs.resuming import EVAL_KEYS, eval_settings, require_learning_anew
 from snugrl.runs.saving import RunSaver, copy_records
 from snugrl.runs.summary import seed_result
 from snugrl.runs.trust import Consent
@@ -79,7 +78,8 @@ class LocalRun:
         self._live_env: UseDetector | None = None
         with ExitStack() as stack:
             run = stack.enter_context(opener(out or stack.enter_context(_temporary_folder(self._unsaved))))
-            self._recorder = stack.enter_context(closing(RunRecorder(self._session, run, local=True, named=bool(out))))
+            self._recorder = RunRecorder(self._session, run, local=True, named=bool(out))
+            stack.callback(self._recorder.monitor.close)
             resources = allocate_resources(self.settings, run.folder.location)
             self._run = replace(run, resources=replace(resources, reasons=run.resources.reasons))
             self._beat, self._environment = stack.enter_context(Heartbeat()), resources.environment()
@@ -108,10 +108,7 @@ class LocalRun:
     ) -> LocalRun:
         """A copy of one seed of the run in `path`."""
         stored, start = RunFolder(path).read_settings(), checkpoint_step(step)
-        if (seed := stored.seed if seed is None else seed) not in stored.seed_list:
-            raise InputError(
-                f"{path} has no seed {seed!r}. Its seeds are {list(stored.seed_list)}.", code="no_such_seed"
-            )
+        seed = stored.require_seed(seed, path)
         _require_one_seed(changes)
         changes, code = pack_objects(_for_one_process(changes), None, stored=stored, in_this_process=True)
         source, newest = RunFolder(path), RunFolder(path).checkpoints(seed).newest_manifest()

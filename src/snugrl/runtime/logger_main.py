@@ -10,8 +10,7 @@ import threading
 from snugrl.envs.tracebacks import user_traceback
 from snugrl.errors import SnugError
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.loggers.job import READY, RETIRED, LoggerJob
-from snugrl.runs.loggers.sinks import open_sink
+from snugrl.runs.loggers.sinks import READY, RETIRED, LoggerJob
 from snugrl.runs.loggers.tail import POLL_SECONDS, LoggerCursor, Tail
 from snugrl.runtime.processes.process import ChildContext
 from snugrl.system.heartbeat import LOGGER
@@ -22,14 +21,14 @@ _EXIT_SECONDS = 5.0
 
 def _follow(job: LoggerJob, child: ChildContext) -> None:
     folder, beat, (end_pipe, report_file) = RunFolder(job.folder), child.beat, child.descriptors
-    bookmark, tail, last = LoggerCursor(folder, job.name), Tail(folder.metrics), False
+    cursor, tail, last = LoggerCursor(folder, job.name), Tail(folder.metrics), False
     beat.enter(LOGGER, 0)
-    sink = open_sink(job.name, folder, job.settings, job.code, bookmark.run_id)
+    sink = job.open_sink(cursor.run_id)
     beat.leave()
     os.write(report_file, READY.encode())
     while not last and not child.control.exit_requested:
         last = bool(select.select([end_pipe], [], [], POLL_SECONDS)[0])
-        for row in filter(bookmark.is_new, tail.rows()):
+        for row in filter(cursor.is_new, tail.rows()):
             beat.enter(LOGGER, 0)
             sink(row)
             beat.leave()

@@ -125,9 +125,7 @@ def _resumed(folder: RunFolder, lock: int, changes: Mapping[str, Any], given: Us
         )
     resources = allocate_resources(run.settings, folder.location)
     settings = with_changes(run.settings, {"threads": resources.threads})
-    keys = None if trained else read_json(folder.provenance).get("given")
-    keys = [*keys, *changes] if keys else ()
-    return OpenRun(folder, lock, settings, run.code, resources, False, run.claims, _edits(run.edits), keys)
+    return OpenRun(folder, lock, settings, run.code, resources, False, run.claims, _edits(run.edits), run.given)
 
 
 def _edits(edits: Sequence[str]) -> list[Finding]:

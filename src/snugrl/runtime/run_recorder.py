@@ -15,12 +15,11 @@ from snugrl.config.validation import with_changes
 from snugrl.errors import FaultError, Finding, InputError, RunError, SnugError, StoppedError, finding
 from snugrl.runs import events
 from snugrl.runs.code import code_notes, store_code
-from snugrl.runs.edits import settings_record
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.live import live_objects, without_live
 from snugrl.runs.pinning import unpin_paths
 from snugrl.runs.plan import Plan
-from snugrl.runs.provenance import invocation
+from snugrl.runs.provenance import store_settings
 from snugrl.runs.records import lost_rows
 from snugrl.runs.report.page import write_report
 from snugrl.runs.summary import Summary, build_summary
@@ -30,7 +29,7 @@ from snugrl.runtime.opening import OpenRun
 from snugrl.runtime.restarts import RestartPolicy
 from snugrl.runtime.session import Session
 from snugrl.runtime.supervisor.resource_monitor import ResourceMonitor
-from snugrl.system.files import append_rows, read_json, write_json
+from snugrl.system.files import append_rows, write_json
 from snugrl.system.gpus import install_advice
 
 
@@ -61,12 +60,8 @@ class RunRecorder:
 
     def change_settings(self, settings: Settings) -> None:
         """Stores them as those that the run trains with."""
-        self.settings, provenance = settings, read_json(self._folder.provenance)
-        self._folder.write_settings(self.stored_settings)
-        write_json(self._folder.provenance, {**provenance, **settings_record(self.stored_settings)})
-
-    def close(self) -> None:
-        self.monitor.close()
+        self.settings = settings
+        store_settings(self._folder, self.stored_settings)
 
     def prepare(self) -> None:
         """Builds the callbacks and loggers that were given as objects, and checks those that are named."""
@@ -78,10 +73,8 @@ class RunRecorder:
             self._session.display.say(f"Note: {note}")
         # Counted before a trainer rewinds them, and stored only once the run has started.
         self._lost = [finding("lost_rows", "learner", message) for message in lost_rows(self._folder, self.settings)]
-        self._loggers, self.callbacks.callbacks = (
-            live_objects(code.live, "loggers"),
-            live_objects(code.live, "callbacks"),
-        )
+        self._loggers = live_objects(code.live, "loggers")
+        self.callbacks.callbacks = live_objects(code.live, "callbacks")
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -194,13 +187,10 @@ class RunRecorder:
         for found in (*run.findings, *self._lost):
             self.record(found)
         if not run.new:
-            provenance = read_json(folder.provenance)
-            provenance["resumes"] = [*provenance.get("resumes", []), invocation(machine, self.settings)]
-            write_json(folder.provenance, provenance)
             folder.summary.unlink(missing_ok=True)
             with folder.write_lock():
                 store_code(folder.code, run.code, run.claims)
-        self.change_settings(self.settings)
+        store_settings(folder, self.stored_settings, None if run.new else machine)
         if self.settings.device == "auto" and machine.gpus and plan.device == "cpu":
             # The plan has said so, and a script reads only the summary.
             advice = install_advice(machine.gpus)

@@ -108,8 +108,7 @@ class Session:
         try:
             with (
                 compile_cache.use_in_process(environment),
-                _variables(environment),
-                _no_arguments(),
+                _variables_and_no_arguments(environment),
                 self.stop.guarded(),
                 abandoning_stuck_calls(self.stop, beat),
                 _jax_defaults(),
@@ -142,30 +141,20 @@ def _jax_defaults() -> Iterator[None]:
     if (jax := sys.modules.get("jax")) is None:
         yield
         return
-    with (
-        jax.enable_x64(False),
-        jax.default_prng_impl("threefry2x32"),
-    ):
+    with jax.enable_x64(False), jax.default_prng_impl("threefry2x32"):
         yield
 
 
 @contextmanager
-def _no_arguments() -> Iterator[None]:
+def _variables_and_no_arguments(environment: Mapping[str, str]) -> Iterator[None]:
     """An env that parses the command line sees an empty one, as it does in a trainer's process."""
-    before, sys.argv = sys.argv, sys.argv[:1]
-    try:
-        yield
-    finally:
-        sys.argv = before
-
-
-@contextmanager
-def _variables(environment: Mapping[str, str]) -> Iterator[None]:
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     before = {name: os.environ.get(name) for name in environment}
     os.environ.update(environment)
     try:
         yield
     finally:
+        sys.argv = arguments
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)

@@ -26,9 +26,9 @@ from snugrl.resources.probe import Probe, probe_env
 from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
 from snugrl.resources.workers import choose_workers, extra_eval_envs
 from snugrl.runs.checkpoints import Checkpoint
+from snugrl.runs.code import with_imported
 from snugrl.runs.events import GameFound, Link, Planned
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.imported import with_imported
 from snugrl.runs.provenance import versions
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runtime.cluster.connection import connect
@@ -138,13 +138,9 @@ class Setup:
             made.log.listener, made.leaked = self._callbacks, self.leaked
         return made
 
-    def restarts_after(self, fault: SnugError) -> bool:
-        """Whether the run goes on in a new process."""
-        return self.worker_factory.restarts_after(fault)
-
     def saves_after(self, fault: SnugError) -> bool:
         """Whether the run ends here, and there is time to save its last healthy state."""
-        return not self.restarts_after(fault) and not self.link.stopping()
+        return not self.worker_factory.restarts.allows(fault) and not self.link.stopping()
 
     def _probe_env(self, stored: StoredRun | None, restarts: int) -> None:
         settings, stacks = self.settings, stored.stacks if stored else None
@@ -234,17 +230,17 @@ class SeedGroup:
         if isinstance(programs.training, FusedPrograms):
             programs.training.time_parts()
         envs, eval_envs, lends = self._open_envs(stack)
-        lent, referee, progress = envs if lends else None, None, EvalProgress(setup.link)
+        lent, score_games, progress = envs if lends else None, None, EvalProgress(setup.link)
         if setup.selfplay and envs:
             archive = self._checkpointers[first].archive(programs.train_spec.weights, starts[first])
             envs = seats = setup.selfplay.seat_env(envs, programs, first, archive)
             if eval_envs:
-                referee = setup.selfplay.evaluator(eval_envs, programs, first, archive, progress).score
+                score_games = setup.selfplay.evaluator(eval_envs, programs, first, archive, progress).score
         self._wave = wave = stack.enter_context(closing(make_wave(programs, self.seeds, envs, setup.folder.path)))
         if setup.selfplay and isinstance(learner := wave.loops[0], HostLoop):
             seats.league.current = lambda: learner.acting_weights
         for loop, (seed, start) in zip(wave.loops, starts.items(), strict=True):
-            score = referee or partial(_score, programs, eval_envs, seed, progress)
+            score = score_games or partial(_score, programs, eval_envs, seed, progress)
             run = SeedRun(programs, loop, self._checkpointers[seed], setup.link, self.stopwatch, score, progress, lent)
             with run.named_in_faults():
                 run.begin(start)

@@ -15,7 +15,7 @@ from snugrl.envs.spec import Spec
 from snugrl.envs.vector.state import NOT_REPLAYED, shared_bytes
 from snugrl.envs.vector.worker_service import EVALUATION, TRAINING, EnvService, EnvSlice
 from snugrl.envs.vector.workers import WorkerVectorEnv
-from snugrl.errors import FaultError, SnugError
+from snugrl.errors import FaultError
 from snugrl.resources import variables
 from snugrl.resources.budget import Resources, gpu_for_envs, gpu_share_bytes
 from snugrl.resources.nodes import ResourceRequest, place
@@ -23,8 +23,7 @@ from snugrl.resources.probe import Probe, ProbeService
 from snugrl.resources.workers import WorkerPlacement, place_on_cluster
 from snugrl.runs.events import Link, Restarted
 from snugrl.runtime.cluster.connection import live_nodes
-from snugrl.runtime.cluster.relay import RayChannel
-from snugrl.runtime.cluster.shipping import PackagedService
+from snugrl.runtime.cluster.relay import PackagedService, RayChannel
 from snugrl.runtime.hangs import GRACE_SECONDS
 from snugrl.runtime.processes.worker import Channel, LocalChannel, Service, Worker, WorkerConfig
 from snugrl.runtime.processes.worker_group import WorkerGroup
@@ -38,7 +37,7 @@ class WorkerFactory:
     def __init__(self, settings: Settings, code: UserCode, resources: Resources, link: Link, restarts: int) -> None:
         """`restarts` is how many the run has left."""
         self._settings, self.code, self._resources, self._link = settings, code, resources, link
-        self._restarts = RestartPolicy(restarts if settings.supervise else 0, link.signalled)
+        self.restarts = RestartPolicy(restarts if settings.supervise else 0, link.signalled)
         self._remote: dict[int, RayChannel] = {}
         self._lost: set[str] = set()
         self.report_rounding = cache(partial(link.finding, "rounding", "env"))
@@ -111,10 +110,6 @@ class WorkerFactory:
         message = f"Worker {number} was lost, and no node has {placement.request} free. Add one, and resume the run."
         raise FaultError(message, kind="crash", source="env")
 
-    def restarts_after(self, error: SnugError) -> bool:
-        """Whether the run will be restarted after this error."""
-        return self._restarts.allows(error)
-
     def _on_wait(self, seconds: float) -> None:
         self._link.beat.pulse()
         if seconds > GRACE_SECONDS and self._link.signalled():
@@ -122,7 +117,7 @@ class WorkerFactory:
             raise FaultError(message, kind="hang", source="env")
 
     def _on_fault(self, fault: FaultError) -> None:
-        if not self._restarts.take(fault):
+        if not self.restarts.take(fault):
             raise fault
         self._link.emit(Restarted(fault.as_finding()))
 

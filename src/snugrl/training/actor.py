@@ -53,17 +53,17 @@ def compile_actor(train_spec: TrainSpec, envs: int) -> Program:
 class ActorService(EnvService):
     """What a worker needs to become an actor."""
 
-    def serve(self, pools: dict[str, InlineVectorEnv], shown: Arrays) -> Actor:
-        return Actor(pools, shown, TrainSpec(self.settings, self.spec, code=self.code), self.env_slice.training)
+    def serve(self, vector_envs: dict[str, InlineVectorEnv], shared: Arrays) -> Actor:
+        return Actor(vector_envs, shared, TrainSpec(self.settings, self.spec, code=self.code), self.env_slice.training)
 
 
 class Actor(WorkerEnvs):
     """A worker's envs, with a copy of the policy that acts in them."""
 
-    def __init__(self, pools: dict[str, InlineVectorEnv], shown: Arrays, train_spec: TrainSpec, envs: range) -> None:
-        super().__init__(pools, shown)
-        self._act, self._length = compile_actor(train_spec, len(envs)).run, train_spec.schedule.ticks
-        self._buffer = RolloutBuffer(train_spec, pools[TRAINING].current, len(envs))
+    def __init__(self, hosted: dict[str, InlineVectorEnv], shared: Arrays, spec: TrainSpec, envs: range) -> None:
+        super().__init__(hosted, shared)
+        self._act, self._length = compile_actor(spec, len(envs)).run, spec.schedule.ticks
+        self._buffer = RolloutBuffer(spec, hosted[TRAINING].current, len(envs))
         self._first = envs.start
         self._carry: Any = ()
 
@@ -71,11 +71,9 @@ class Actor(WorkerEnvs):
         self, weights: list[Any], seed: int, tick: int, carry: Any, restore_point: RestorePoint | None
     ) -> ActorRollout:
         """Goes on from its last rollout, unless it is given a `carry` or a `restore_point`."""
-        vector_env, counts, lost = (
-            self.vector_envs[TRAINING],
-            count.training_counts(seed),
-            self.maybe_restore(TRAINING, restore_point),
-        )
+        vector_env = self.vector_envs[TRAINING]
+        counts = count.training_counts(seed)
+        lost = self.maybe_restore(TRAINING, restore_point)
         step, words = zero_copy((vector_env.current, count.as_words(counts)))
         weights, first, carry = jax.device_put(
             (weights, np.int32(self._first), self._carry if carry is None else carry)
@@ -94,5 +92,5 @@ class Actor(WorkerEnvs):
             vector_env.finished.clear()
         self._carry = carry = jax.tree.map(np.asarray, carry)
         share = in_envs / (perf_counter() - began)
-        standing = vector_env.env_state().columns()
-        return ActorRollout(self._buffer.closed(), standing, carry, finished, lost, share, vector_env.rounded.messages)
+        env_state = vector_env.env_state().columns()
+        return ActorRollout(self._buffer.closed(), env_state, carry, finished, lost, share, vector_env.rounded.messages)

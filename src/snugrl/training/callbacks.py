@@ -8,7 +8,7 @@ from typing import Any
 
 from snugrl.config.references import UserCode
 from snugrl.envs.tracebacks import user_traceback
-from snugrl.envs.user_code import load_listener
+from snugrl.envs.user_code import as_listener, load_object
 from snugrl.errors import FaultError
 from snugrl.runs.events import Link, MetricsRow, ProcessesStarted
 from snugrl.system.heartbeat import CALLBACK
@@ -23,7 +23,7 @@ class Callbacks:
         self._link, self._callbacks, self._sends_rows = link, [], sends_rows
         for index, name in enumerate(names):
             with self._calling(index):
-                self._callbacks.append((name, load_listener(name, code)))
+                self._callbacks.append((name, as_listener(load_object(name, code), name)))
 
     def __call__(self, row: dict[str, Any]) -> None:
         if self._sends_rows and not self._link.ask(MetricsRow(row)):

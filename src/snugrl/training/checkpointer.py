@@ -19,9 +19,9 @@ from snugrl.errors import FaultError
 from snugrl.replay.layout import Layout
 from snugrl.replay.shards import SavedStore, Shard
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
+from snugrl.runs.code import store_imported
 from snugrl.runs.events import Link
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.imported import store_imported
 from snugrl.runs.metrics import EpisodeTotals, MetricsLog
 from snugrl.runs.summary import score_settings
 from snugrl.system.files import FORMAT, write_json
@@ -133,7 +133,7 @@ class Checkpointer:
             **self._header(loop, policy),
             **asdict(self.progress),
             "marks": list(marks),
-            "tally": asdict(self.log.tally),
+            "tally": asdict(self.log.totals),
             "replay": {"steps": usage.rows, "bytes": usage.bytes},
             "fused": programs.train_spec.fused,
             "stacks": {name: list(stack) for name, stack in programs.storage_mode.stacks.items()},

@@ -13,7 +13,7 @@ import numpy as np
 
 from snugrl.algorithms.base import Algorithm
 from snugrl.algorithms.common import counters as count
-from snugrl.compiling import compile_program, flatten_tree, shapes_of, zero_copy
+from snugrl.compiling import Program, compile_program, flatten_tree, shapes_of, zero_copy
 from snugrl.config.settings import Settings
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
@@ -54,6 +54,18 @@ def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
     return min(settings.eval.episodes, _JAX_ENVS if jax_env else settings.envs)
 
 
+def compile_policy(algorithm: Algorithm, weights: Any, spec: Spec, envs: int, *, greedy: bool) -> tuple[Program, Any]:
+    """`act` for the leaves of `weights`, which may be only shapes, and a carry to start it with."""
+    leaves, unflatten = flatten_tree(weights)
+
+    def act(leaves: list[Any], carry: Any, step: Step, counters: Any) -> Any:
+        return count.act_at(algorithm, unflatten(leaves), carry, step, counters, greedy=greedy)[:2]
+
+    # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
+    carry = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(lambda: algorithm.initial_carry(envs)))
+    return compile_program(act, leaves, carry, shapes_of(spec.zero_step(), envs), count.SHAPE), carry
+
+
 class Evaluator:
     """A compiled policy for evaluation, and the loop that plays its episodes."""
 
@@ -72,15 +84,7 @@ class Evaluator:
         self.envs = envs or evaluation_envs(settings, jax_env=jax_env is not None)
         self.jax_envs = JaxVectorEnv(jax_env, self.envs) if jax_env else None
         """The evaluator's own, for a JAX env. Host envs are lent to it."""
-        leaves, unflatten = flatten_tree(weights)
-
-        def act(leaves: list[Any], carry: Any, step: Step, counters: Any) -> Any:
-            return count.act_at(algorithm, unflatten(leaves), carry, step, counters, greedy=settings.eval.greedy)[:2]
-
-        # Every episode opens with `first`, which makes the algorithm forget whatever it is handed.
-        carry = jax.eval_shape(lambda: algorithm.initial_carry(self.envs))
-        self.carry = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), carry)
-        self.act = compile_program(act, leaves, carry, shapes_of(spec.zero_step(), self.envs), count.SHAPE)
+        self.act, self.carry = compile_policy(algorithm, weights, spec, self.envs, greedy=settings.eval.greedy)
         self.working_bytes = self.act.working_bytes + (self.jax_envs.working_bytes if self.jax_envs else 0)
 
     def score(self, weights: Any, envs: VectorEnv, seed: int, stopping: Callable[[], bool]) -> Scores | None:

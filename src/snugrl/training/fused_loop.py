@@ -100,10 +100,8 @@ class FusedPrograms:
         if self.timings.collecting:
             return
         ticks, several = self._train_spec.schedule.ticks, self._num_seeds > 1
-        runners, store = (
-            [self.initial_state(0) for _ in range(self._num_seeds)],
-            self.transfer and self.transfer.empty(),
-        )
+        runners = [self.initial_state(0) for _ in range(self._num_seeds)]
+        store = self.transfer and self.transfer.empty()
 
         def acting(rounds: int) -> None:
             jax.block_until_ready(self._acting.run(runners[0], np.int32(rounds * ticks)))

@@ -60,7 +60,7 @@ class Scorer:
             lent: Envs to play on, in place of fresh ones for each policy.
         """
         settings, code, link, spec, evaluator = self._settings, self._code, self._link, self._spec, self.evaluator
-        contest, stopping, results = self._contest(opponent), EvalProgress(link), list[Any]()
+        versus, stopping, results = self._opponent_evaluator(opponent), EvalProgress(link), list[Any]()
         fresh = 0 if evaluator.jax_envs or lent else evaluator.envs
         if self._video and fresh:
             settings = with_rendering(settings, code, link.beat)
@@ -70,8 +70,8 @@ class Scorer:
                     copies = built or lent
                     envs = evaluator.jax_envs or InlineVectorEnv(copies, spec, link.beat)
                     envs = recorder.filming(envs, spec, copies[0] if copies else None) if recorder else envs
-                    if contest:
-                        scores = contest.score(weights, envs, seed, stopping)
+                    if versus:
+                        scores = versus.score(weights, envs, seed, stopping)
                     else:
                         scores = evaluator.score(weights, envs, held_out_seed(seed), stopping)
                 if scores is None:
@@ -81,12 +81,12 @@ class Scorer:
                 results.append({"seed": seed, "step": step, **_seed_scores(scores)})
         whole = {
             "episodes": len(results[0]["returns"]),
-            **(contest.record() if contest else {}),
+            **(versus.record() if versus else {}),
             **aggregate_scores(results),
         }
         return cast(EvalResult, {"status": "finished", **whole, "seeds": results})
 
-    def _contest(self, opponent: str | None) -> OpponentEvaluator | None:
+    def _opponent_evaluator(self, opponent: str | None) -> OpponentEvaluator | None:
         settings, spec, link = self._settings, self._spec, self._link
         if not spec.players:
             if opponent:

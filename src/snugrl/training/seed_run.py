@@ -270,7 +270,7 @@ class SeedRun:
         return _Due(
             _next_multiple(settings.checkpoint_every, progress.saved_step),
             _next_multiple(settings.eval.every if self._evaluator else None, progress.evaluated_step),
-            _next_multiple(settings.log_every, self._checkpointer.log.tally.logged_step),
+            _next_multiple(settings.log_every, self._checkpointer.log.totals.logged_step),
         )
 
     def _rounds_to(self, until: LastHealthy) -> int:
@@ -336,7 +336,7 @@ class SeedRun:
             self.loop.position.steps,
             self.total_steps,
             checkpointer.progress.time,
-            checkpointer.log.tally.recent_return,
+            checkpointer.log.totals.recent_return,
             self._latest_scores(),
             checkpointer.progress.seconds,
             self.loop.position.ticks,

@@ -15,7 +15,7 @@ from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.spec import Spec, image_layout
-from snugrl.envs.tracebacks import user_traceback
+from snugrl.envs.tracebacks import user_errors
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import open_envs
 from snugrl.errors import InputError
@@ -59,11 +59,8 @@ class VideoRecorder:
     def _add(self, envs: VectorEnv, spec: Spec, env: HostEnv | None) -> None:
         frame: Any = None
         fps = None
-        try:
-            with suppress(NotImplementedError):
-                frame, fps = env.frame() if env else (None, None)
-        except Exception as error:
-            raise InputError(f"Rendering the env failed.\n{user_traceback(error)}", code="render_failed") from error
+        with user_errors("Rendering the env", "render_failed"), suppress(NotImplementedError):
+            frame, fps = env.frame() if env else (None, None)
         if np.ndim(frame) not in (2, 3):
             frame = _observed(spec, envs)
             if self._writer is None:
@@ -77,9 +74,8 @@ class VideoRecorder:
             codec = {".gif": {"codec": "gif", "pix_fmt_out": "rgb8"}, ".webm": {"codec": "libvpx-vp9"}}
             options = {"fps": fps or _FPS, "macro_block_size": 1, **codec.get(self._path.suffix.lower(), {})}
             create(self._side).close()  # ffmpeg would write through a link of that name.
-            self._writer = importlib.import_module("imageio_ffmpeg").write_frames(
-                str(self._side), frame.shape[1::-1], **options
-            )
+            ffmpeg = importlib.import_module("imageio_ffmpeg")
+            self._writer = ffmpeg.write_frames(str(self._side), frame.shape[1::-1], **options)
             self._writer.send(None)
         self._writer.send(frame)
 

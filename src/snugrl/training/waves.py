@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from operator import itemgetter
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,16 +31,18 @@ class Chunk(NamedTuple):
     seconds: float
 
 
-class Wave(Protocol):
-    """The loops of some seeds, which advance together."""
+class Wave:
+    """The loops of some seeds, which advance together. This one runs on the caller's thread, as host envs need."""
 
-    @property
-    def loops(self) -> Sequence[Loop]: ...
+    def __init__(self, loops: Sequence[Loop]) -> None:
+        self.loops = loops
 
     def advance(self, chunks: Mapping[int, Chunk]) -> dict[int, Outcome]:
         """Trains for a chunk, by each loop's index. One that is left out has finished."""
+        return {index: _outcome(self.loops[index].advance, *chunk) for index, chunk in chunks.items()}
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
 
 def make_wave(programs: Programs, seeds: Sequence[int], envs: VectorEnv | None = None, folder: Path = Path()) -> Wave:
@@ -49,28 +51,13 @@ def make_wave(programs: Programs, seeds: Sequence[int], envs: VectorEnv | None =
         return VmappedWave(programs.train_spec, programs.training, seeds, programs.vmap_width)
     if isinstance(programs.training, FusedPrograms) and len(seeds) > 1:
         return ThreadedWave(programs.train_spec, programs.training, seeds)
-    (seed,) = seeds
-    return SingleSeedWave(programs.loop(seed, envs, folder))
+    return Wave([programs.loop(seed, envs, folder) for seed in seeds])
 
 
-class SingleSeedWave:
-    """One loop, on the caller's thread, which is the one that built any host envs."""
-
-    def __init__(self, loop: Loop) -> None:
-        self.loops = [loop]
-
-    def advance(self, chunks: Mapping[int, Chunk]) -> dict[int, Outcome]:
-        try:
-            return {0: self.loops[0].advance(*chunks[0])}
-        except SnugError as fault:
-            return {0: fault}
-
-    def close(self) -> None:
-        pass
-
-
-class ThreadedWave:
+class ThreadedWave(Wave):
     """A thread for each seed. Each runs the program that it would run alone, so the wave changes none of its bits."""
+
+    loops: list[FusedLoop]
 
     def __init__(self, train_spec: TrainSpec, programs: FusedPrograms, seeds: Sequence[int]) -> None:
         self.loops = [FusedLoop(train_spec, programs, seed) for seed in seeds]
@@ -89,8 +76,10 @@ class ThreadedWave:
         self._threads.shutdown()
 
 
-class VmappedWave:
+class VmappedWave(Wave):
     """One program for all seeds. Its width is fixed, so a place whose seed is missing or finished runs along unread."""
+
+    loops: list[FusedLoop]
 
     def __init__(self, train_spec: TrainSpec, programs: FusedPrograms, seeds: Sequence[int], width: int) -> None:
         self._programs, self._buffer = programs, BufferRef()

@@ -11,12 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common.algorithm import BaseAlgorithm
-from snugrl.algorithms.common.returns import (
-    Outcomes,
-    masked_mean,
-    n_step_return,
-    starts_transition,
-)
+from snugrl.algorithms.common.returns import Outcomes, masked_mean, n_step_return, starts_transition
 from snugrl.config.algorithms import OffPolicySettings
 from snugrl.envs.step import Arrays
 from snugrl.networks.normalizer import Normalizer

@@ -9,11 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from snugrl.algorithms.common.returns import (
-    Outcomes,
-    running_return,
-    starts_transition,
-)
+from snugrl.algorithms.common.returns import Outcomes, running_return, starts_transition
 from snugrl.config.algorithms import AlgoSettings
 from snugrl.envs.step import Step
 from snugrl.networks.actor_critic import ActorCritic, Carry

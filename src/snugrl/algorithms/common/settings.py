@@ -7,11 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from snugrl.config.algorithms import Abilities, OffPolicySettings
-from snugrl.config.fields import (
-    Positive,
-    PositiveCount,
-    UnitInterval,
-)
+from snugrl.config.fields import Positive, PositiveCount, UnitInterval
 
 
 class QLearningSettings(OffPolicySettings):

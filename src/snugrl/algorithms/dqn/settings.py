@@ -8,11 +8,7 @@ from pydantic import Field, model_validator
 
 from snugrl.algorithms.common.settings import QLearningSettings
 from snugrl.config.algorithms import Abilities
-from snugrl.config.fields import (
-    AutoNumber,
-    OptionalPositive,
-    PositiveCount,
-)
+from snugrl.config.fields import AutoNumber, OptionalPositive, PositiveCount
 
 
 class DQNSettings(QLearningSettings):

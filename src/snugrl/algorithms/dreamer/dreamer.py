@@ -12,10 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock, Replay
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm
 from snugrl.algorithms.common.optim import Optimizer
-from snugrl.algorithms.common.returns import (
-    lambda_returns,
-    masked_mean,
-)
+from snugrl.algorithms.common.returns import lambda_returns, masked_mean
 from snugrl.algorithms.dreamer.layers import MLP
 from snugrl.algorithms.dreamer.settings import DreamerSettings
 from snugrl.algorithms.dreamer.world_model import RSSM, RSSMState, WorldModel, action_vector, make_two_hot

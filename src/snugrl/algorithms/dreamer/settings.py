@@ -7,14 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from snugrl.config.algorithms import Abilities, NetSettings, OffPolicySettings
-from snugrl.config.fields import (
-    Name,
-    NonNegative,
-    Positive,
-    PositiveCount,
-    UnitInterval,
-    Width,
-)
+from snugrl.config.fields import Name, NonNegative, Positive, PositiveCount, UnitInterval, Width
 
 
 class DreamerSettings(OffPolicySettings):

@@ -12,11 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock, Rollout
 from snugrl.algorithms.common.algorithm import BaseAlgorithm
 from snugrl.algorithms.common.on_policy import Weights, normalize_rewards
-from snugrl.algorithms.common.returns import (
-    masked_mean,
-    starts_transition,
-    v_trace,
-)
+from snugrl.algorithms.common.returns import masked_mean, starts_transition, v_trace
 from snugrl.algorithms.impala.settings import IMPALASettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step

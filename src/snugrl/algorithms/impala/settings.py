@@ -7,13 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from snugrl.config.algorithms import Abilities, AlgoSettings
-from snugrl.config.fields import (
-    Count,
-    NonNegative,
-    Positive,
-    PositiveCount,
-    UnitInterval,
-)
+from snugrl.config.fields import Count, NonNegative, Positive, PositiveCount, UnitInterval
 
 
 class IMPALASettings(AlgoSettings):

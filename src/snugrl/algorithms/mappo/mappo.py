@@ -50,10 +50,7 @@ class MAPPO:
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, None, Arrays]:
         agents, step = self._agents, batch.rows.step
         # What the team earns after an agent's death counts for that agent's last actions too.
-        step = (
-            agents.per_agent(with_team_reward(step))
-            if self._team_reward
-            else per_agent_episodes(agents.per_agent(step))
-        )
+        step = agents.per_agent(with_team_reward(step) if self._team_reward else step)
+        step = step if self._team_reward else per_agent_episodes(step)
         rows = Row(step, agents.fold(batch.rows.action, 2), {})
         return self._ppo.update(state, batch._replace(rows=rows), clock, key)

@@ -13,11 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock, Rollout
 from snugrl.algorithms.common.algorithm import BaseAlgorithm
 from snugrl.algorithms.common.on_policy import Weights, normalize_rewards
-from snugrl.algorithms.common.returns import (
-    gae,
-    masked_mean,
-    starts_transition,
-)
+from snugrl.algorithms.common.returns import gae, masked_mean, starts_transition
 from snugrl.algorithms.ppo.settings import PPOSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec

@@ -6,13 +6,7 @@ import math
 from typing import NamedTuple
 
 from snugrl.config.algorithms import AlgoSettings, NetSettings
-from snugrl.config.fields import (
-    AutoCount,
-    NonNegative,
-    OptionalPositive,
-    PositiveCount,
-    UnitInterval,
-)
+from snugrl.config.fields import AutoCount, NonNegative, OptionalPositive, PositiveCount, UnitInterval
 
 
 class Batching(NamedTuple):

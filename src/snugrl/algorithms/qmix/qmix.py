@@ -21,12 +21,7 @@ from snugrl.algorithms.common.q_learning import (
     periodic_update,
     select_action,
 )
-from snugrl.algorithms.common.returns import (
-    Outcomes,
-    masked_mean,
-    n_step_returns,
-    starts_transition,
-)
+from snugrl.algorithms.common.returns import Outcomes, masked_mean, n_step_returns, starts_transition
 from snugrl.algorithms.qmix.settings import QMIXSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec

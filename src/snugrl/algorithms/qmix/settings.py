@@ -9,15 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_
 
 from snugrl.algorithms.common.settings import QLearningSettings
 from snugrl.config.algorithms import Abilities
-from snugrl.config.fields import (
-    AutoBool,
-    AutoCount,
-    Listed,
-    NonNegative,
-    Positive,
-    PositiveCount,
-    Width,
-)
+from snugrl.config.fields import AutoBool, AutoCount, Listed, NonNegative, Positive, PositiveCount, Width
 
 _WINDOW_WITHOUT_TIME_LIMIT = 100
 

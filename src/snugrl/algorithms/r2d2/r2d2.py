@@ -19,12 +19,7 @@ from snugrl.algorithms.common.q_learning import (
     periodic_update,
     select_action,
 )
-from snugrl.algorithms.common.returns import (
-    Outcomes,
-    masked_mean,
-    n_step_returns,
-    starts_transition,
-)
+from snugrl.algorithms.common.returns import Outcomes, masked_mean, n_step_returns, starts_transition
 from snugrl.algorithms.r2d2.settings import R2D2Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step

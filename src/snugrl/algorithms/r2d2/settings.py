@@ -6,12 +6,7 @@ import math
 
 from snugrl.algorithms.common.settings import QLearningSettings
 from snugrl.config.algorithms import Abilities
-from snugrl.config.fields import (
-    AutoCount,
-    Count,
-    NonNegative,
-    PositiveCount,
-)
+from snugrl.config.fields import AutoCount, Count, NonNegative, PositiveCount
 
 
 class R2D2Settings(QLearningSettings):

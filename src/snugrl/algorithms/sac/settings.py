@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from snugrl.algorithms.common.settings import ContinuousControlSettings
-from snugrl.config.fields import (
-    AutoNonNegative,
-    AutoNumber,
-)
+from snugrl.config.fields import AutoNonNegative, AutoNumber
 
 
 class SACSettings(ContinuousControlSettings):

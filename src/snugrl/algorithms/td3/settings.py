@@ -7,10 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from snugrl.algorithms.common.settings import ContinuousControlSettings
-from snugrl.config.fields import (
-    NonNegative,
-    PositiveCount,
-)
+from snugrl.config.fields import NonNegative, PositiveCount
 
 
 class TD3Settings(ContinuousControlSettings):

@@ -7,15 +7,7 @@ import random
 from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
-from snugrl.envs.host_game import (
-    GAME_OVER,
-    GameTree,
-    HostGame,
-    InformationState,
-    Turn,
-    refuse_action_numbers,
-    unflatten,
-)
+from snugrl.envs.host_game import GAME_OVER, GameTree, HostGame, InformationState, Turn, require_flags, unflatten
 from snugrl.envs.lazy import np
 from snugrl.envs.spaces import make_leaf
 from snugrl.envs.spec import Spec
@@ -48,7 +40,7 @@ class OpenSpielAdapter(Adapter):
         return OpenSpielGame(env)
 
     def policy_input(self, spec: Spec, obs: Any, mask: Any) -> tuple[Any, Any]:
-        refuse_action_numbers(mask)
+        require_flags(mask, "state.legal_actions_mask()")
         return unflatten(obs, spec.obs["obs"].shape), mask
 
     def game_tree(self, rules: str) -> GameTree | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
-from snugrl.envs.host_game import GAME_OVER, HostGame, Turn, refuse_action_numbers, unflatten
+from snugrl.envs.host_game import GAME_OVER, HostGame, Turn, require_flags, unflatten
 from snugrl.envs.host_team import READING_SPACES
 from snugrl.envs.lazy import np
 from snugrl.envs.spaces import make_leaf
@@ -47,7 +47,7 @@ class RlcardAdapter(Adapter):
             obs, legal_actions = obs["obs"], obs.get("legal_actions") if mask is None else legal_actions
         if legal_actions is not None:
             mask = np.isin(np.arange(spec.actions.mask_size), list(legal_actions))
-        refuse_action_numbers(mask)
+        require_flags(mask, 'state["legal_actions"]')
         return unflatten(obs, spec.obs["obs"].shape), mask
 
 

@@ -115,11 +115,9 @@ class WorkerEnvs:
         return self._publish(name, WorkerReply(vector_env.steps, vector_env.finished, lost, seconds, rounded))
 
     def maybe_restore(self, name: str, restore_point: RestorePoint | None) -> Sequence[int]:
-        return (
-            self.vector_envs[name].restore(restore_point.seed, restore_point.saved, restore_point.role)
-            if restore_point
-            else ()
-        )
+        if restore_point is None:
+            return ()
+        return self.vector_envs[name].restore(restore_point.seed, restore_point.saved, restore_point.role)
 
     def _publish(self, name: str, reply: WorkerReply) -> WorkerReply:
         for key, column in self.vector_envs[name].env_state().columns().items():

@@ -23,7 +23,7 @@ class Workers(Protocol):
     """What a vector env needs from a group of worker processes, each known by its number."""
 
     workers: dict[int, Any]
-    """Each has its shared memory as `channel.shown`."""
+    """Each has its shared memory as `channel.shared_memory`."""
     env_owners: list[dict[str, object]]
     """For each worker, the vector env that last stepped each set of its envs."""
     leaked_calls: dict[int, int]

@@ -13,7 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import AS_A_GAME
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
@@ -83,7 +82,7 @@ class RunFolders:
             try:
                 _remove(self._draft)
                 with (draft := RunFolder(self._draft)).created():
-                    begin_run(draft, settings, self._code, self._machine)
+                    begin_run(draft, settings, self._code, self._machine, given=sorted(self._missing[name]))
                 self._draft.rename(run.path)
             except OSError as error:
                 message = f"Cannot make the folder {run.location}: {error.strerror}."
@@ -118,13 +117,6 @@ class RunFolders:
         while self._queue and time.monotonic() < until:
             with suppress(SnugError):  # It is reported when that run's turn comes.
                 self.folder(self._queue.popleft())
-
-    def recreate_as_game(self, name: str) -> None:
-        """Gives a run self-play's defaults. Only building the user's env shows that it is a game."""
-        configs = run_configs(self._sweep, [name], self._code)
-        _remove(self._draft)
-        (self._folder.path / name).rename(self._draft)
-        self.add_pending({name: configs[name] | AS_A_GAME})
 
 
 def run_configs(sweep: Sweep, names: Sequence[str], code: UserCode) -> dict[str, dict[str, Any]]:

@@ -27,11 +27,10 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.plan import pluralize
 from snugrl.runs.report.text import outcome_text, sweep_text
 from snugrl.runs.summary import seed_result
-from snugrl.runtime.cluster.shipping import PackagedService
+from snugrl.runtime.cluster.relay import PackagedService
 from snugrl.runtime.session import Session
 from snugrl.system.files import read_json, write_json
 
-_IS_A_GAME = "needs_self_play"
 _PLANNING_BYTES = 1536 * 2**20
 # The run plans again as it starts, and measures a little differently.
 _SLACK_BYTES = 48 * 2**20
@@ -139,40 +138,30 @@ class Scheduler:
 
     def _plan(self, names: Sequence[str]) -> list[Task]:
         """Plans runs while none trains, so that what a run chooses does not depend on which others are under way."""
+        if not names or self._session.stop.signals:
+            return []
+        self._session.display.say(f"Planning {pluralize(len(names), 'run')}.")
         largest, tasks = self._max_memory, []
-        while names and not self._session.stop.signals:
-            self._session.display.say(f"Planning {pluralize(len(names), 'run')}.")
-            planning = [self._task(name, "plan", largest, min(largest, _PLANNING_BYTES), None) for name in names]
-            names = []
-            for name, plan in self._packer.run(planning, lambda _: None):
-                if plan.get("fits"):
-                    memory = min(largest, int(plan["memory"]["peak_bytes"] * (1 + _SLACK_SHARE)) + _SLACK_BYTES)
-                    gpu_bytes = sum(gpu["planned_bytes"] for gpu in plan["gpus"])
-                    tasks.append(self._task(name, "train", memory, memory, gpu_bytes))
-                    self._session.display.say(f"{self._sweep.label(name)}: needs {tasks[-1].request}")
-                elif self._is_unstarted_game(name, plan):
-                    self._run_folders.recreate_as_game(name)
-                    if self._admit(name):
-                        names.append(name)
-                else:
-                    self._record(
-                        name, {"status": "refused"} | plan | {"error": _add_parent_share(plan.get("error", ""))}
-                    )
+        planning = [self._task(name, "plan", largest, min(largest, _PLANNING_BYTES), None) for name in names]
+        for name, plan in self._packer.run(planning, lambda _: None):
+            if plan.get("fits"):
+                memory = min(largest, int(plan["memory"]["peak_bytes"] * (1 + _SLACK_SHARE)) + _SLACK_BYTES)
+                gpu_bytes = sum(gpu["planned_bytes"] for gpu in plan["gpus"])
+                tasks.append(self._task(name, "train", memory, memory, gpu_bytes))
+                self._session.display.say(f"{self._sweep.label(name)}: needs {tasks[-1].request}")
+            else:
+                self._record(name, {"status": "refused"} | plan | {"error": _add_parent_share(plan.get("error", ""))})
         return sorted(tasks, key=lambda task: task.name)
 
     def _train(self, tasks: Sequence[Task], *, planned: bool = True) -> list[str]:
         """Trains runs. Gives those that were not `planned`, and did not start."""
         again = []
         for name, outcome in self._packer.run(tasks, self._show_progress):
-            if not planned and (outcome["status"] == "refused" or outcome.get("code") == _IS_A_GAME):
+            if not planned and outcome["status"] == "refused":
                 again.append(name)
             else:
                 self._record(name, outcome)
         return again
-
-    def _is_unstarted_game(self, name: str, plan: Mapping[str, Any]) -> bool:
-        started = self._run_folders.folder(name).spec.exists()
-        return plan.get("code") == _IS_A_GAME and not started and not self._settings[name].selfplay
 
     def _cores_of(self, name: str) -> int:
         settings = self._settings[name]

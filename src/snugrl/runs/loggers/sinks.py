@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from snugrl.config.references import UserCode
 from snugrl.config.secrets import redact
 from snugrl.config.settings import Settings
-from snugrl.envs.user_code import load_listener
+from snugrl.envs.user_code import as_listener, load_object
 from snugrl.runs.folder import RunFolder
 
 
@@ -64,7 +66,24 @@ class Wandb:
         self._run.finish()
 
 
-def open_sink(name: str, folder: RunFolder, settings: Settings, code: UserCode, run_id: str) -> Any:
-    if name == "tensorboard":
-        return TensorBoard(folder)
-    return Wandb(folder, settings, run_id) if name == "wandb" else load_listener(name, code)
+READY = "ready\n"
+"""What a logger's process reports first. Anything after that is the error that ended it."""
+RETIRED = 75
+"""Its exit status when the supervisor has asked it to exit."""
+
+
+@dataclass(frozen=True)
+class LoggerJob:
+    """The logger that a process is to run, and the run that it follows."""
+
+    name: str
+    folder: Path
+    settings: Settings
+    code: UserCode
+
+    def open_sink(self, run_id: str) -> Any:
+        if self.name == "tensorboard":
+            return TensorBoard(RunFolder(self.folder))
+        if self.name == "wandb":
+            return Wandb(RunFolder(self.folder), self.settings, run_id)
+        return as_listener(load_object(self.name, self.code), self.name)

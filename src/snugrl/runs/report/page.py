@@ -84,12 +84,7 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        "size": format_size,
-        "duration": format_duration,
-        "score": format_score,
-        "plain": escape_controls,
-    }
+    templates.filters.update(size=format_size, duration=format_duration, score=format_score, plain=escape_controls)
     return templates.get_template("page.html")
 
 

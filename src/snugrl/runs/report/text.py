@@ -33,16 +33,13 @@ def progress_text(progress: Progress) -> str:
     recent, evaluated = progress.episode_return, progress.scores.get("eval_return")
     if "rating" in progress.scores:  # Returns in self-play say nothing.
         return f"{progress.step / progress.time:,.0f} steps/s  {'; '.join(_game_rows(progress.scores).values())}"
-    parts = [
-        f"{progress.step / progress.time:,.0f} steps/s" if progress.time else "",
-        "no episode has finished yet" if recent is None else f"return {format_score(recent)}",
-        "evaluating"
-        if progress.phase == "evaluating"
-        else ""
-        if evaluated is None
-        else f"eval {format_score(evaluated)}",
-    ]
-    return "  ".join(filter(None, parts))
+    parts = [f"{progress.step / progress.time:,.0f} steps/s"] if progress.time else []
+    parts.append("no episode has finished yet" if recent is None else f"return {format_score(recent)}")
+    if progress.phase == "evaluating":
+        parts.append("evaluating")
+    elif evaluated is not None:
+        parts.append(f"eval {format_score(evaluated)}")
+    return "  ".join(parts)
 
 
 def _game_rows(scored: Mapping[str, Any]) -> dict[str, str]:

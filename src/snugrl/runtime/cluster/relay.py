@@ -9,9 +9,13 @@ import os
 import pickle
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from snugrl.config.local_modules import collect_sources
+from snugrl.config.references import UserCode
+from snugrl.config.settings import EnvSettings
 from snugrl.config.units import format_size
 from snugrl.errors import FaultError, RefusedError
 from snugrl.resources.nodes import Node, ResourceRequest
@@ -21,6 +25,7 @@ from snugrl.runtime.processes.worker import POLL_SECONDS, LocalChannel, WorkerCo
 from snugrl.system import compile_cache
 from snugrl.system.cuda import VISIBLE, gpu_variables
 from snugrl.system.gpus import nvml_inventory, visible_gpus
+from snugrl.system.heartbeat import Heartbeat
 
 
 class Relay:
@@ -123,3 +128,20 @@ class RayChannel:
     def _forward(self) -> None:
         if self._starting is None and self._request is not None and not self._fault_reply:
             self._pending, self._request = self._relay.call.remote(self._request), None
+
+
+@dataclass(frozen=True)
+class PackagedService:
+    """A pickled service, which a relay can pass on without importing its modules."""
+
+    service: bytes
+
+    @classmethod
+    def of(cls, service: Any, settings: EnvSettings, code: UserCode) -> PackagedService:
+        if hasattr(service, "code"):  # A sweep's runs have their code in their folders.
+            service = replace(service, code=collect_sources(settings.code_names, code))
+        return cls(pickle.dumps(service))
+
+    def open(self, beat: Heartbeat, shared_memory: Any) -> AbstractContextManager[Any]:
+        opened: AbstractContextManager[Any] = pickle.loads(self.service).open(beat, shared_memory)
+        return opened

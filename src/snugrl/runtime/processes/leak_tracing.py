@@ -48,7 +48,7 @@ class _Mallinfo(ctypes.Structure):
 
 
 class _Meter:
-    """A tally of the bytes that each source retains, by three measures, the most exact first: tracemalloc, malloc, RSS.
+    """A count of the bytes that each source retains, by three measures, the most exact first: tracemalloc, malloc, RSS.
 
     RSS alone would blame whoever next needs the free blocks that a leak has used up.
     """

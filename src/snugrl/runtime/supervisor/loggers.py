@@ -13,7 +13,7 @@ from snugrl.config.references import OBJECT_PREFIX
 from snugrl.envs.tracebacks import user_traceback
 from snugrl.errors import FaultError, finding
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.loggers.job import READY, RETIRED, LoggerJob
+from snugrl.runs.loggers.sinks import READY, RETIRED, LoggerJob
 from snugrl.runs.loggers.tail import POLL_SECONDS, LoggerCursor, Tail
 from snugrl.runtime.hangs import HangDetector
 from snugrl.runtime.processes.faults import RecordFinding, crash_fault
@@ -147,12 +147,12 @@ class LoggerThread:
 
     def _follow(self) -> None:
         try:
-            bookmark, last = LoggerCursor(self._folder, self._name), False
+            cursor, last = LoggerCursor(self._folder, self._name), False
             with closing(Tail(self._folder.metrics)) as tail:
                 while not last and self._active:
                     last = self._finishing.wait(POLL_SECONDS)
                     for row in tail.rows():
-                        if self._active and bookmark.is_new(row):
+                        if self._active and cursor.is_new(row):
                             self._call(self._sink, row)
         except Exception as error:
             self._failed = True

@@ -16,7 +16,7 @@ from snugrl.resources import variables
 from snugrl.resources.budget import PARENT_BYTES, logger_bytes
 from snugrl.runs import events
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.loggers.job import LoggerJob
+from snugrl.runs.loggers.sinks import LoggerJob
 from snugrl.runs.plan import Plan
 from snugrl.runtime.processes.control_channel import MAILBOX_VARIABLE, Mailbox
 from snugrl.runtime.processes.faults import MemoryFaultError, RecordFinding

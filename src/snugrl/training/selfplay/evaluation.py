@@ -78,10 +78,8 @@ class OpponentEvaluator:
 
     def score(self, weights: Any, envs: VectorEnv, seed: int, stopping: Callable[[], bool]) -> Scores | None:
         """On held-out deals. Against another run, the first seed meets its first, the second its second, and so on."""
-        settings, matches = (
-            self._settings,
-            Matches(envs, self._spec, held_out_seed(seed), self._evaluator.limit, stopping),
-        )
+        settings = self._settings
+        matches = Matches(envs, self._spec, held_out_seed(seed), self._evaluator.limit, stopping)
         player = NetworkPlayer(_network_of(self._evaluator, matches), jax.tree.leaves(weights))
         opponent = self._opponents.build(self._name, number=seed - settings.seed, greedy=settings.eval.greedy)
         if (games := matches.play(player, opponent, settings.eval.episodes)) is None:

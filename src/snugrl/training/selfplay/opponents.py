@@ -6,13 +6,10 @@ import hashlib
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from snugrl.algorithms.build import build_algorithm
-from snugrl.algorithms.common import counters as count
-from snugrl.compiling import compile_program, flatten_tree, shapes_of
 from snugrl.config.references import CURRENT, OBJECT_PREFIX, POOL, RANDOM, UserCode, is_code, names_a_run
 from snugrl.envs.spec import Spec
 from snugrl.envs.user_code import load_object
@@ -23,6 +20,7 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, weight_shapes
 from snugrl.system.files import copy_file
 from snugrl.system.heartbeat import Heartbeat
+from snugrl.training.evaluation import compile_policy
 from snugrl.training.selfplay.players import ActingNetwork, NetworkPlayer, Player, RandomPlayer, ScriptedPlayer
 
 
@@ -99,11 +97,6 @@ class Opponents:
                 code="untrusted_code",
             )
         algorithm = build_algorithm(settings, spec, self._code)
-        weights, unflatten = flatten_tree(read_weights(checkpoint, weight_shapes(algorithm, spec)))
-
-        def act(weights: list[Any], carry: Any, step: Any, counters: Any) -> Any:
-            return count.act_at(algorithm, unflatten(weights), carry, step, counters, greedy=greedy)[:2]
-
-        carry = jax.eval_shape(lambda: algorithm.initial_carry(self._envs))
-        program = compile_program(act, weights, carry, shapes_of(spec.zero_step(), self._envs), count.SHAPE)
-        return NetworkPlayer(ActingNetwork(program.run, carry, len(spec.players.agents)), weights)
+        weights = read_weights(checkpoint, weight_shapes(algorithm, spec))
+        program, carry = compile_policy(algorithm, weights, spec, self._envs, greedy=greedy)
+        return NetworkPlayer(ActingNetwork(program.run, carry, len(spec.players.agents)), jax.tree.leaves(weights))
