@@ -43,6 +43,7 @@ def pytest_configure():
 
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)  # Lowering is quicker without them.
 
 
 def pytest_unconfigure():

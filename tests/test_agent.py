@@ -51,8 +51,7 @@ def cases(algos, loops, **marks):
         ("ppo", "host"),
         ("dqn", "host"),
         *cases(("ppo", "dqn"), ["fused"], marks=pytest.mark.slow),
-        *cases(OTHERS[::2], LOOPS[:1], marks=pytest.mark.slow),
-        *cases(OTHERS[1::2], LOOPS[1:], marks=pytest.mark.slow),
+        *cases(OTHERS, LOOPS, marks=pytest.mark.slow),
     ],
 )
 def test_learning_in_parts_and_across_a_save_gives_the_weights_and_metrics_of_train(algo, loop):
@@ -101,6 +100,7 @@ def test_an_agent_plays_a_game_of_ones_own_against_itself_as_train_does():
         assert [weights_of(loaded.learn())] == hashes(whole.summary)
 
 
+@pytest.mark.slow
 def test_learning_past_the_total_extends_the_run_as_a_resume_does():
     train_here("ppo", "CartPole-v1", steps=60, out="whole")
     extended = snugrl.resume("whole", steps=200)
@@ -114,7 +114,7 @@ def test_learning_past_the_total_extends_the_run_as_a_resume_does():
 
 def test_learning_past_a_learning_rate_of_zero_is_refused():
     with agent_here("ppo", "CartPole-v1", steps=60, algo={"lr_decay_to": 0}) as agent:
-        with pytest.raises(snugrl.InputError, match=r"algo\.schedule_steps=2000"):
+        with raises("schedule_ended", "algo.schedule_steps=2000"):
             agent.learn(2000)
         assert agent.learn().steps >= 60
 
@@ -187,6 +187,7 @@ class Closable(gymnasium.Wrapper):
         self.closed = True
 
 
+@pytest.mark.slow
 def test_a_live_env_trains_as_one_copy_does_although_its_owner_uses_it_in_between():
     whole = train_here("ppo", "CartPole-v1", steps=200, envs=1)
     env, settings = Closable(gymnasium.make("CartPole-v1")), small("ppo", steps=200)
@@ -199,7 +200,7 @@ def test_a_live_env_trains_as_one_copy_does_although_its_owner_uses_it_in_betwee
         agent.learn(40).save("run")
     assert not env.closed
     assert not {"reset", "step"} & set(vars(env))
-    with pytest.raises(snugrl.InputError, match="env="):
+    with raises("object_not_found", "env="):
         snugrl.Agent.load("run")
     with snugrl.Agent.load("run", env=env) as loaded:
         assert [weights_of(loaded.learn())] == hashes(whole.summary)

@@ -35,6 +35,7 @@ def test_train_then_resume_then_eval():
     assert cli("eval", run, "--episodes", "3", "--json").json["seeds"][0]["returns"] == [9, 9, 9]
 
 
+@pytest.mark.slow
 def test_json_stays_clean_when_the_env_prints_in_the_same_process():
     done = cli("check", odd("Noisy"), "supervise=false", "--json")
     assert done.json["ok"]

@@ -34,6 +34,8 @@ def rollout(env, ticks, **env_args):
     return spec, jax.tree.map(lambda *rows: np.stack(rows), *steps), vector_env.finished
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("terminates", [False, True])
 def test_a_death_and_an_ending_have_the_same_flags_in_both_libraries(loop, terminates):

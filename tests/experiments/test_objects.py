@@ -4,7 +4,7 @@ import gymnasium
 import pytest
 
 import snugrl
-from snugrl.envs.user_code import user_traceback
+from snugrl.envs.tracebacks import user_traceback
 from tests.errors import raises
 from tests.helpers import small, train_here
 
@@ -21,7 +21,7 @@ def test_an_object_that_cannot_be_pickled_trains_in_this_process_and_is_given_ag
         snugrl.train("ppo", make, **small("ppo"))
     train_here("ppo", make, steps=40, out="run")
     for go_on in (snugrl.resume, snugrl.evaluate):
-        with pytest.raises(snugrl.InputError, match=rf"snugrl\.{go_on.__name__}\(DIR, env=\.\.\., supervise=False\)"):
+        with raises("object_not_found", f"snugrl.{go_on.__name__}(DIR, env=..., supervise=False)"):
             go_on("run")
     assert snugrl.resume("run", env=make, steps=80).summary["steps"] >= 80
     assert snugrl.evaluate("run", env=make)["eval_return"] > 0

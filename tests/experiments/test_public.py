@@ -47,6 +47,7 @@ def test_what_cannot_be_handed_over_is_explained():
         snugrl.train("ppo", lambda: lock)
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_is_returned_and_not_raised():
     plan = snugrl.plan("ppo", "CartPole-v1", memory="100MiB", **SETTINGS)
     assert not plan.fits

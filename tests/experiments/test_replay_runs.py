@@ -13,6 +13,7 @@ from snugrl.replay import shards as pieces
 from snugrl.replay import storage_modes as forms
 from snugrl.replay.paged_log import PagedLog
 from snugrl.runs.folder import RunFolder
+from tests.errors import raises
 from tests.helpers import contents, hashes, odd, train_here
 
 STORE = Path("run/checkpoints/seed-0/store")
@@ -89,7 +90,7 @@ def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_wi
     damaged = min(STORE.glob("rows-*"))
     damaged.write_bytes(b"rot")
     before = contents("run")
-    with pytest.raises(snugrl.InputError, match=rf"(?s){damaged.name}.*replay.skip_damaged=true"):
+    with raises("damaged_checkpoint", damaged.name, "replay.skip_damaged=true"):
         snugrl.resume("run", steps=200)
     assert contents("run") == before
     assert snugrl.load("run").step >= 100
@@ -103,12 +104,13 @@ def test_a_damaged_chunk_that_every_checkpoint_needs_is_named_and_can_be_gone_wi
 def test_a_branch_can_go_without_a_lost_chunk_too(step):
     train("memory", 100, checkpoint_every=50, out="run")
     min(STORE.glob("rows-*")).unlink()
-    with pytest.raises(snugrl.InputError, match="damaged"):
+    with raises("damaged_checkpoint"):
         snugrl.resume("run", from_step=step, out="branch", steps=120)
     branch = snugrl.resume("run", from_step=step, out="branch", steps=120, replay={"skip_damaged": True})
     assert ["goes on without" in each["message"] for each in branch.summary["findings"]] == [True]
 
 
+@pytest.mark.slow
 def test_a_replay_that_outgrows_the_estimate_spills_and_that_is_said(monkeypatch):
     monkeypatch.setattr(forms, "_COMPRESSED_MARGIN", 0.1)
     assert [finding["kind"] for finding in train("compressed").summary["findings"]] == ["spill"]

@@ -54,6 +54,7 @@ def test_extending_twice_gives_the_unbroken_run(algo, loop):
         assert series(run.path, name) == series(unbroken.path, name)
 
 
+@pytest.mark.slow
 def test_with_one_env_evaluation_borrows_it_and_training_goes_on_unchanged():
     quiet = train_here("dqn", "CartPole-v1", steps=300, envs=1)
     evaluated = train_here("dqn", "CartPole-v1", steps=300, envs=1, eval={"every": 70})
@@ -128,6 +129,7 @@ def test_config_yaml_repeats_a_run_and_eval_repeats_itself():
     assert len(snugrl.evaluate(run.path, episodes=5)["seeds"][0]["returns"]) == 5
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_kept_and_reported():
     run = train_here("dqn", "CartPole-v1", steps=300, checkpoint_every=100, out="run")
     max(Path("run").glob("checkpoints/seed-0/store/rows-*")).write_bytes(b"rot")
@@ -154,7 +156,7 @@ def test_the_copy_stands_in_for_a_file_that_is_gone_and_changed_spaces_are_refus
     shutil.copy(HERE / "odd_envs.py", "mine.py")
     train_here("ppo", "mine.py:Plain", steps=50, out="run")
     Path("mine.py").write_text(Path("mine.py").read_text().replace("spaces.Discrete(2)", "spaces.Discrete(3)"))
-    with pytest.raises(snugrl.InputError, match=r"(?s)then: .*Discrete\(2\).*now: .*Discrete\(3\)"):
+    with raises("spaces_changed", "Discrete(2)", "Discrete(3)"):
         snugrl.resume("run", steps=100, allow_changes=True)
     Path("mine.py").unlink()
     resumed = snugrl.resume("run", steps=100, env="mine.py:Plain")
@@ -195,6 +197,8 @@ def test_weights_that_diverge_are_never_saved():
     assert not list(Path("run").glob("checkpoints/*/step-*"))
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_policy_that_gives_nan_is_named_with_its_env_and_step(loop, monkeypatch):
     choose = Distribution.sample
@@ -205,6 +209,7 @@ def test_a_policy_that_gives_nan_is_named_with_its_env_and_step(loop, monkeypatc
     assert not list(Path("run").glob("checkpoints/*/step-*"))
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_left_idle_is_a_finding(monkeypatch):
     machine = replace(inspect_machine(Path()), gpus=(Gpu(0, "GPU-a", "a fake card", 2**33, 2**33),))
     monkeypatch.setattr("snugrl.resources.budget.inspect_machine", lambda folder: machine)

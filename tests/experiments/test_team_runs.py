@@ -13,6 +13,7 @@ from snugrl.envs.factory import build_env
 from snugrl.envs.vector.jax_vector import start_envs
 from snugrl.seeding import key_words
 from snugrl.system.files import read_rows
+from tests.errors import raises
 from tests.helpers import (
     cli,
     finish,
@@ -52,10 +53,14 @@ def test_unlike_agents_that_come_and_go_train_resume_and_load(algo, continuous):
     assert policy.act({"early": obs["early"]}, {"early": [0, 1]}) == {"early": 6}
     for _ in range(4):  # The env checks who acts, and how.
         obs = env.step(policy.act(obs, greedy=False))[0]
-    for given, message in [([0, 0], "a dict by agent"), ({"who": 1}, "'who'"), ({"late": 7}, "Agent late: obs")]:
-        with pytest.raises(snugrl.InputError, match=message):
+    for given, *error in [
+        ([0, 0], "invalid_observation"),
+        ({"who": 1}, "unknown_agent", "'who'"),
+        ({"late": 7}, "observation_mismatch", "late"),
+    ]:
+        with raises(*error):
             policy.act(given)
-    with pytest.raises(snugrl.InputError, match=r"no metric 'reward'.*episode_return"):
+    with raises("no_such_metric", "'reward'", "episode_return"):
         run.curve("reward")
 
 
@@ -114,5 +119,5 @@ def test_smax_reports_wins_everywhere_and_its_policy_asks_for_masks():
     assert run.summary["seeds"][0]["win_rate"] == run.metrics[-1]["win_rate"]
     policy, obs = snugrl.load(run.path), {"ally_1": np.zeros(75), "world_state": None}
     assert policy.act(obs, {"ally_1": np.arange(8) == 4}) == {"ally_1": 4}
-    with pytest.raises(snugrl.InputError, match="get_avail_actions"):
+    with raises("missing_mask", "get_avail_actions"):
         policy.act(obs)

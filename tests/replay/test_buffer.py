@@ -128,6 +128,7 @@ def test_unusual_dtypes_survive_a_save(dtype):
     assert drawn.tobytes() == obs.tobytes()
 
 
+@pytest.mark.slow
 def test_auto_takes_the_fastest_storage_mode_that_fits():
     def mode(memory, scale):
         buffer = Buffer("100k", memory=memory)

@@ -33,6 +33,8 @@ def transitions(samples):
     return dtypes_and_shapes, {b"".join(part[row].tobytes() for part in rounded) for row in range(len(parts[0]))}
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("algo", "policy", "make", "theirs"),
     [

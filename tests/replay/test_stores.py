@@ -45,6 +45,7 @@ def check_against_a_list(store, steps, seed):
                 assert_windows_are_what_was_added(layout, batch, added)
 
 
+@pytest.mark.slow
 @settings(quick, max_examples=60)
 @given(st.data(), STEPS, st.sampled_from(STORAGES), st.sampled_from([STACKS, {}]), st.integers(0, 99))
 def test_the_host_store_gives_back_every_bit_through_wrapping_spilling_and_reloading(

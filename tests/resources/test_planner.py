@@ -70,6 +70,8 @@ def test_temporaries_that_do_not_fit_are_named_with_the_largest_batch_that_does(
     assert fits == [True, False]
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("settings", "storage", "said"),
     [

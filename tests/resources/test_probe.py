@@ -20,6 +20,8 @@ def write_tables(mebibytes, *names):
         Path(name).write_bytes(bytes(mebibytes * MIB))
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("how", "copies", "each", "shared"),
     [

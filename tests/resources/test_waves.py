@@ -13,6 +13,8 @@ def seeds(capacity="20M", **settings):
     return dqn(probe("fused"), **{"seeds": 10, "replay.capacity": capacity, **settings})
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("on", "asked", "width", "why"),
     [

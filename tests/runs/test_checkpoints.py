@@ -47,6 +47,8 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     "damage",
     [

@@ -33,6 +33,8 @@ def by_mmap():
     return pages
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("call", "allocate", "source"),
     [

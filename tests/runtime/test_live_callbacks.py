@@ -25,6 +25,7 @@ class RowCollector:
         self.closed = True
 
 
+@pytest.mark.slow
 def test_every_kind_of_callable_gets_each_row_once_across_a_restart_and_a_resume():
     history, closed_over, instance, logger = [], [], RowCollector(), RowCollector()
 
@@ -43,6 +44,7 @@ def test_every_kind_of_callable_gets_each_row_once_across_a_restart_and_a_resume
     assert logger.closed
 
 
+@pytest.mark.slow
 def test_a_resume_calls_the_stored_copy_of_a_callback():
     def note(row):
         with Path("called").open("a") as file:

@@ -146,6 +146,7 @@ def test_an_env_can_terminate_a_process_that_it_forked(supervise):
     assert cli("check", odd("Forking"), "timeout=20", f"supervise={supervise}", "--json").json["ok"]
 
 
+@pytest.mark.slow
 def test_killing_the_parent_leaves_no_orphan_and_until_then_the_folder_is_locked():
     process = simulator("steps=1e9", "log_every=10", "env_args.detached=true")
     try:

@@ -3,15 +3,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from snugrl import InputError, RunError
+from snugrl import RunError
 from snugrl.algorithms.base import Replay
 from snugrl.algorithms.common import counters
 from snugrl.compiling import named_arrays, shapes_of
 from snugrl.training.programs import Programs
 from snugrl.training.train_spec import update_schedule
+from tests.errors import raises
 from tests.helpers import LOOPS, new_loop, odd, pool_of, probe, run_to, settings_of, small, train_spec_of, trained
 
 KEPT = 6
+SLOW = [pytest.mark.slow, pytest.mark.every_case]
 
 
 class Recorder:
@@ -46,9 +48,9 @@ def small_settings(algo, env, /, **settings):
 @pytest.mark.parametrize(
     ("algo", "rounds", "extra"),
     [
-        ("ppo", KEPT, {"net.recurrent": "gru"}),
+        pytest.param("ppo", KEPT, {"net.recurrent": "gru"}, marks=SLOW),
         ("dqn", 60, {"algo.n_step": 2, "algo.epsilon_end": 0.9}),
-        ("r2d2", 60, {"algo.epsilon_end": 0.9}),
+        pytest.param("r2d2", 60, {"algo.epsilon_end": 0.9}, marks=SLOW),
     ],
 )
 def test_one_deterministic_env_gives_both_loops_the_same_batches(algo, rounds, extra):
@@ -102,7 +104,9 @@ def test_a_rollout_ends_on_the_next_ones_first_row_and_starts_from_the_carry_tha
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize(("algo", "rounds", "extra"), [("ppo", 3, {"net.recurrent": "lstm"}), ("r2d2", 50, {})])
+@pytest.mark.parametrize(
+    ("algo", "rounds", "extra"), [("ppo", 3, {"net.recurrent": "lstm"}), pytest.param("r2d2", 50, {}, marks=SLOW)]
+)
 def test_stopping_anywhere_and_restoring_changes_no_bit(algo, rounds, extra, loop):
     env = "CartPole-v1" if loop == "host" else "gymnax/CartPole-v1"
     normalized = {"normalize_obs": True, "normalize_reward": True}
@@ -159,7 +163,7 @@ def test_updates_keep_their_ratio_to_rows(envs, per_row, expected):
 
 
 def test_a_burst_that_would_change_the_ratio_is_refused():
-    with pytest.raises(InputError, match="Use a multiple of 4"):
+    with raises("setting_conflict", "multiple of 4"):
         update_schedule(Replay(2, 8, 100, 0.25, ticks=6), 1)
 
 
@@ -179,5 +183,5 @@ def test_a_minibatch_of_one_gives_finite_weights():
 
 
 def test_nan_from_a_jax_env_is_named_with_its_env_and_step():
-    with pytest.raises(RunError, match=r"Env 0 returned NaN or infinity in its reward at step 3 .*step 5 in all"):
+    with raises("env_nonfinite", "Env 0", "reward", "step 3", "step 5", kind=RunError):
         trained("ppo", probe("fused"), envs=2, steps=256, env_args={"poison": 3})

@@ -65,6 +65,8 @@ class Auditor:
         return state, None, {name: flags.mean() for name, flags in wrong.items()} | seen
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize(("window", "late"), [(6, False), (2, True)])
 def test_replayed_windows_start_with_an_episode_and_never_mix_agents_or_envs(loop, window, late):

@@ -49,6 +49,7 @@ def test_atari_actions_are_sticky_a_quarter_of_the_time():
     assert default == quarter != never
 
 
+@pytest.mark.slow
 def test_a_fresh_atari_copy_goes_on_exactly_from_a_later_game():
     vector_env, fresh = start_vector_env("Breakout"), start_vector_env("Breakout")
     list(play(vector_env, 500))

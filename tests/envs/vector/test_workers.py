@@ -58,6 +58,8 @@ def test_envs_are_shared_out_evenly_and_evaluation_borrows_the_first():
     assert [list(share.evaluation) for share in shares] == [[0, 1, 2], [3], []]
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("env", "arguments"), [("Nested", {}), ("Masked", {"where": "info"}), ("by_index", {"index": "{index}"})]
 )

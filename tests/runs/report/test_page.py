@@ -63,6 +63,8 @@ def test_a_report_stands_alone_keeps_names_as_text_and_can_be_written_at_any_tim
     assert command(["report", "nowhere"]) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", ["play.mp4", "play.gif"])
 def test_a_video_has_a_frame_for_every_state(name):
     with agent_here("ppo", "CartPole-v1") as agent:
@@ -89,6 +91,7 @@ def test_a_report_is_not_written_under_the_suffix_of_another_format(name, capsys
     assert command(["report", str(run), "--out", "ab.HTM"]) == 0
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_report_does_not_grow_with_the_rows_of_metrics():
     run, peaks = stored_run(), []
     for count in (10, 2000, 30_000):
