@@ -109,6 +109,8 @@ def test_learning_past_the_total_extends_the_run_as_a_resume_does():
         assert agent.metrics[-1]["eval_return"] > 0
         agent.learn(200 - agent.steps)
     assert [weights_of(agent)] == hashes(extended.summary)
+    assert without_time(agent.metrics) == without_time(extended.metrics)
+    assert read_json(Path("run/summary.json"))["status"] == "finished"
     assert hashes(snugrl.resume("run", supervise=False).summary) == hashes(extended.summary)
 
 
@@ -304,3 +306,13 @@ def test_naming_the_agent_does_not_import_jax():
     subprocess.run(
         [sys.executable, "-c", "import sys, snugrl; snugrl.Agent; assert 'jax' not in sys.modules"], check=True
     )
+
+
+def test_each_call_past_the_total_learns_as_many_steps_as_it_is_asked_for():
+    with agent_here("ppo", "CartPole-v1", steps=100, eval={"episodes": 0}) as agent:
+        agent.learn(10).save("run")
+    snugrl.resume("run", supervise=False)
+    with snugrl.Agent.load("run") as loaded:
+        for steps in (50, 5, 5, 5):
+            before = loaded.steps
+            assert loaded.learn(steps).steps >= before + steps

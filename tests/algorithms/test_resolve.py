@@ -8,7 +8,7 @@ from snugrl import InputError
 from snugrl.algorithms import registry
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.algorithms.resolve import keys_of, merge_config, resolve, resolve_with_reasons, validate
+from snugrl.algorithms.resolve import keys_of, merge_config, resolve, resolve_with_reasons, settings_for_game, validate
 from snugrl.config.keys import flatten
 from snugrl.config.validation import parse_assignments, with_changes
 from snugrl.config.yaml_file import dump_yaml, read_yaml
@@ -179,3 +179,10 @@ def test_workers_raise_envs_only_when_that_is_not_set():
     assert settings.envs == 12
     assert list(reasons) == ["envs"]
     assert resolve({"algo.name": "ppo", "env": "x", "workers": 3}).envs == 8
+
+
+def test_a_run_that_was_extended_before_it_turned_out_to_be_a_game_keeps_its_first_schedules():
+    given = {"algo.name": "ppo", "env": "game.py:Game", "steps": 10_000}
+    game = settings_for_game(with_changes(resolve(given), {"steps": 30_000}), given)[0]
+    assert (game.steps, game.algo.schedule_steps) == (30_000, 10_000)
+    assert (game.selfplay.snapshot_every, game.eval.every) == (100, 1000)

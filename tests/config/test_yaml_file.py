@@ -130,6 +130,8 @@ def test_a_path_that_is_no_file_is_named(tmp_path):
         read_yaml(tmp_path / "absent.yaml")
     with raises("config_unreadable", "directory"):
         read_yaml(tmp_path)
+    with raises("config_unreadable"):
+        read_yaml(tmp_path / ("x" * 5000))
 
 
 def test_standard_tags_are_obeyed(read):

@@ -15,7 +15,7 @@ from open_spiel.python.policy import TabularPolicy
 
 import snugrl
 from snugrl.runs.folder import RunFolder
-from snugrl.system.files import read_json
+from snugrl.system.files import read_json, write_json
 from tests.errors import raises
 from tests.game_probes import first_legal
 from tests.helpers import (
@@ -192,3 +192,14 @@ def test_a_sweep_finds_out_that_its_env_is_a_game():
     alone = train_here("ppo", game("Pennies"), steps=40, threads=RunFolder(swept).read_settings().threads)
     assert rows(swept) == rows(alone.path)
     assert "rating" in alone.metrics[-1]
+
+
+@pytest.mark.slow
+def test_a_sweeps_run_that_did_not_record_what_it_was_given_becomes_a_game_too():
+    given = {"algo.name": "ppo", "env": game("Pennies"), **small("ppo", steps=40), "memory": "100MiB"}
+    assert cli("sweep", *words(given), "--vary", "seed=[0]", "--out", "grid").code == 3
+    (path,) = Path("grid").glob("*/provenance.json")
+    write_json(path, {key: value for key, value in read_json(path).items() if key != "given"})
+    done = cli("resume", "grid", "memory=auto", "--json")
+    assert done.code == 0, done.err
+    assert "rating" in rows(path.parent)[-1]

@@ -105,8 +105,12 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
 
 def settings_for_game(settings: Settings, given: Collection[str]) -> tuple[Settings, dict[str, str]]:
     """Resolves the `given` keys of `settings` again, once the env has been built and has turned out to be a game."""
-    kept = {*given, "threads", "supervise"}
-    return resolve_with_reasons({k: v for k, v in flatten(settings.as_dict()).items() if k in kept} | AS_A_GAME)
+    flat = {key: value for key, value in flatten(settings.as_dict()).items() if key in {*given, "threads", "supervise"}}
+    if "steps" not in flat or "algo.schedule_steps" in flat:
+        return resolve_with_reasons(flat | AS_A_GAME)
+    # A resume may have extended the run already, and schedules stay on its first total.
+    game, reasons = resolve_with_reasons(flat | AS_A_GAME | {"steps": settings.algo.schedule_steps})
+    return with_changes(game, {"steps": settings.steps}), reasons
 
 
 def _is_game(algo: str, flat: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import errno
 import io
 import math
 import re
@@ -56,7 +57,7 @@ def read_yaml(path: Path, *, max_values: float = MAX_VALUES) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        advice = f"Name a config file, such as {path / 'config.yaml'}" if path.is_dir() else "Check the path"
+        advice = f"Name a config file, such as {path / 'config.yaml'}" if error.errno == errno.EISDIR else "Check it"
         code = "config_missing" if isinstance(error, FileNotFoundError) else "config_unreadable"
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.\n{advice}.", code=code) from None
     if len(raw) > MAX_BYTES:

@@ -18,6 +18,8 @@ def train(setup: Setup, seeds: range) -> bool:
         if setup.link.stopping():
             return False
         with closing(SeedGroup(setup, {seed: starts[seed] for seed in waiting[first : first + setup.width]})) as group:
+            for run in group.runs.values():
+                run.aim_at(setup.settings.steps, 0)  # What an Agent's `learn` was asked for no longer counts.
             if not learn_together(Agent._of_group(group)):
                 return False
         release_freed_memory()

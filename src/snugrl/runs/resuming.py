@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.algorithms.resolve import absolute_paths, validate
-from snugrl.config.keys import flatten
+from snugrl.config.keys import flatten, nest
 from snugrl.config.secrets import HIDDEN, redact
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
+from snugrl.config.yaml_file import require_few_values
 from snugrl.errors import InputError, needs_extra
 
 # These leave the experiment as it is.
@@ -28,6 +29,7 @@ _ON_RESUME = frozenset(
 
 def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching: bool) -> Settings:
     """`stored` with `changes` applied, or an error that names each one that cannot be."""
+    require_few_values(nest(changes))
     settings = validate(flatten(stored.as_dict()) | absolute_paths(changes, Path.cwd()))
     before, after = flatten(stored.as_dict()), flatten(settings.as_dict())
     kept = {key: before[key] for key in ("algo.schedule_steps", "log_every") if after[key] is None}

@@ -125,7 +125,9 @@ class SeedRun:
             return self.total_steps, self.total_steps
         done = self.loop.position.steps
         requested = min(self._checkpointer.progress.requested_steps or done, done) + steps
-        return min(done + steps, self.total_steps) if requested <= self.total_steps else done + steps, requested
+        if requested > self.total_steps:
+            return done + steps, done + steps
+        return min(done + steps, self.total_steps), requested
 
     def aim_at(self, goal: int, requested: int) -> None:
         self._goal, self.total_steps = goal, max(goal, self.total_steps)
@@ -156,7 +158,7 @@ class SeedRun:
 
     def record(self, outcome: Outcome, seconds: float) -> None:
         """Counts a chunk's episodes and checks its losses. `seconds` are this seed's share of the wave's."""
-        loop, self._intact = self.loop, False
+        loop, self._intact, self._finished = self.loop, False, False
         self._checkpointer.progress.time += seconds
         if isinstance(outcome, SnugError):
             raise outcome

@@ -26,6 +26,7 @@ from snugrl.runs.provenance import begin_run
 from snugrl.runs.resuming import require_learning, resumed_settings
 from snugrl.runs.trust import Consent, claims_to_sign
 from snugrl.runtime.opening import resume_command
+from snugrl.system.files import read_json, write_json
 from snugrl.system.limits import inspect_machine
 from snugrl.system.machine import Machine
 
@@ -109,6 +110,11 @@ class RunFolders:
             code = collect_sources(settings.code_names, replace(own, sources=self._code.sources | own.sources | texts))
             with run.locked():
                 store_code(run.code, code, claims_to_sign([], code))
+        if not run.has_checkpoints() and "given" not in (provenance := read_json(run.provenance)):
+            # Format 1 did not record it, and a game takes its defaults by it.
+            given = sorted(run_configs(self._sweep, [name], self._code)[name])
+            with run.locked():
+                write_json(run.provenance, provenance | {"given": given})
         return settings
 
     def create_some(self) -> None:
