@@ -1,7 +1,7 @@
 """snugrl: deep reinforcement learning that fits the machine it runs on.
 
-The names in `__all__` are the public API, with those of `snugrl.extend`, `snugrl.replay` and `snugrl.sb3`. Every other
-submodule is private.
+The names in `__all__` are the public API, with those of `snugrl.algorithms`, `snugrl.extend`, `snugrl.replay` and
+`snugrl.sb3`. Every other submodule is private.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ from snugrl.errors import InputError, RefusedError, RunError, SnugError
 if TYPE_CHECKING:
     from snugrl.agent import Agent
     from snugrl.experiments.api import Run, check, evaluate, export, load, plan, resume, train
+    from snugrl.runs.callback import Callback
     from snugrl.runs.plan import Plan
     from snugrl.runs.policy import Policy
 
 __all__ = [
     "Agent",
+    "Callback",
     "InputError",
     "Plan",
     "Policy",
@@ -40,11 +42,11 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing snugrl, and `snugrl --help`, take no time.
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("snugrl")
-    if name in ("extend", "replay", "sb3"):
+    if name in ("algorithms", "extend", "replay", "sb3"):
         return importlib.import_module(f"snugrl.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'snugrl' has no attribute {name!r}")
-    home = {"Agent": "agent", "Policy": "runs.policy"}.get(name, "experiments.api")
+    home = {"Agent": "agent", "Callback": "runs.callback", "Policy": "runs.policy"}.get(name, "experiments.api")
     return getattr(importlib.import_module(f"snugrl.{home}"), name)
 
 

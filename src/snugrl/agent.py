@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -18,6 +18,7 @@ from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.runs.events import Saved
 from snugrl.runs.objects import Location, given_settings, optional_path
 from snugrl.runs.plan import Plan
+from snugrl.runs.records import read_metrics
 from snugrl.runs.results import EvalResult
 from snugrl.runs.trust import Consent
 from snugrl.runtime.local_run import LocalRun
@@ -51,6 +52,9 @@ class Agent:
         InputError: A setting or the env is wrong.
         RefusedError: The run does not fit this machine. The message gives settings that would.
     """
+
+    _local: LocalRun | None = None
+    """None in a trainer process, where only callbacks hold the agent."""
 
     def __init__(
         self,
@@ -113,13 +117,15 @@ class Agent:
         self._group, self._seed = group, seed
         self._policy: Policy | None = None
         self._policy_version: object = None
+        group.runs[seed].hooks.serve(self)
 
     def learn(self, steps: int | str | None = None) -> Self:
         """Trains, to the end of the update in which it reaches its goal. Ctrl-C stops it, and loses nothing.
 
         Args:
             steps: How many more env steps. The default is up to the `steps` setting, which calls that add up to it
-                do not pass. Going further extends the run, and schedules stay on `algo.schedule_steps`.
+                do not pass. Going further extends the run, and schedules stay on `algo.schedule_steps`. A stop rule or
+                a callback may end the call early, which `stopped_by` then shows.
 
         Returns:
             This agent.
@@ -127,15 +133,49 @@ class Agent:
         Raises:
             RunError: An env, a callback or the learner has failed. `save` still stores the last healthy checkpoint.
         """
+        local = self._held("learn")
         with self._working() as run:
             goal, requested = run.goal_after(None if steps is None else _count(steps))
             if goal > run.total_steps:
-                self._local.extend(goal)
+                local.extend(goal)
             run.aim_at(goal, requested)
-            with self._local.training(self._group):
+            with local.training(self._group):
                 run.prepare_to_learn()
                 learn_together([self])
         return self
+
+    def set(self, **settings: Any) -> None:
+        """Changes hyperparameters from the next step on, and compiles nothing. Checkpoints keep the change.
+
+        Args:
+            **settings: Floats under `algo`, or their schedules: `algo={"lr": 1e-4, "clip": "linear(0.2,0.1)"}`.
+
+        Raises:
+            InputError: A value is out of range, or a setting cannot change in training. Nothing is changed then.
+        """
+        changes = flatten(settings)
+        with self._working() as run:
+            run.set_hyperparameters(changes)
+
+    def call_envs(self, method: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Calls a method of each training env, in workers too, through any wrappers. An attribute is read.
+
+        Args:
+            method: Its name.
+            *arguments: What it is given.
+            **keywords: Likewise.
+
+        Returns:
+            The results, one for each env.
+        """
+        from snugrl.envs.vector.journal import EnvCall
+
+        with self._working() as run:
+            return run.call_envs(EnvCall(method, arguments, keywords))
+
+    def stop(self) -> None:
+        """From a callback or another thread: has the seed finish after this update, with a final evaluation."""
+        self._run.stop("callback")
 
     def evaluate(
         self, episodes: int | None = None, *, opponent: Any = None, video: Location | None = None, **settings: Any
@@ -146,14 +186,15 @@ class Agent:
             episodes: How many. The default is `eval.episodes`, or 10 if that is 0.
             opponent: In a game, `"random"`, a run folder, or a function of the observation and the legal moves.
             video: An .mp4, .webm or .gif file to record the episodes in.
-            **settings: Other evaluation settings, such as `eval={"greedy": False, "max_steps": 500}`.
+            **settings: Other evaluation settings, such as `eval={"greedy": False}`, or another `env` or `env_args`.
 
         Returns:
             What `snugrl eval --json` prints for this policy.
         """
         changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
-        with self._working():
-            result = self._local.evaluate(self._group, changes, opponent, optional_path(video))
+        with self._working() as run:
+            group = self._group
+            result = group.setup.evaluations.evaluate(run, group.inline_envs, changes, opponent, optional_path(video))
         assert result is not None  # A signal has raised by now.
         return result
 
@@ -166,10 +207,11 @@ class Agent:
         Returns:
             The folder.
         """
-        with self._local.working():
+        with nullcontext() if self._in_callback else self._held("save").working():
             if run := self._group.runs.get(self.seed):
                 run.save_now()
-            return self._local.save(Path(path).expanduser())
+            path = Path(path).expanduser()
+            return self._local.save(path) if self._local else self._group.setup.save_seed(self.seed, path)
 
     def close(self) -> None:
         """Closes the envs and workers, and frees the replay buffer. `policy`, `steps` and `metrics` stay readable."""
@@ -197,7 +239,15 @@ class Agent:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics so far, one every `log_every` steps, as in metrics.jsonl."""
-        return self._local.metrics()
+        if self._local:
+            return self._local.metrics()
+        path = self._group.setup.folder.metrics
+        return [row for row in read_metrics(path) if row["seed"] == self.seed] if path.exists() else []
+
+    @property
+    def stopped_by(self) -> str | None:
+        """What has ended its training early: a setting such as `stop.patience`, or `callback`."""
+        return self._group.stopped_by(self.seed)
 
     @property
     def plan(self) -> Plan:
@@ -211,7 +261,7 @@ class Agent:
             if self._policy_version != run.version:
                 self._policy, self._policy_version = run.policy(like=self._policy), run.version
         elif self._policy_version is not _FINAL:  # It has failed.
-            self._policy, self._policy_version = self._local.stored_policy(), _FINAL
+            self._policy, self._policy_version = self._held("policy").stored_policy(), _FINAL
         assert self._policy is not None
         return self._policy
 
@@ -235,38 +285,53 @@ class Agent:
             raise InputError(message, code="agent_closed")
         return self._group.runs[self.seed]
 
+    @property
+    def _in_callback(self) -> bool:
+        return self.seed in self._group.runs and self._run.hooks.running
+
+    def _held(self, doing: str) -> LocalRun:
+        if self._local is None or self._in_callback:
+            raise InputError(
+                f"A callback cannot {doing} here. It may use the agent only while one of its methods runs, "
+                "and ends the training with agent.stop().",
+                code="agent_busy",
+            )
+        return self._local
+
     @contextmanager
     def _working(self) -> Iterator[SeedRun]:
-        with self._local.working():
+        with nullcontext() if self._in_callback else self._held("use its agent").working():
             yield self._run
 
     def _close(self, *, failing: bool) -> None:
+        local = self._held("close its agent")
         with suppress(InputError):  # It may have failed before its first checkpoint.
             self._policy, self._policy_version = self.policy, _FINAL
-        self._local.close(failing=failing)
+        local.close(failing=failing)
 
 
 def learn_together(agents: Sequence[Agent]) -> bool:
     """Trains the agents of one wave to their goals. False if a signal stopped them first, with checkpoints written."""
     group = agents[0]._group
     try:
-        return _train(group)
+        return _train(agents)
     except SnugError as fault:
         group.close()
         if group.setup.saves_after(fault):
             traceback.clear_frames(fault.__traceback__)  # They hold the replay buffer.
             with suppress(SnugError), group.retrained() as again:  # The first fault is the one to report.
                 if again:
-                    _train(again)
+                    _train(Agent._of_group(again))
         raise
 
 
-def _train(group: SeedGroup) -> bool:
+def _train(agents: Sequence[Agent]) -> bool:
     """The training loop: a chunk of steps and updates for each seed, and then whatever is due.
 
     A seed that meets NaN would meet it again on every resume, so the others finish before that is raised. Any other
     fault is raised once all that is healthy has been saved.
     """
+    group = agents[0]._group
     link, active = group.setup.link, dict(enumerate(group.runs.values()))
     nonfinite: list[SnugError] = []
     fatal: list[SnugError] = []

@@ -88,6 +88,11 @@ def tree_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def leaf_names(tree: Any) -> list[str]:
+    """The path of each leaf, as checkpoints name it."""
+    return [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
 def named_arrays(tree: Any) -> dict[str, Any]:
     """The tree's leaves as NumPy arrays, by path. On the CPU these are views, good until the tree is donated."""
     return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}

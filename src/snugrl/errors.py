@@ -56,6 +56,10 @@ class SnugError(Exception):
         super().__init__(message)
         self.code, self.details = code or self.code, details or {}
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show in place of a traceback. The message has any lines of the user's own code."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 class InputError(SnugError):
     """A setting, a file or an env is wrong."""

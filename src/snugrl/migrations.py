@@ -124,6 +124,8 @@ def _upgrade(part: Any) -> None:
         _add_missing_fields(part, bases[0], _FORMAT_1_NET if "NetSettings" in names else {})
     elif not is_class and "ImageEncoder" in names:
         vars(part).setdefault("padding", (0,) * len(part.shape))
+    elif not is_class and "Torso" in names:
+        vars(part).setdefault("norms", None)
 
 
 def _add_missing_fields(part: Any, model: Any, old_defaults: Mapping[str, Any]) -> None:

@@ -13,18 +13,22 @@ from tests.helpers import train_here
 from tests.projects import kinds
 
 
+def write(log, step, metrics):
+    log.write(log.next_row(step, 0.0, metrics))
+
+
 def test_adding_to_a_row_parses_no_earlier_one():
     log = MetricsLog(RunFolder(Path()), 0, log_episodes=False)
     Path("metrics.jsonl").write_text("this would not parse\n" * 5000)
-    log.write(10, 0.0, {"loss": 1})
-    MetricsLog(RunFolder(Path()), 1, log_episodes=False).write(10, 0.0, {"loss": 2})
-    log.write(10, 0.0, {"eval_return": 3})
+    write(log, 10, {"loss": 1})
+    write(MetricsLog(RunFolder(Path()), 1, log_episodes=False), 10, {"loss": 2})
+    write(log, 10, {"eval_return": 3})
     Path("metrics.jsonl").write_text(Path("metrics.jsonl").read_text().replace("this would not parse\n", ""))
     assert [(row["loss"], row.get("eval_return")) for row in read_rows(Path("metrics.jsonl"))] == [(1, 3), (2, None)]
 
 
 def test_a_seed_with_nothing_to_drop_leaves_the_log_alone():
-    MetricsLog(RunFolder(Path()), 10, log_episodes=False).write(10, 0.0, {})
+    write(MetricsLog(RunFolder(Path()), 10, log_episodes=False), 10, {})
     before = Path("metrics.jsonl").stat()
     MetricsLog(RunFolder(Path()), 1, log_episodes=False).rewind(0, EpisodeTotals())
     assert Path("metrics.jsonl").stat().st_ino == before.st_ino

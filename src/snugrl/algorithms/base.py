@@ -11,6 +11,9 @@ from snugrl.config.algorithms import OffPolicySettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 
+Scalar = float | Float[Array, ""]
+"""A hyperparameter. In training it is traced, so that it can change without compiling again."""
+
 
 class Rollout(NamedTuple):
     """Asks for one on-policy update on each rollout. The batch has one more row, whose action is zero."""

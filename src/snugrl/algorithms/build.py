@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from snugrl.algorithms.base import Algorithm
 from snugrl.algorithms.custom import typed_settings, wrap_custom
 from snugrl.algorithms.registry import ALGORITHMS, algorithm_class
+from snugrl.config.fields import dump_group
 from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
+from snugrl.config.schedules import Schedule
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.spaces import describe
@@ -21,20 +25,36 @@ from snugrl.networks.encoders import LoadedEncoder, with_net_settings
 _MAX_JOINT_ACTIONS = 65_536
 
 
-def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None) -> Algorithm:
-    """The algorithm for `spec`. Loads whatever classes of the user's the settings name."""
-    settings, load = resolve_for_env(settings, spec), partial(load_class, code=code or UserCode())
-    algo, net = settings.algo, settings.net.model_copy()
-    net._normalized = algo.normalize_obs
-    spec = with_net_settings(spec, net)
-    if net.encoder:
-        net._loaded_encoder = LoadedEncoder(load(net.encoder), spec.team is not None)
-    if algo.name in ALGORITHMS:
-        algorithm: Algorithm = algorithm_class(algo.name)(algo.load_code(load), net, spec, settings.envs)
+class AlgorithmFactory:
+    """Builds the algorithm for `spec`. It loads whatever classes of the user's the settings name."""
+
+    def __init__(self, settings: Settings, spec: Spec, code: UserCode | None) -> None:
+        settings, load = resolve_for_env(settings, spec), partial(load_class, code=code or UserCode())
+        algo, self._net, self._envs = settings.algo, settings.net.model_copy(), settings.envs
+        self._net._normalized = algo.normalize_obs
+        self._spec = with_net_settings(spec, self._net)
+        if self._net.encoder:
+            self._net._loaded_encoder = LoadedEncoder(load(self._net.encoder), spec.team is not None)
+        self.is_custom = algo.name not in ALGORITHMS
+        self._class = load(algo.name) if self.is_custom else algorithm_class(algo.name)
+        if self.is_custom:
+            algo = typed_settings(
+                self._class, flatten({"algo": dump_group(algo) | {"name": algo.built_in or algo.name}})
+            )
+        self.settings = algo.load_code(load)
+        """Those under `algo.`, in the algorithm's own class of settings."""
+
+    def build(self, floats: Mapping[str, Any] | None = None) -> Algorithm:
+        """With `floats`, which may be traced, in place of its own. Any other schedule is at its last value."""
+        last = {name: float(value) for name, value in self.settings if isinstance(value, Schedule)}
+        arguments = self.settings.model_copy(update={**last, **(floats or {})}), self._net, self._spec, self._envs
+        # A user's class has the same constructor and methods. The wrapper only checks what they return.
+        algorithm: Algorithm = wrap_custom(self._class, *arguments) if self.is_custom else self._class(*arguments)
         return algorithm
-    # A user's class has the same constructor and methods. The wrapper only checks what they return.
-    cls = load(algo.name)
-    return wrap_custom(cls, typed_settings(cls, flatten({"algo": algo.model_dump()})), net, spec, settings.envs)
+
+
+def build_algorithm(settings: Settings, spec: Spec, code: UserCode | None) -> Algorithm:
+    return AlgorithmFactory(settings, spec, code).build()
 
 
 def resolve_for_env(settings: Settings, spec: Spec) -> Settings:
@@ -91,6 +111,9 @@ def _check_actions(settings: Settings, spec: Spec) -> None:
             f"Use {'mappo' if spec.team else 'ppo' if actions.choices else 'ppo or sac'}.",
             code="needs_discrete_actions",
         )
+    if settings.algo.exploration_correlation and not actions.continuous:
+        message = f"algo.noise_correlation needs continuous actions, not {describe(spec.action_space)}. Leave it out."
+        raise InputError(message, code="needs_continuous_actions")
     if supported == "continuous" and actions.choices:
         raise InputError(
             f"{name} takes only continuous actions, and these are {describe(spec.action_space)}. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Replay, Rollout
-from snugrl.algorithms.resolve import ALL_KEYS, absolute_paths
+from snugrl.algorithms.registry import ALGORITHMS, algorithm_class, built_in_parent
+from snugrl.algorithms.resolve import ALL_KEYS, absolute_paths, without_decay
 from snugrl.config.algorithms import AlgoSettings, NetSettings, OffPolicySettings
+from snugrl.config.fields import dump_group
 from snugrl.config.keys import flatten
 from snugrl.config.settings import GAME_SCORES
-from snugrl.config.validation import build_group, check_keys
+from snugrl.config.validation import build_scheduled, check_keys
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
 from snugrl.envs.tracebacks import source_location, tracing_errors
@@ -27,7 +30,7 @@ from snugrl.networks.custom import unwrap_static, wrap_static
 MAX_METRICS = 31
 _RESERVED_METRICS = {
     *("seed", "step", "time", "updates", "episodes", "episode_return", "episode_length", "episode_win_rate"),
-    *("eval_return", "win_rate", *GAME_SCORES),
+    *("eval_return", "win_rate", "episode_success_rate", "success_rate", *GAME_SCORES),
 }
 _METHODS = {
     "__init__": "settings, net, spec, envs",
@@ -50,11 +53,17 @@ def _settings_class(cls: type) -> type[AlgoSettings]:
     if not isinstance(found, type) or not issubclass(found, AlgoSettings):
         bases = "snugrl.extend.OffPolicySettings if it needs a replay buffer, or else from snugrl.extend.AlgoSettings"
         raise _invalid(cls, f"has no class Settings. Derive one from {bases}")
+    if (parent := built_in_parent(cls)) and not issubclass(found, ALGORITHMS[parent]):
+        raise _invalid(
+            cls, f"has Settings of another algorithm. Derive them from {algorithm_class(parent).__name__}.Settings"
+        )
     return found
 
 
 def _recorded_abilities(cls: type) -> dict[str, Any]:
     """What a run's settings record of the class, so that they can be read without loading it."""
+    if parent := built_in_parent(cls):
+        return {"algo.extends": parent}
     learns_from = "replay" if issubclass(_settings_class(cls), OffPolicySettings) else "rollout"
     return {"algo.learns_from": learns_from, "algo.for_teams": bool(getattr(cls, "for_teams", False))}
 
@@ -67,20 +76,30 @@ def typed_settings(cls: type, given: Mapping[str, Any]) -> AlgoSettings:
             message = f"{key} is {given[key]}, and {cls.__qualname__} makes it {value}. Start a run without it."
             raise InputError(message, code="invalid_setting")
     algo = {key: value for key, value in given.items() if key.startswith("algo.") and key not in kind}
-    check_keys(algo, {f"algo.{name}" for name in group.model_fields}, cls.__qualname__, ALL_KEYS)
+    own = {f"algo.{name}" for name in group.model_fields}
+    # A class that an earlier release pickled lacks the fields that its base has gained since.
+    algo = {key: value for key, value in algo.items() if key in own or key[5:] not in AlgoSettings.model_fields}
+    check_keys(algo, own, cls.__qualname__, ALL_KEYS)
     with tracing_errors(group.__qualname__):
-        return build_group(group, {key.removeprefix("algo."): value for key, value in algo.items()}, "algo.")
+        return build_scheduled(group, {key.removeprefix("algo."): value for key, value in algo.items()}, "algo.")
 
 
 def complete_settings(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the class adds to the `given` settings: its `defaults`, and all under `algo.` as plain data."""
+    """What the class adds to the `given` settings: its `defaults`, and its own under `algo.` as plain data."""
     defaults = getattr(cls, "defaults", {})
     if not isinstance(defaults, Mapping):
         raise _invalid(cls, f"has defaults of type {type(defaults).__name__}. Give a dict of settings")
     defaults = {key: value for key, value in flatten(defaults).items() if key not in given}
     if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
         defaults = absolute_paths(defaults, Path(file).parent)
-    algo = typed_settings(cls, {**defaults, **given}).model_dump(mode="json")
+    typed = typed_settings(cls, {**defaults, **without_decay(given)})
+    defaults = {key: value for key, value in defaults.items() if key not in without_decay(given)}
+    parent, fields = ALGORITHMS.get(built_in_parent(cls) or ""), type(typed).model_fields
+    # Those whose default it leaves as its parent has it are the presets' to choose.
+    inherited = (
+        {name for name, each in parent.model_fields.items() if each.default == fields[name].default} if parent else ()
+    )
+    algo = {name: value for name, value in dump_group(typed).items() if name not in inherited}
     return defaults | flatten({"algo": algo}) | _recorded_abilities(cls)
 
 
@@ -99,8 +118,7 @@ def wrap_custom(cls: type, settings: AlgoSettings, net: NetSettings, spec: Spec,
             raise _invalid(method, f"takes other arguments than (self, {arguments})") from None
     with tracing_errors(cls.__qualname__):
         algorithm = cls(settings, net, spec, envs)
-    wrapper = CheckedDiscreteAlgorithm if hasattr(cls, "probabilities") and spec.actions.choices else CheckedAlgorithm
-    return wrapper(algorithm, spec, off_policy=isinstance(settings, OffPolicySettings))
+    return CheckedAlgorithm(algorithm, spec, off_policy=isinstance(settings, OffPolicySettings))
 
 
 class CheckedAlgorithm:
@@ -117,6 +135,12 @@ class CheckedAlgorithm:
         if not all(type(n) is int and n > 0 for n in counts) or getattr(data, "updates_per_row", 1) < 1e-4:
             raise _invalid(type(inner), f"has data = {data}. Its sizes and its rate must be above 0")
         self.data: Rollout | Replay = data
+        if hasattr(type(inner), "probabilities") and spec.actions.choices:
+            self.probabilities = self._probabilities
+        for name in filter(partial(hasattr, type(inner)), ("value", "q_values", "log_prob")):
+            setattr(self, name, partial(self._query, name))
+        if getattr(inner, "Settings", AlgoSettings).abilities.actors:
+            self.upcoming = lambda state: wrap_static(inner.upcoming(unwrap_static(state)))
 
     def describe(self) -> str:
         if hasattr(self._inner, "describe"):
@@ -151,9 +175,10 @@ class CheckedAlgorithm:
         return carry
 
     def act(
-        self, weights: Any, carry: Any, step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
+        self, weights: Any, carry: Any, step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool, **noise: Any
     ) -> tuple[Any, Arrays, Arrays]:
-        result = self._call("act", unwrap_static(weights), carry, jax.tree.map(jnp.asarray, step), clock, key, greedy)
+        step = jax.tree.map(jnp.asarray, step)
+        result = self._call("act", unwrap_static(weights), carry, step, clock, key, greedy, **noise)
         after, action, extras = self._check_triple("act", result, "carry, action, extras")
         envs = len(step.first)
         after = self._check_like("act", "carry", after, carry)
@@ -180,9 +205,18 @@ class CheckedAlgorithm:
                 raise self._error("update", f"gave the metric {name!r} as {_describe(value)}. {rule}")
         return after, errors, metrics
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _probabilities(self, weights: Any, carry: Any, step: Step) -> Any:
+        expected = jnp.zeros((*step.reward.shape, self._spec.actions.mask_size))
+        return self._check_like(
+            "probabilities", "the probabilities", self._query("probabilities", weights, carry, step), expected
+        )
+
+    def _query(self, method: str, weights: Any, carry: Any, *arrays: Any) -> Any:
+        return self._call(method, unwrap_static(weights), carry, *jax.tree.map(jnp.asarray, arrays))
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         with tracing_errors(f"{type(self._inner).__qualname__}.{method}"):
-            return getattr(self._inner, method)(*arguments)
+            return getattr(self._inner, method)(*arguments, **keywords)
 
     def _error(self, method: str, problem: str) -> InputError:
         return _invalid(getattr(self._inner, method), problem)
@@ -220,15 +254,6 @@ class CheckedAlgorithm:
                 problem = f"gave {found.get(path, 'nothing')} for {what}{path}"
                 raise self._error(method, f"{problem}, where {wanted.get(path, 'nothing')} is expected")
         return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
-
-
-class CheckedDiscreteAlgorithm(CheckedAlgorithm):
-    """A `CheckedAlgorithm` that has `probabilities`."""
-
-    def probabilities(self, weights: Any, carry: Any, step: Step) -> Any:
-        probs = self._call("probabilities", unwrap_static(weights), carry, jax.tree.map(jnp.asarray, step))
-        expected = jnp.zeros((*step.reward.shape, self._spec.actions.mask_size))
-        return self._check_like("probabilities", "the probabilities", probs, expected)
 
 
 class _Placeholder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 from snugrl.algorithms.presets import for_any_units, preset
 from snugrl.algorithms.registry import ALGORITHMS, settings_type
 from snugrl.algorithms.zoo import is_zoo_file, zoo_settings
+from snugrl.config.calls import split_call
 from snugrl.config.keys import flatten, nest
 from snugrl.config.references import Reference, anchor_opponent
+from snugrl.config.schedules import is_schedule
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.config.units import parse_count
 from snugrl.config.validation import build_group, build_settings, check_keys, known_keys, with_changes
@@ -21,6 +24,7 @@ from snugrl.errors import InputError
 
 _ENVS = Settings.model_fields["envs"].default
 OPPONENTS = "selfplay.opponents"
+ENV_KEYS = ("env", "eval.env")
 CODE_LISTS = ("wrappers", "loggers", "callbacks")
 CODE_CLASSES = (
     "algo.name",
@@ -51,7 +55,12 @@ def merge_config(given: Mapping[str, Any], config: Path | None) -> dict[str, Any
         return absolute_paths(given, Path.cwd())
     data = read_yaml(config)
     stored = zoo_settings(data, given, config) if is_zoo_file(data) else flatten(data)
-    return absolute_paths(stored, config.parent) | absolute_paths(given, Path.cwd())
+    return absolute_paths(stored, config.parent) | absolute_paths(without_decay(given), Path.cwd())
+
+
+def without_decay(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A schedule of the learning rate takes the place of its decay, unless the same changes ask for both."""
+    return {"algo.lr_decay_to": 1.0, **changes} if is_schedule(changes.get("algo.lr")) else dict(changes)
 
 
 def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
@@ -71,7 +80,9 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
     game = _is_game(name, flat)
     if str(flat.get(OPPONENTS)).lower() == "auto":
         del flat[OPPONENTS]
-    defaults = {} if ":" in name else preset(name, str(flat["env"]), tuned=tuned, recurrent=recurrent, game=game)
+    built_in = name if name in ALGORITHMS else str(flat.get("algo.extends"))
+    choice = {"tuned": tuned, "recurrent": recurrent, "game": game}
+    defaults = preset(built_in, str(flat["env"]), **choice) if built_in in ALGORITHMS else {}
     if tuned and defaults and flat.get("wrappers"):
         defaults = for_any_units(defaults)
     if game:
@@ -90,7 +101,7 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
             envs, workers = (parse_count(n) for n in (defaults.get("envs", _ENVS), flat["workers"]))
             if workers > envs:
                 flat["envs"], reasons["envs"] = workers, f"raised from {envs}, so that each worker has an env"
-    settings = validate(defaults | flat)
+    settings = validate(defaults | without_decay(flat))
     # Fixed now, so that extending the run moves neither.
     hundredth = max(1, settings.steps // 100)
     fixed = {"algo.schedule_steps": settings.algo.schedule_steps or settings.steps}
@@ -98,9 +109,15 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
     if settings.selfplay:
         fixed["selfplay.snapshot_every"] = settings.selfplay.snapshot_every or hundredth
         fixed |= {} if "eval.every" in flat else {"eval.every": max(1, settings.steps // 10)}
-    settings = with_changes(settings, fixed)
+    settings = with_evaluations(with_changes(settings, fixed))
     require_few_values(settings.as_dict())  # Or its config.yaml could not be read back.
     return settings, reasons
+
+
+def with_evaluations(settings: Settings) -> Settings:
+    """A stop rule that reads evaluations gets some during the run."""
+    lacks_them = settings.stop.reads_evaluations and not settings.eval.every
+    return with_changes(settings, {"eval.every": max(1, settings.steps // 10)}) if lacks_them else settings
 
 
 def settings_for_game(settings: Settings, given: Collection[str]) -> tuple[Settings, dict[str, str]]:
@@ -161,7 +178,17 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     def anchor(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [anchor(item) for item in value]
-        return Reference.anchor(value, base) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        name, brackets = split_call(value)
+        return Reference.anchor(name, base) + brackets
+
+    def run_folder(value: Any) -> Any:
+        if not isinstance(value, str) or value.strip().lower() in ("", "none"):
+            return value
+        beside = base / (path := Path(value).expanduser())
+        is_there = os.path.isdir(beside) or os.path.isdir(str(beside).rpartition("@")[0])  # noqa: PTH112
+        return str((beside if is_there else path).absolute())
 
     def opponents(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -170,5 +197,6 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             return [opponents(name) for name in value]
         return anchor_opponent(value, base) if isinstance(value, str) and value.lower() != "auto" else value
 
-    converters = dict.fromkeys(("env", *CODE_LISTS, *CODE_CLASSES), anchor) | {OPPONENTS: opponents}
+    converters = dict.fromkeys((*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES), anchor)
+    converters |= {OPPONENTS: opponents, "init_from": run_folder}
     return {key: converters[key](value) if key in converters else value for key, value in flat.items()}

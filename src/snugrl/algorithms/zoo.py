@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,9 +24,10 @@ _DDPG = _CONTROL | {"learning_rate": 1e-3, "noise_type": None, "noise_std": 0.0}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _ON_POLICY
     | {"learning_rate": 3e-4, "n_steps": 2048, "batch_size": 64, "n_epochs": 10, "gae_lambda": 0.95}
-    | {"clip_range": 0.2, "normalize_advantage": True},
+    | {"clip_range": 0.2, "normalize_advantage": True, "clip_range_vf": None, "target_kl": None},
     "a2c": _ON_POLICY
-    | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "normalize_advantage": False, "use_rms_prop": True},
+    | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "normalize_advantage": False, "use_rms_prop": True}
+    | {"rms_prop_eps": 1e-5},
     "dqn": _OFF_POLICY
     | {"learning_rate": 1e-4, "batch_size": 32, "train_freq": 4, "target_update_interval": 10_000}
     | {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "exploration_final_eps": 0.05, "max_grad_norm": 10},
@@ -43,10 +45,11 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     "ddpg": {"net.hidden": [400, 300], "net.activation": "relu"},
 }
 # With these values they ask for nothing.
-_NO_OPS: dict[str, Any] = {"use_sde": False, "sde_sample_freq": -1, "clip_range_vf": None, "target_kl": None}
-_NO_OPS |= {"optimize_memory_usage": False, "rms_prop_eps": 1e-5, "ortho_init": True, "log_std_init": 0, "clip_obs": 10}
-_NO_OPS |= {"frame_stack": 1}
+_NO_OPS: dict[str, Any] = {"use_sde": False, "sde_sample_freq": -1, "optimize_memory_usage": False}
+_NO_OPS |= {"ortho_init": True, "log_std_init": 0, "clip_obs": 10, "frame_stack": 1}
 _NO_OPS_BY_ALGO = {"dqn": {"tau": 1}, "sac": {"target_update_interval": 1}}
+_OU_DT = 0.01
+_OU_CORRELATION = 1 - 0.15 * _OU_DT  # Stable-Baselines3's process has θ = 0.15.
 _MAX_EXPRESSION_LENGTH = 2000
 
 
@@ -114,8 +117,10 @@ class _Translator:
         match key:
             case "learning_rate" if str(value).startswith("lin_"):
                 return {"algo.lr": float(value.removeprefix("lin_")), "algo.lr_decay_to": 0}
+            case "clip_range" | "clip_range_vf" if str(value).startswith("lin_"):
+                return {SYNONYMS[key]: f"linear({float(value.removeprefix('lin_'))},0)"}
             case _ if str(value).startswith(("lin_", "auto_")):
-                raise ValueError(f"only the learning rate has a schedule. Give a number in place of {value:.40}")
+                raise ValueError(f"give a number in place of {value:.40}")
             case "policy" if str(value).lower() not in ("mlppolicy", "multiinputpolicy"):
                 raise ValueError("only MlpPolicy and MultiInputPolicy are read. Remove it, and give net.cnn=true")
             case "policy":
@@ -132,12 +137,13 @@ class _Translator:
                 return {"algo.n_step" if off_policy else "algo.rollout_steps": value}
             case "use_rms_prop":
                 return {"algo.optimizer": "rmsprop" if value else "adam"}
-            case "noise_type" if value not in (None, "normal"):
-                raise ValueError("the noise is uncorrelated and Gaussian. Write normal")
+            case "noise_type" if value not in (None, "normal", "ornstein-uhlenbeck"):
+                raise ValueError("write normal or ornstein-uhlenbeck")
             case "noise_type":
-                return {}
+                return {"algo.noise_correlation": _OU_CORRELATION} if value == "ornstein-uhlenbeck" else {}
             case "noise_std":
-                return {"algo.action_noise": value if self._entry["noise_type"] else 0.0}
+                scales = {None: 0.0, "ornstein-uhlenbeck": math.sqrt(_OU_DT / (1 - _OU_CORRELATION**2))}
+                return {"algo.action_noise": float(value) * scales.get(self._entry["noise_type"], 1.0)}
             case "train_freq" | "gradient_steps" | "target_update_interval":
                 return self._schedule(key)
         return {SYNONYMS.get(key, f"algo.{key}"): value}
@@ -158,18 +164,23 @@ class _Translator:
         return {"algo.rollout_steps": ticks, "algo.updates_per_step": updates / steps}
 
     def _network(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        self._refuse_all_but(given, "policy_kwargs", ("net_arch", "activation_fn", "n_critics"))
+        read = ("net_arch", "activation_fn", "n_critics", "optimizer_class", "optimizer_kwargs")
+        # Without gSDE, SAC's initial log standard deviation is not read.
+        self._refuse_all_but(given, "policy_kwargs", (*read, "log_std_init") if self._algo in ("ppo", "a2c") else read)
         settings = {SYNONYMS["n_critics"]: given["n_critics"]} if "n_critics" in given else {}
-        if "net_arch" in given:
-            first, *rest = (each.values() if isinstance(each := given["net_arch"], dict) else None) or [each]
-            if any(other != first for other in rest):
-                self.unsupported["policy_kwargs.net_arch"] = "actor and critic have the same widths. Give one list."
-            settings["net.hidden"] = first
-        if "activation_fn" in given:
-            settings["net.activation"] = activation = str(given["activation_fn"]).rpartition(".")[2].lower()
-            if activation not in ("relu", "tanh"):
-                self.unsupported["policy_kwargs.activation_fn"] = "snugrl has nn.ReLU and nn.Tanh."
-        return settings
+        settings |= {"algo.log_std_init": given["log_std_init"]} if given.get("log_std_init") else {}
+        if isinstance(widths := given.get("net_arch"), dict):
+            critic = widths.get("vf", widths.get("qf"))
+            settings |= {"net.hidden": widths.get("pi")} | (
+                {} if critic == widths.get("pi") else {"net.critic_hidden": critic}
+            )
+        elif "net_arch" in given:
+            settings["net.hidden"] = widths
+        for name, key in (("activation_fn", "net.activation"), ("optimizer_class", "algo.optimizer")):
+            settings |= {key: str(given[name]).rpartition(".")[2].lower()} if name in given else {}
+        options = _mapping(given.get("optimizer_kwargs"))
+        self._refuse_all_but(options, "policy_kwargs.optimizer_kwargs", ("eps", "betas", "weight_decay"))
+        return settings | {SYNONYMS.get(name, f"algo.{name}"): value for name, value in options.items()}
 
     def _refuse_all_but(self, given: Mapping[str, Any], group: str, read: tuple[str, ...]) -> None:
         for name, value in given.items():

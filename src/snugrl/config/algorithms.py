@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, model_validator
 
 from snugrl.config.fields import (
     AutoBool,
     AutoCount,
+    AutoNonNegative,
+    AutoWidths,
+    BelowOne,
     Convolutions,
     Count,
     Group,
@@ -21,17 +24,22 @@ from snugrl.config.fields import (
     Positive,
     PositiveCount,
     UnitInterval,
-    Width,
+    Widths,
 )
+from snugrl.config.schedules import Point, Schedule
 
 
 class NetSettings(Group):
     """The architecture of the networks: the settings under `net.`."""
 
-    hidden: Annotated[tuple[Width, ...], Field(min_length=1), Listed] = (64, 64)
+    hidden: Widths = (64, 64)
     """Widths of the hidden layers after the encoders."""
-    activation: Annotated[Literal["tanh", "relu"], Name] = "tanh"
-    """Activation of the hidden layers: `tanh` or `relu`. Convolutions always use ReLU."""
+    critic_hidden: AutoWidths = None
+    """Widths of the critic's hidden layers. `auto` is `hidden`."""
+    activation: Annotated[Literal["tanh", "relu", "elu", "silu", "gelu"], Name] = "tanh"
+    """Activation of the hidden layers: `tanh`, `relu`, `elu`, `silu` or `gelu`. Convolutions always use ReLU."""
+    layer_norm: bool = False
+    """Layer normalisation before each hidden layer's activation. `dreamer` always has it."""
     recurrent: Annotated[Literal["none", "gru", "lstm"], Name] = "none"
     """`none`, `gru` or `lstm`: a recurrent cell after the hidden layers, as wide as the last."""
     cnn: bool = True
@@ -54,6 +62,10 @@ class NetSettings(Group):
     _normalized: bool = PrivateAttr(False)
     """Likewise, from `algo.normalize_obs`."""
 
+    def for_critic(self) -> Self:
+        """These settings with the critic's widths as `hidden`."""
+        return self.model_copy(update={"hidden": self.critic_hidden or self.hidden})
+
 
 @dataclass(frozen=True)
 class Abilities:
@@ -65,6 +77,8 @@ class Abilities:
     """It trains a team of agents that act at once, and not one agent."""
     actors: bool = False
     """Workers can run the policy, and collect rollouts while the learner trains."""
+    critic: bool = True
+    """It has a critic beside its policy, which `net.critic_hidden` sizes."""
     recurrence: Literal["optional", "required", "never", "built-in"] = "optional"
     """Whether it takes `net.recurrent`. With `built-in` it is recurrent without that."""
     actions: Literal["any", "bounded", "discrete", "continuous"] = "any"
@@ -81,19 +95,31 @@ class AlgoSettings(Group):
     abilities: ClassVar[Abilities] = Abilities()
     fixed_settings: ClassVar[tuple[str, ...]] = ("name", "optimizer", "normalize_obs", "normalize_reward")
     """Not even a branch may change these, because they give a checkpoint its shape or meaning."""
+    constant_settings: ClassVar[tuple[str, ...]] = ()
+    """A branch may change these floats, but no schedule and no `Agent.set`, because they shape the training loop."""
+    acting_settings: ClassVar[tuple[str, ...]] = ()
+    """A trained policy samples by these floats."""
+    network_settings: ClassVar[tuple[str, ...]] = ("normalize_obs", "normalize_reward", "clip_reward")
+    """Weights mean the same only under the same values of these, so `init_from` carries them over."""
     code_settings: ClassVar[tuple[str, ...]] = ()
     """These may name a class of the user's that only training needs."""
 
     name: str
     """The algorithm."""
     lr: Positive = 3e-4
-    """Initial learning rate."""
+    """Initial learning rate, or a schedule in place of `lr_decay_to`."""
     lr_decay_to: UnitInterval = 1.0
     """The learning rate anneals linearly to this fraction of `lr` at `schedule_steps`."""
     schedule_steps: AutoCount = None
     """Steps that schedules run over. `auto` is `steps` at the start, and stays when a run is extended."""
-    optimizer: Annotated[Literal["adam", "rmsprop"], Name] = "adam"
-    """`adam` or `rmsprop`."""
+    optimizer: Annotated[Literal["adam", "adamw", "rmsprop"], Name] = "adam"
+    """`adam`, `adamw` or `rmsprop`."""
+    weight_decay: AutoNonNegative = None
+    """AdamW's decoupled decay of the weight matrices, times the learning rate. `auto` is 0.01 under `adamw`."""
+    adam_eps: Positive = 1e-5
+    """The ε in the denominator of Adam, and of RMSProp."""
+    adam_betas: Annotated[tuple[BelowOne, ...], Field(min_length=2, max_length=2), Listed] = (0.9, 0.999)
+    """`[β1,β2]`: the decay rates of Adam's two moments."""
     max_grad_norm: OptionalPositive = 0.5
     """Gradients are clipped to this global norm; `none` turns clipping off."""
     gamma: UnitInterval = 0.99
@@ -105,6 +131,16 @@ class AlgoSettings(Group):
     clip_reward: OptionalPositive = None
     """The learner clips rewards to plus or minus this. Reported returns stay raw."""
 
+    @model_validator(mode="after")
+    def _default_weight_decay(self) -> Self:
+        by_default = self.optimizer == "adamw" and self.weight_decay is None
+        return self.model_copy(update={"weight_decay": 0.01}) if by_default else self
+
+    @property
+    def built_in(self) -> str | None:
+        """The name of the built-in algorithm that this is, or is a subclass of."""
+        return None if ":" in self.name else self.name
+
     def check_network(self, net: NetSettings) -> None:
         """Checks these settings against those under `net.`.
 
@@ -114,6 +150,8 @@ class AlgoSettings(Group):
         Raises:
             ValueError: If they do not fit together.
         """
+        if net.critic_hidden and not self.abilities.critic:
+            raise ValueError(f"net.critic_hidden: {self.name} has one Q-network and no critic. Use net.hidden.")
         if self.abilities.recurrence == "required" and net.recurrent == "none":
             raise ValueError(f"net.recurrent: {self.name} needs a recurrent network. Use gru or lstm, or else dqn.")
         if self.abilities.recurrence == "never" and net.recurrent != "none":
@@ -165,9 +203,27 @@ class AlgoSettings(Group):
         return 0
 
     @property
+    def critic_sees_state(self) -> bool:
+        """Whether a team's `value` reads the env's global state."""
+        return False
+
+    @property
+    def exploration_correlation(self) -> float:
+        """Above 0, training hands `act` a `noise` that is correlated so much from one step to the next."""
+        return 0.0
+
+    @property
     def has_schedules(self) -> bool:
         """Whether a hyperparameter changes over `schedule_steps`."""
-        return self.lr_decay_to < 1
+        return self.lr_decay_to < 1 or any(isinstance(value, Schedule) for _, value in self)
+
+    @property
+    def lr_ends_at(self) -> int | None:
+        """The step from which the learning rate is 0, if there is one."""
+        last = self.lr.points[-1] if isinstance(self.lr, Schedule) else Point(None, self.lr)
+        if self.lr_decay_to and last.value:
+            return None
+        return self.schedule_steps if last.value or last.step is None else last.step
 
 
 class OffPolicySettings(AlgoSettings):
@@ -175,6 +231,7 @@ class OffPolicySettings(AlgoSettings):
 
     abilities = Abilities(off_policy=True)
     fixed_settings = (*AlgoSettings.fixed_settings, "rollout_steps", "n_step", "sequence_length")
+    constant_settings: ClassVar[tuple[str, ...]] = ("updates_per_step",)
 
     max_grad_norm: OptionalPositive = 10.0
     """Gradients are clipped to this global norm; `none` turns clipping off."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
+from snugrl.config.calls import parse_call
 from snugrl.config.references import BUILT_IN_LOGGERS, BUILT_IN_OPPONENTS
-from snugrl.config.units import parse_count, parse_size
+from snugrl.config.schedules import Schedule
+from snugrl.config.units import parse_count, parse_duration, parse_size
 
 MAX_ITEMS = 100
 
@@ -17,6 +19,17 @@ class Group(BaseModel):
     """A group of settings: validated once, then frozen."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def dump_group(group: BaseModel) -> dict[str, Any]:
+    """The group as plain data, with each schedule as its text."""
+    return group.model_dump(mode="json") | {name: value.text for name, value in group if isinstance(value, Schedule)}
+
+
+def tunable_floats(group: BaseModel) -> dict[str, float]:
+    """The floats of a group that may change while a run trains, by name."""
+    fixed = (*getattr(group, "fixed_settings", ()), *getattr(group, "constant_settings", ()))
+    return {name: value for name, value in group if isinstance(value, float) and name not in fixed}
 
 
 def _lower(value: object) -> object:
@@ -101,6 +114,15 @@ def _code(name: str) -> str:
     return name
 
 
+def _wrapper(text: str) -> str:
+    parse_call(text)
+    return text
+
+
+def _video(value: object) -> object:
+    return {"true": "mp4", "false": None, "none": None}.get(word := str(value).strip().lower(), word)
+
+
 def _logger(name: str) -> str:
     if ":" not in name and name.lower() not in BUILT_IN_LOGGERS:
         raise ValueError("expected tensorboard, wandb or file.py:name")
@@ -122,11 +144,15 @@ AutoSize = Annotated[Annotated[int, Field(ge=1)] | None, _or_word("auto", parse_
 AutoBool = Annotated[bool | None, _or_word("auto", _lower)]
 Number = Annotated[float, BeforeValidator(_number)]
 AutoNumber = Annotated[float | None, _or_word("auto", _number)]
+AutoPositive = Annotated[Annotated[float, Field(gt=0)] | None, _or_word("auto", _number)]
 AutoNonNegative = Annotated[Annotated[float, Field(ge=0)] | None, _or_word("auto", _number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 OptionalPositive = Annotated[Annotated[float, Field(gt=0)] | None, _or_word("none", _number)]
 UnitInterval = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Widths = Annotated[tuple[Width, ...], Field(min_length=1), Listed]
+AutoWidths = Annotated[Widths | None, _or_word("auto", _lower)]
 _Size = Annotated[PositiveCount, Field(lt=2**16)]
 _Layers = Annotated[
     tuple[Annotated[tuple[_Size, _Size, _Size], AfterValidator(_whole_strides)], ...],
@@ -149,5 +175,12 @@ Loggers = Annotated[
     Listed,
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
 ]
+Wrappers = Annotated[tuple[Annotated[str, AfterValidator(_wrapper)], ...], Listed]
+OptionalNumber = Annotated[float | None, _or_word("none", _number)]
+OptionalRate = Annotated[Annotated[float, Field(gt=0, le=1)] | None, _or_word("none", _number)]
+OptionalDuration = Annotated[float | None, _or_word("none", parse_duration)]
+OptionalText = Annotated[Annotated[str, Field(min_length=1)] | None, _or_word("none", lambda value: value)]
+Video = Annotated[Literal["mp4", "webm", "gif"] | None, BeforeValidator(_video)]
 Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+OptionalLabel = Annotated[Label | None, _or_word("none", lambda value: value)]
 OptionalCode = Annotated[Annotated[str, AfterValidator(_code)] | None, _or_word("none", str)]

@@ -7,12 +7,16 @@ from typing import Any
 
 from snugrl.errors import InputError
 
-GROUPS = ("algo", "net", "eval", "replay", "selfplay", "wandb", "env_args")
+GROUPS = ("algo", "net", "eval", "stop", "replay", "selfplay", "wandb", "env_args")
+EVAL_ENV_ARGS = "eval.env_args"
+ENV_ARGUMENTS = ("env_args.", f"{EVAL_ENV_ARGS}.")
+"""The keys that begin so are the env's own."""
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turns `{"algo": {"lr": 1}}` into `{"algo.lr": 1}`. Keys that are already dotted stay."""
     flat: dict[str, Any] = {}
+    entries: dict[str, Any]
     for key, value in settings.items():
         if key == "algo" and isinstance(value, str):
             entries = {"algo.name": value}
@@ -25,6 +29,8 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
             entries = {f"{key}.{name}": item for name, item in value.items()}
         else:
             entries = {key: value}
+        if isinstance(entries.get(EVAL_ENV_ARGS), Mapping):
+            entries |= {f"{EVAL_ENV_ARGS}.{name}": item for name, item in entries.pop(EVAL_ENV_ARGS).items()}
         for name, item in entries.items():
             if name in flat:
                 raise InputError(f"{name} is given twice. Keep one.", code="duplicate_key")
@@ -37,7 +43,9 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         group, dot, name = key.partition(".")
-        if dot:
+        if key.startswith(f"{EVAL_ENV_ARGS}.") and EVAL_ENV_ARGS not in flat:
+            nested.setdefault(group, {}).setdefault("env_args", {})[name.partition(".")[2]] = value
+        elif dot:
             nested.setdefault(group, {})[name] = value
         else:
             nested[key] = value

@@ -12,6 +12,8 @@ REGISTRATION = "registration"
 """The name under which an id that the caller registered with Gymnasium travels."""
 REGISTRY = "registry"
 """The name under which all such ids travel, for an object that may make any of them."""
+LIVE_EVAL_ENV = "eval-instance"
+"""The name of a live instance that is evaluated on, and so plays one episode at a time."""
 IMPORTED = "imported"
 """Stands among the objects in `UserCode.imports`, for the modules that the trainer was seen to import."""
 CURRENT, POOL, RANDOM = BUILT_IN_OPPONENTS = ("current", "pool", "random")
@@ -85,7 +87,7 @@ class UserCode:
     live: dict[str, Any] = field(default_factory=dict, compare=False)
     """Callbacks and loggers that run in the calling process, by name. No other process gets them."""
     unsaved: dict[str, Any] = field(default_factory=dict, compare=False)
-    """Objects that cannot be pickled, by name. No other process gets them, and no folder."""
+    """Objects that this process uses as they are, by name. A folder has only those that are also in `objects`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserCode, (self.objects, self.sources, self.imports)

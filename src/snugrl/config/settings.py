@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, SerializeAsAny, model_validator
+from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from snugrl.config.algorithms import AlgoSettings, NetSettings, OffPolicySettings
+from snugrl.config.calls import split_call
 from snugrl.config.fields import (
     Address,
     AutoBool,
@@ -22,13 +24,22 @@ from snugrl.config.fields import (
     Name,
     Opponents,
     OptionalCount,
+    OptionalDuration,
     OptionalGpuPart,
+    OptionalLabel,
+    OptionalNumber,
+    OptionalRate,
+    OptionalText,
     Positive,
     PositiveCount,
     Threads,
     UnitInterval,
+    Video,
     Workers,
+    Wrappers,
+    dump_group,
 )
+from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.errors import InputError
 
 
@@ -73,7 +84,7 @@ class WandbSettings(Group):
 
     project: Label = "snugrl"
     """The W&B project."""
-    entity: Label | None = None
+    entity: OptionalLabel = None
     """The user or team. With `none`, it is that of your W&B login."""
 
 
@@ -85,9 +96,42 @@ class EvalSettings(Group):
     max_steps: AutoCount = None
     """Episodes are truncated here. `auto` is the env's own limit, or 10,000 where it declares none."""
     every: OptionalCount = None
-    """Steps between evaluations during the run: for a game, a tenth of `steps`. One always runs at the end."""
+    """Steps between evaluations: for a game or a stop rule, a tenth of `steps`. One always runs at the end."""
     greedy: bool = True
     """Act deterministically; `false` samples as in training, and is the default for a game."""
+    env: OptionalText = None
+    """Evaluate on this env, which has the same spaces and gets the same `wrappers`. With `none`, it is `env`."""
+    env_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to the evaluation env, over those in `env_args` unless `eval.env` is another env."""
+    best_by: str = "eval_return"
+    """The score that picks the best policy, such as `success_rate` or `info/KEY`. With `-` before it, lowest wins."""
+    video: Video = None
+    """Record an episode at each evaluation, in the run's `videos/`: `true`, `mp4`, `webm` or `gif`."""
+
+    @field_validator("best_by")
+    @classmethod
+    def _names_a_score(cls, name: str) -> str:
+        scores, bare = ("eval_return", "success_rate", "win_rate", *GAME_SCORES), name.removeprefix("-")
+        if bare not in scores and not re.fullmatch(r"(eval_)?info/.+", bare):
+            raise ValueError(f"expected {', '.join(scores)} or info/KEY, with - in front if lower is better")
+        return name
+
+
+class StopSettings(Group):
+    """Early stopping. Each seed finishes, with a final evaluation, at the first rule that it meets."""
+
+    eval_return: OptionalNumber = None
+    """Stop once an evaluation's mean return is at least this."""
+    success_rate: OptionalRate = None
+    """Stop once an evaluation's success rate is at least this, from 0 to 1."""
+    patience: OptionalCount = None
+    """Stop after so many evaluations in a row that have not beaten the best, by `eval.best_by`."""
+    time: OptionalDuration = None
+    """Stop after so much training and evaluating, as in `90m`. Seeds have equal shares of it."""
+
+    @property
+    def reads_evaluations(self) -> bool:
+        return any(rule is not None for rule in (self.eval_return, self.success_rate, self.patience))
 
 
 class EnvSettings(Group):
@@ -97,8 +141,8 @@ class EnvSettings(Group):
     """The env: a Gymnasium id, `file.py:name`, `package.module:name`, or `LIBRARY/NAME` as in `smax/2s3z`."""
     env_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the env's constructor, with the copy's number for `{index}` and that variable for `${env:NAME}`."""
-    wrappers: Annotated[tuple[str, ...], Listed] = ()
-    """Functions or classes, as `file.py:name`, applied to each env in order."""
+    wrappers: Wrappers = ()
+    """Functions or classes that wrap each env, in order: `file.py:name`, or `module:name(size=4)` with literals."""
     env_gpu_memory: OptionalGpuPart = None
     """Each env copy's part of a GPU: a fraction up to 1, or a size. Without it, envs get no GPU."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
@@ -116,7 +160,17 @@ class EnvSettings(Group):
     @property
     def code_names(self) -> tuple[str, ...]:
         """Every setting that may name the user's code."""
-        return (self.env, *self.wrappers)
+        return self.env_code
+
+    @property
+    def env_code(self) -> tuple[str, ...]:
+        """The names of the env and its wrappers."""
+        return (self.env, *(split_call(wrapper)[0] for wrapper in self.wrappers))
+
+    @property
+    def env_inputs(self) -> list[Any]:
+        """All the values that an env is given, among which may be secrets."""
+        return [self.env_args, self.wrappers]
 
 
 class Settings(EnvSettings):
@@ -127,6 +181,8 @@ class Settings(EnvSettings):
     """`auto` applies the hyperparameters tuned for this algorithm and env; `none` leaves the plain defaults."""
     steps: PositiveCount = 100_000
     """Env steps per seed, summed over envs. Training stops at the first update at or past it."""
+    init_from: OptionalText = None
+    """A run whose weights and normalisers this one starts from: its folder, `DIR@best` or `DIR@50k`."""
     seeds: Annotated[PositiveCount, Field(le=10_000)] = 1
     """Independent runs, with seeds counted up from `seed`."""
     seeds_per_wave: AutoCount = None
@@ -160,12 +216,13 @@ class Settings(EnvSettings):
     loggers: Loggers = ()
     """`tensorboard`, `wandb` or `file.py:name`. Each gets every row, in its own process unless it is an object."""
     callbacks: Annotated[tuple[str, ...], Listed] = ()
-    """Functions that get every row of metrics: `file.py:name` in the trainer, and objects in the calling process."""
+    """Functions that get every row of metrics, and `Callback` objects that steer the run, or their `file.py:name`."""
     greedy_policy: AutoBool = None
     """Whether a loaded or exported policy acts deterministically. `auto` follows `eval.greedy`."""
     wandb: WandbSettings = WandbSettings()
     net: NetSettings = NetSettings()
     eval: EvalSettings = EvalSettings()
+    stop: StopSettings = StopSettings()
     replay: ReplaySettings | None = None
     selfplay: SelfPlaySettings | None = None
 
@@ -179,7 +236,17 @@ class Settings(EnvSettings):
             )
         if self.cluster and self.workers == 0:
             raise ValueError("cluster is where workers run, and workers=0 has none. Use workers=auto or cluster=none.")
+        if not self.eval.episodes and (self.stop.reads_evaluations or self.eval.video):
+            needs = "eval.video" if self.eval.video else "A stop rule other than stop.time"
+            raise ValueError(f"{needs} needs evaluations, and eval.episodes=0 has none. Use eval.episodes=10.")
+        if self.eval.video and (self.cluster or self.env_gpu_memory):
+            raise ValueError(
+                "eval.video records in the trainer, and under cluster or env_gpu_memory the env lives in workers. "
+                "Record afterwards, with `snugrl eval --video`."
+            )
         algo.check_network(self.net)
+        if algo.built_in and algo.weight_decay and algo.optimizer != "adamw":
+            raise ValueError(f"algo.weight_decay: {algo.optimizer} has none. Add algo.optimizer=adamw.")
         if self.replay and isinstance(algo, OffPolicySettings) and self.replay.capacity < self.smallest_capacity:
             raise ValueError(
                 f"replay.capacity: {self.replay.capacity:,} rows cannot hold a window of {algo.window} rows "
@@ -205,12 +272,36 @@ class Settings(EnvSettings):
     def code_names(self) -> tuple[str, ...]:
         return (
             *super().code_names,
+            *filter(None, [self.eval.env]),
             *self.policy_code,
             *self.algo.training_code,
+            *self.schedule_code,
             *self.loggers,
             *self.callbacks,
             *(self.selfplay.opponents if self.selfplay else ()),
         )
+
+    @property
+    def env_inputs(self) -> list[Any]:
+        return [*super().env_inputs, self.eval.env_args]
+
+    @property
+    def evaluates_elsewhere(self) -> bool:
+        """Whether evaluation has another env than training, or other arguments."""
+        return bool(self.eval.env_args) or self.eval.env not in (None, self.env)
+
+    def for_evaluation(self) -> Self:
+        """These settings with the evaluation's env and arguments as `env` and `env_args`."""
+        env = self.eval.env or self.env
+        arguments = {**(self.env_args if env == self.env else {}), **self.eval.env_args}
+        plain = self.eval.model_copy(update={"env": None, "env_args": {}})
+        return self.model_copy(update={"env": env, "env_args": arguments, "eval": plain})
+
+    @property
+    def schedule_code(self) -> list[str]:
+        """The schedules that were given as Python functions."""
+        texts = (getattr(value, "text", value) for _, value in (*self.algo, *(self.replay or ())))
+        return [text for text in texts if isinstance(text, str) and text.startswith(FUNCTION_PREFIX)]
 
     @property
     def smallest_capacity(self) -> int:
@@ -249,6 +340,9 @@ class Settings(EnvSettings):
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain data, which reads back to the same settings."""
-        return self.model_dump(
+        data = self.model_dump(
             mode="json", exclude={name for name in ("replay", "selfplay") if not getattr(self, name)}
         )
+        for name, group in (("algo", self.algo), ("replay", self.replay)):
+            data |= {name: dump_group(group)} if group else {}
+        return data

@@ -29,6 +29,18 @@ _NAMES_ELSEWHERE = {
     "net.convolutions": "conv_filters",
     "algo.rollout_steps": "num_steps batch_t rollout_fragment_length train_freq",
     "algo.lr": "learning_rate",
+    "algo.critic_lr": "lr_critic q_lr vf_lr critic_learning_rate",
+    "algo.weight_decay": "wd",
+    "algo.adam_eps": "eps adam_epsilon rms_prop_eps",
+    "algo.adam_betas": "betas beta1 beta2",
+    "algo.target_kl": "max_kl",
+    "algo.value_clip": "clip_range_vf clip_vloss clip_vf clip_value vf_clip",
+    "algo.log_std_init": "init_log_std initial_log_std",
+    "net.critic_hidden": "critic_hidden_dims q_hidden_sizes",
+    "net.layer_norm": "use_layernorm use_layer_norm",
+    "stop.eval_return": "reward_threshold",
+    "stop.patience": "max_no_improvement_evals",
+    "stop.time": "time_total_s",
     "algo.gamma": "discount",
     "algo.epochs": "n_epochs num_epochs update_epochs num_sgd_iter",
     "algo.batch_size": "minibatch minibatch_size sgd_minibatch_size buffer_batch_size",
@@ -73,6 +85,8 @@ UNIT_NOTES = {
     "algo.target_every": "It counts gradient updates.",
     "algo.lr_decay_to": "It is the share of algo.lr that is left at the end.",
     "algo.critics": "It is their number.",
+    "algo.adam_betas": "It is the pair of them.",
+    "algo.value_clip": "It is the range by which a value may move.",
     "envs": "It counts the copies of all workers together.",
 }
 """Said with a setting whose value cannot simply be copied from another library's."""
@@ -81,25 +95,26 @@ _ADVICE_BY_NAMES = {
     "train_batch_size": "Divide it by envs for algo.rollout_steps, or with a replay buffer give algo.batch_size.",
     "n_steps": "In snugrl it is algo.rollout_steps. For n-step returns give algo.n_step, and for rlpyt's total, steps.",
     "normalize": "In snugrl it is algo.normalize_obs and algo.normalize_reward.",
-    "policy_kwargs": "In snugrl they are net.hidden and net.activation.",
+    "policy_kwargs": "In snugrl they are net.hidden, net.critic_hidden, net.activation and algo.log_std_init.",
     "policy": "The network follows from the env's observations. For a recurrent one, give net.recurrent.",
     "frame_stack n_stack": "Stack frames in one of wrappers, or give net.recurrent. Atari games come stacked.",
     "max_episode_steps": "For a Gymnasium id, give env_args.max_episode_steps.",
-    "clip_range_vf vf_clip_param vf_clip clip_vloss clip_vf clip_value value_clip": (
-        "snugrl does not clip the value loss. Remove it."
-    ),
-    "target_kl kl_target kl_coeff kl_coef use_kl_loss desired_kl max_kl": (
-        "snugrl has no KL penalty, and does not stop an update early. Remove it."
+    "vf_clip_param": "RLlib caps the squared error. The nearest is algo.value_clip, which clips how far a value moves.",
+    "kl_target kl_coeff kl_coef use_kl_loss desired_kl": (
+        "snugrl has no KL penalty and no adaptive learning rate. algo.target_kl ends a rollout's updates early."
     ),
     "her use_her n_sampled_goal goal_selection_strategy replay_buffer_class replay_buffer_kwargs": (
         "snugrl has no hindsight experience replay, and takes no other replay buffer. Remove it."
     ),
-    "use_sde sde_sample_freq use_sde_at_warmup": "snugrl has no state-dependent exploration. Remove it.",
-    "noise noise_type": "ddpg and td3 explore by uncorrelated Gaussian noise, whose size is algo.action_noise.",
-    "betas beta1 beta2 eps adam_eps adam_epsilon rms_prop_eps weight_decay momentum optimizer_kwargs": (
-        "The optimiser takes nothing but its learning rate. Remove it."
+    "use_sde sde_sample_freq use_sde_at_warmup": (
+        "snugrl has no state-dependent exploration. For smooth exploration, give algo.noise_correlation=0.8."
     ),
-    "ortho_init log_std_init": "The initial weights cannot be set. Remove it.",
+    "noise noise_type": "In snugrl it is algo.action_noise, with algo.noise_correlation for Ornstein-Uhlenbeck noise.",
+    "optimizer_kwargs optimizer_class": (
+        "In snugrl they are algo.optimizer, algo.adam_eps, algo.adam_betas and algo.weight_decay."
+    ),
+    "momentum": "snugrl's RMSProp has no momentum. For Adam's, give algo.adam_betas.",
+    "ortho_init": "The initial weights cannot be set. Remove it.",
     "clip_obs": "Normalised observations are always clipped at 10. Remove it.",
 }
 ADVICE = {theirs: advice for names, advice in _ADVICE_BY_NAMES.items() for theirs in names.split()}

@@ -14,6 +14,7 @@ _MAX_LENGTH = 64
 _MAX_AMOUNT = 2**63 - 1
 
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6}
+_TIME_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SIZE_UNITS = {"": 1, "b": 1} | {
     prefix + ending: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -37,6 +38,23 @@ def parse_size(value: object) -> int:
     if amount < 0 or (unit == 1 and amount.denominator != 1):
         raise ValueError(f"{_quote(value)} {problem}")
     return int(amount)
+
+
+def parse_duration(value: object) -> float:
+    """Reads a time such as `90m`, `1.5h` or `1h30m`, in seconds. A bare number is seconds."""
+    problem = "is not a time: write a number above 0 with s, m, h or d, such as 90m or 1h30m"
+    text = str(value).strip().lower()
+    parts = re.split(r"(?<=[smhdn]) *(?=\d)", text) if isinstance(value, str) and len(text) <= _MAX_LENGTH else [value]
+    try:
+        amounts = [_parse_quantity(part, _TIME_UNITS, problem) for part in parts]
+    except ValueError:
+        raise ValueError(f"{_quote(value)} {problem}") from None
+    units = [unit for _, unit in amounts]
+    if not sum(amount for amount, _ in amounts) > 0 <= amounts[0][0] or units != sorted(set(units), reverse=True):
+        raise ValueError(f"{_quote(value)} {problem}")
+    if len(parts) > 1 and text[-1].isdigit():  # `1h30` would be 30 seconds.
+        raise ValueError(f"{_quote(value)} {problem}")
+    return float(sum(amount for amount, _ in amounts))
 
 
 def format_size(n: int) -> str:

@@ -45,6 +45,12 @@ class ActionLayout:
         return all(_bounded(leaf).all() for leaf in self._scales)
 
     @property
+    def log_scale(self) -> float:
+        """What a log-density loses when -1..1 is stretched to the bounds."""
+        radii = (self._scales[leaf][1] for _, leaf in leaves(self.space) if leaf.kind == "Box")
+        return float(sum(np.log(radius[radius > 0]).sum() for radius in map(np.atleast_1d, radii)))
+
+    @property
     def too_wide(self) -> list[Leaf]:
         """Integer Boxes whose bounds are real, and hold more values than float32. They are treated as unbounded."""
         integers = (leaf for leaf in self._scales if leaf.dtype.kind in "iu")

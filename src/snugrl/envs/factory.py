@@ -8,16 +8,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from snugrl.config.calls import parse_call
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
 from snugrl.config.secrets import expand_variables, map_strings, scrub_secrets
 from snugrl.config.settings import EnvSettings
 from snugrl.envs.adapters.registry import adapt_env, find_builder, is_env_instance
-from snugrl.envs.host_env import HostEnv
+from snugrl.envs.env_state import EnvState
+from snugrl.envs.host_env import HostEnv, wrapper_chain
 from snugrl.envs.importing import import_module
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.rng_isolation import RandomState, seeded_globals
-from snugrl.envs.tracebacks import user_traceback
-from snugrl.envs.user_code import load_object, use_code
+from snugrl.envs.tracebacks import user_errors, user_traceback
+from snugrl.envs.user_code import load_object, register_envs, use_code
 from snugrl.errors import InputError, SnugError
 
 _BUILD_RANDOM_STATE = RandomState()
@@ -48,7 +50,7 @@ class EnvConfig(dict[str, Any]):
 
 def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | JaxEnv:
     """Copy number `index` of the env, wrapped and adapted. A live instance is adapted anew, and is never closed."""
-    instance = code.unsaved.get("env") if settings.env == f"{OBJECT_PREFIX}env" else None
+    instance = code.unsaved.get(settings.env.removeprefix(OBJECT_PREFIX)) if OBJECT_PREFIX in settings.env else None
     is_live = is_env_instance(instance)
     if is_live and settings.env_args:
         raise InputError(
@@ -66,23 +68,25 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
         with seeded_globals(0, _BUILD_RANDOM_STATE):
             use_code(code)  # A run's own modules and registered ids, which `module:name` may need.
             build = None if is_live else _builder(settings.env, code)
-            wrappers = [load_object(name, code) for name in settings.wrappers]
+            wrappers = [(load_object(call.name, code), call) for call in map(parse_call, settings.wrappers)]
         with seeded_globals(1 + index, _BUILD_RANDOM_STATE):
             built = build(config) if build else instance
             env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
-            for wrapper in wrappers:
-                env = wrapper(env)
+            for wrapper, call in wrappers:
+                env = wrapper(env, *call.arguments, **call.keywords)
     except SnugError as error:
-        error.args = (scrub_secrets(str(error), settings.env_args),)
+        error.args = (scrub_secrets(str(error), settings.env_inputs),)
         raise
     except (Exception, SystemExit) as error:
-        trace = scrub_secrets(user_traceback(error), settings.env_args)
+        trace = scrub_secrets(user_traceback(error), settings.env_inputs)
         raise InputError(
             f"Building copy {index} of {settings.env} failed.\n{trace}", code="env_build_failed"
         ) from error
     adapted = adapt_env(env, params, settings.trains_team)
     if isinstance(adapted, HostEnv):
         adapted.owns_env = not is_live
+        with user_errors("The env's state_dict, which is first called before any reset,", "user_code_failed"):
+            adapted.kept_state = EnvState(wrapper_chain(adapted)[1:])
     return adapted
 
 
@@ -105,7 +109,9 @@ def _builder(name: str, code: UserCode) -> Callable[[EnvConfig], Any]:
             raise InputError(message, code="not_callable")
         return partial(_call_factory, factory)
     registration = load_object(OBJECT_PREFIX + REGISTRATION, code) if REGISTRATION in code.objects else None
-    build = find_builder(name, registration)
+    register_envs(code)
+    # It is the training env's, and evaluation may have another.
+    build = find_builder(name, registration if getattr(registration, "id", name) == name else None)
     return lambda config: build(dict(config))
 
 

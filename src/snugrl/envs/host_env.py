@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from snugrl.envs.env_state import EnvState
+from snugrl.envs.info import Info, numbers_in
 from snugrl.envs.lazy import np
 from snugrl.envs.spaces import ABSENT, read_space
 from snugrl.envs.spec import MASK_KEY, MaskSource, Spec
+from snugrl.envs.tracebacks import user_errors
 from snugrl.errors import InputError
 
 _SEQUENCES = (tuple, list)
@@ -25,6 +28,10 @@ class HostEnv:
     """False for an instance that the caller built, and closes."""
     begin_step: Callable[[Any], None] | None = None
     """For an env with a thread of its own: starts the next `step` there."""
+    kept_state = EnvState()
+    """Set once it is built."""
+    trained_on = called = False
+    """Whether training has used this copy, and whether `call` has."""
 
     def __init__(self, env: Any) -> None:
         missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
@@ -99,6 +106,22 @@ class HostEnv:
         method: MaskSource | None = None if self._mask_method is None else "method"
         mask = "info" if has_mask(info) else method
         return Spec.of_agent(observations, actions, mask, step_limit(wrapper_attr(self._env, "_max_episode_steps")))
+
+    def episode_info(self, info: Any) -> Info:
+        """The numbers that an episode reports, given the info of its last step."""
+        return numbers_in(info)
+
+    def call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Calls a method of the outermost layer that has it, or reads an attribute."""
+        layers = wrapper_chain(self._env)
+        if (layer := next((each for each in layers if hasattr(each, method)), None)) is None:
+            names = [name for name in vars(type(layers[-1])) if not name.startswith("_")]
+            message = f"The env has no method {method!r}. Its class defines: {', '.join(names) or 'none'}."
+            raise InputError(message, code="unknown_method")
+        self.called = True
+        with user_errors(f"Calling the env's {method}", "user_code_failed"):
+            value = getattr(layer, method)
+            return value(*arguments, **keywords) if callable(value) or arguments or keywords else value
 
     def frame(self) -> tuple[Any, float | None]:
         """What it renders, if anything, and the frames a second that it declares."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from snugrl.envs import host_team
 from snugrl.envs.host_env import HostEnv, read_reward, wrapper_attr
+from snugrl.envs.info import Info, numbers_in
 from snugrl.envs.lazy import np
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.precision import RoundedLeaves
@@ -123,6 +124,9 @@ class NamedAgentsGame(HostGame):
             obs = self._first_observations()
             members = host_team.agent_specs(self._env, self._agents, self._infos, obs, self._mask_source)
             return Spec.of_game(Team(self._agents, members), None)
+
+    def episode_info(self, info: Any) -> Info:
+        return numbers_in(self._infos.get(self._agents[self.seat]))
 
     @abstractmethod
     def _first_observations(self) -> Mapping[AgentId, Any]: ...

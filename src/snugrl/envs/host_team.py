@@ -8,6 +8,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from snugrl.envs.host_env import HostEnv, has_mask, read_reward, step_limit, wrapper_attr
+from snugrl.envs.info import Info, team_numbers
 from snugrl.envs.lazy import np
 from snugrl.envs.observations import ObservationWriter, naming_agent
 from snugrl.envs.precision import RoundedLeaves
@@ -62,6 +63,9 @@ class HostTeam(HostEnv):
         joint = self._joint(obs, infos, rewards, dead, self._acting or truncated)
         reward = math.fsum(joint.rewards.values()) / len(self._agents)
         return joint, reward, joint.done and not truncated, joint.done, infos
+
+    def episode_info(self, info: Any) -> Info:
+        return team_numbers(info, self._agents)
 
     def state(self) -> Any:
         return self._env.state()

@@ -25,6 +25,8 @@ class EnvOutput(NamedTuple):
     in_space: Any
     """Whether the observation's integers and categories are what its space declares."""
     won: Any = None
+    info: Any = None
+    """Of a step: its numbers, by name."""
 
 
 class JaxEnv(ABC):
@@ -40,12 +42,13 @@ class JaxEnv(ABC):
     def tick(self, state: Any, last: Any, action: Arrays, keys: PRNGKeyArray) -> EnvOutput:
         """Steps each env, or resets it if its step was the `last`."""
         stepped, shapes = jax.vmap(self._step)(state, action, keys), jax.eval_shape(self.reset, keys)
+        info, stepped = stepped.info, stepped._replace(info=None)
         stepped = jax.tree.map(lambda like, x: jnp.broadcast_to(x, like.shape).astype(like.dtype), shapes, stepped)
 
         def with_resets(stepped: EnvOutput) -> Any:
             return jax.tree.map(lambda *both: jax.vmap(jnp.where)(last, *both), self.reset(keys), stepped)
 
-        return jax.lax.cond(last.any(), with_resets, lambda stepped: stepped, stepped)  # type: ignore[no-any-return]
+        return jax.lax.cond(last.any(), with_resets, lambda stepped: stepped, stepped)._replace(info=info)  # type: ignore[no-any-return]
 
     @abstractmethod
     def _reset(self, key: PRNGKeyArray) -> EnvOutput: ...
@@ -84,6 +87,13 @@ def read_observation(spec: Spec, raw: Any) -> tuple[Arrays, Any]:
         if leaf.kind != "Box":
             in_space &= ((value >= leaf.low) & (value <= leaf.high)).all()
     return obs, in_space
+
+
+def traced_number(value: Any, agents: int = 1) -> Any:
+    """A traced value of `info` as one float, which for one of each agent's is their mean. None if it is no number."""
+    if not isinstance(value, int | float) and getattr(getattr(value, "dtype", None), "kind", "V") not in "biuf":
+        return None
+    return jnp.asarray(value, jnp.float32).mean() if jnp.size(value) == 1 or jnp.shape(value) == (agents,) else None
 
 
 def read_mask(spec: Spec, mask: Any) -> Any:

@@ -67,6 +67,8 @@ class Episode(NamedTuple):
     length: int
     won: bool | None = None
     drawn: bool = False
+    info: dict[str, float] | None = None
+    """The numbers in the `info` of its last step."""
 
     @property
     def points(self) -> float:

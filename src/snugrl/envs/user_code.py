@@ -41,7 +41,7 @@ def load_object(text: str, code: UserCode) -> Any:
     use_code(code)
     if text.startswith(OBJECT_PREFIX):
         found = _unpickle(text.removeprefix(OBJECT_PREFIX), code)
-        _register(code)
+        register_envs(code)
         return found
     if reference := Reference.parse(text):
         where, name = str(reference.file), reference.name
@@ -53,7 +53,7 @@ def load_object(text: str, code: UserCode) -> Any:
                 f"{text!r} names no code. Write file.py:name or package.module:name.", code="invalid_reference"
             )
         module = importing.import_module(where)
-    _register(code)
+    register_envs(code)
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         message = f"{where} has no {name!r}. It defines: {', '.join(own) or 'no function or class'}."
@@ -87,7 +87,7 @@ def _unpickle(name: str, code: UserCode) -> Any:
         raise InputError(message, code="unpickling_failed") from None
 
 
-def _register(code: UserCode) -> None:
+def register_envs(code: UserCode) -> None:
     """Registers the env ids that the caller had registered, unless loading their code has just done so."""
     global _registered
     if (pickled := code.objects.get(REGISTRY)) and pickled is not _registered:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from snugrl.config.keys import flatten
-from snugrl.errors import InputError
+from snugrl.errors import InputError, needs_extra
 from snugrl.experiments import commands
 from snugrl.runs.branching import parse_step
 from snugrl.runs.folder import RunFolder
@@ -17,9 +18,10 @@ from snugrl.runs.objects import Location, given_settings, optional_path
 from snugrl.runs.plan import Plan
 from snugrl.runs.records import read_metrics
 from snugrl.runs.results import EvalResult, ExportResult
-from snugrl.runs.summary import Summary
+from snugrl.runs.summary import Summary, build_summary
 from snugrl.runs.trust import Consent
 from snugrl.runtime.session import signals_passed_on
+from snugrl.system.files import read_json
 
 if TYPE_CHECKING:
     from snugrl.experiments.check import CheckResult
@@ -29,19 +31,43 @@ if TYPE_CHECKING:
 Env: TypeAlias = str | Callable[..., Any]
 
 
-@dataclass(frozen=True)
 class Run:
-    """A finished run: its folder, summary and metrics."""
+    """A stored run: its folder, summary and metrics. It may be given wherever a run folder is.
 
-    path: Path
-    """The run folder."""
-    summary: Summary
-    """What summary.json holds."""
+    Args:
+        path: The run folder.
+    """
+
+    def __init__(self, path: Location) -> None:
+        self.path = Path(path).expanduser().resolve()
+        """The run folder."""
+        self._settings = RunFolder(self.path).read_settings()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """What summary.json holds. A run that is under way or was killed has the status `unfinished`."""
+        folder = RunFolder(self.path)
+        if folder.summary.exists():
+            return cast(Summary, read_json(folder.summary))
+        return build_summary(folder, self._settings, "unfinished", None, measured_bytes=0, extra_seconds={})
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, one seed after another."""
         return sorted(read_metrics(RunFolder(self.path).metrics), key=lambda row: row["seed"])
+
+    def dataframe(self) -> Any:
+        """The metrics as a pandas DataFrame, with NaN where a row lacks a key. It needs the `tables` extra."""
+        if importlib.util.find_spec("pandas") is None:
+            raise InputError(needs_extra("dataframe", "tables"), code="missing_extra")
+        rows = [{key: math.nan if value is None else value for key, value in row.items()} for row in self.metrics]
+        return importlib.import_module("pandas").DataFrame(rows)
 
     def curve(self, name: str = "episode_return") -> list[CurvePoint]:
         """A learning curve over seeds.
@@ -90,6 +116,7 @@ def train(
     *,
     config: Location | None = None,
     out: Location | None = None,
+    resume: bool = False,
     trust_code: bool = False,
     **settings: Any,
 ) -> Run:
@@ -100,6 +127,7 @@ def train(
         env: An env's id, or a class or function that builds one.
         config: A YAML file of settings, which `settings` override.
         out: A new run folder. The default is one under `runs/`.
+        resume: Goes on with the run in `out` if there is one, even a finished one, and otherwise starts it.
         trust_code: Allows the code that `config` brings or names, if that lies in a run which you did not make.
         **settings: Hyperparameters and other settings. Groups are dicts: `steps=50_000, algo={"lr": 1e-3}`.
 
@@ -109,11 +137,8 @@ def train(
         RunError: The run failed after it had started. Its last checkpoint is intact.
     """
     with signals_passed_on():
-        return _run(
-            commands.train(
-                given_settings(algo, env, settings), optional_path(config), optional_path(out), Consent(trust_code)
-            )
-        )
+        given, paths = given_settings(algo, env, settings), (optional_path(config), optional_path(out))
+        return _run(commands.train(given, *paths, Consent(trust_code), resume=resume))
 
 
 def resume(
@@ -163,7 +188,7 @@ def evaluate(
         opponent: In a game, `"random"`, a run folder, or a function of the observation and the legal moves.
         video: An .mp4, .webm or .gif file to record the episodes in.
         trust_code: Allows the code of a run that you did not make.
-        **settings: Evaluation settings, such as `eval={"greedy": False}`, and `device` or `timeout`.
+        **settings: Another `env` or `env_args`, others such as `eval={"greedy": False}`, and `device` or `timeout`.
     """
     changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
     with signals_passed_on():
@@ -226,4 +251,6 @@ def export(
 
 
 def _run(summary: Summary) -> Run:
-    return Run(Path(summary["out"]).resolve(), summary)
+    run = Run(summary["out"])
+    run.summary = summary
+    return run

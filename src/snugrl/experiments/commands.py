@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snugrl.algorithms.resolve import merge_config, resolve, resolve_env, resolve_with_reasons
+from snugrl.algorithms.resolve import absolute_paths, merge_config, resolve, resolve_env, resolve_with_reasons
+from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
-from snugrl.config.references import UserCode, anchor_opponent
+from snugrl.config.references import OBJECT_PREFIX, UserCode, anchor_opponent
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.importing import imports_restored
@@ -23,13 +24,14 @@ from snugrl.runs.branching import checkpoint_step, parse_step
 from snugrl.runs.code import code_notes, read_stored_code, require_objects
 from snugrl.runs.edits import network_code
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.init_from import with_inherited
 from snugrl.runs.objects import named_opponent, pack_objects
 from snugrl.runs.reopening import reopen
 from snugrl.runs.report.page import write_report
 from snugrl.runs.results import EvalResult, ExportResult
-from snugrl.runs.resuming import EVAL_KEYS, eval_settings, require_learning_anew
+from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
-from snugrl.runs.trust import DEFAULT_CONSENT, Consent
+from snugrl.runs.trust import CODE_KEYS, DEFAULT_CONSENT, Consent, code_references
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
 from snugrl.runtime.session import Session
 from snugrl.runtime.supervisor.footprint import measure_footprint
@@ -51,7 +53,8 @@ def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAU
 
 
 def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode) -> list[dict[str, Any]]:
-    """Each set of dotted keys, completed by the user's algorithm if it names one."""
+    """Each set of dotted keys, completed by any run that it starts from, and by any algorithm of the user's."""
+    flats = with_inherited(flats)
     own = [flat for flat in flats if ":" in str(flat.get("algo.name"))]
     if not own:
         return list(flats)
@@ -85,13 +88,20 @@ def plan_stored(path: Path, changes: Mapping[str, Any], consent: Consent = DEFAU
 @measure_footprint()
 @imports_restored()
 def train(
-    given: Mapping[str, Any], config: Path | None, out: Path | None, consent: Consent = DEFAULT_CONSENT
+    given: Mapping[str, Any],
+    config: Path | None,
+    out: Path | None,
+    consent: Consent = DEFAULT_CONSENT,
+    *,
+    resume: bool = False,
 ) -> Summary:
+    if resume and not out:
+        raise InputError("--resume needs the folder to start or go on in. Add --out DIR.", code="invalid_argument")
     given, code = pack_objects(given, config, consent)
     (flat,) = with_own_settings([merge_config(given, config)], code)
     if config and "steps" in given and "algo.schedule_steps" not in given:
         require_learning_anew(resolve(flat))
-    with Session().opened() as session, new_run(flat, code, out, consent) as run:
+    with Session().opened() as session, new_run(flat, code, out, consent, resume=resume) as run:
         return SupervisedRun(session, run).train()
 
 
@@ -123,21 +133,26 @@ def evaluate(
 ) -> EvalResult:
     folder = RunFolder(path)
     stored = folder.read_settings()
-    changes, given = pack_objects(changes, None, stored=stored)
     # An object that could not be pickled is given again.
-    again = [key for key in changes if given.unsaved and with_changes(stored, {key: changes[key]}) == stored]
-    allowed = (*EVAL_KEYS, "device", "env_gpu_memory", "timeout", "supervise")
-    if others := [key for key in changes if key not in (*allowed, *again)]:
-        raise InputError(
-            f"{others[0]} does not apply to eval, which takes {', '.join(allowed)}.", code="setting_does_not_apply"
-        )
-    names = [stored.env, *stored.wrappers, *network_code(stored)]
-    kept = read_stored_code(folder.code).trusted(names, path, consent)
-    code = replace(kept.edited(moved_too=False), unsaved=given.unsaved)
-    require_objects(names, code, "evaluate")
+    stored_code = read_stored_code(folder.code)
+    lacking = {name for name in stored.code_names if name.startswith(OBJECT_PREFIX)}
+    lacking -= {OBJECT_PREFIX + name for name in stored_code.code.objects}
+    flat = flatten(stored.as_dict())
+    again = [key for key in CODE_KEYS if lacking & {*code_references({key: flat.get(key)})}]
+    changes = eval_changes(changes, ("device", "env_gpu_memory", "timeout", "supervise", *again))
+    changes, given = pack_objects(changes, None, stored=stored)
     # A policy trained on a GPU can be scored anywhere.
     anywhere = {"device": "auto", "gpu_memory": "auto", "workers": 0, "cluster": "none"}
-    settings = eval_settings(stored, {**anywhere, **changes}, video)
+    settings = eval_settings(stored, {**anywhere, **changes, "envs": stored.envs}, video)
+    names = [*settings.for_evaluation().env_code, *network_code(stored)]
+    typed = code_references(absolute_paths(changes, Path.cwd()))
+    kept = stored_code.trusted([name for name in names if name not in typed], path, consent)
+    code = kept.edited(moved_too=False)
+    code = replace(
+        code, objects=code.objects | given.objects, imports=code.imports | given.imports, unsaved=given.unsaved
+    )
+    code = collect_sources(names, code) if typed else code
+    require_objects(names, code, "evaluate")
     resources = allocate_resources(settings, path)
     if resources.env_gpu:
         # All copies are on one card here, so fewer may play side by side than in training.

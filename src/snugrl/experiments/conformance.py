@@ -196,11 +196,12 @@ class _Checks:
     def seeds(self) -> str | None:
         """On a GPU, every function is vmapped over seeds."""
         train_spec = self._train_spec
-        step, counters = jax.tree.map(jnp.asarray, (self._step, self._counters))
+        given = self._step, self._counters, train_spec.hyperparameters.table()
+        step, counters, table = jax.tree.map(jnp.asarray, given)
 
         def both(_: Any, state: Any, batch: Any, priorities: Any) -> Any:
-            acted = train_spec.act(self._algorithm.weights(state), self._carry, step, counters)
-            return acted, train_spec.update(state, jnp.asarray(SUMS), batch, priorities, counters)
+            acted = train_spec.act(self._algorithm.weights(state), self._carry, step, counters, table)
+            return acted, train_spec.update(state, jnp.asarray(SUMS), batch, priorities, counters, table)
 
         shapes = train_spec.state, train_spec.batch, train_spec.priorities
         shapes = shapes_of(shapes, 2)

@@ -7,11 +7,12 @@ from pathlib import Path
 from snugrl.algorithms.build import build_algorithm
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
+from snugrl.envs.evaluation_env import probe_eval_env
 from snugrl.resources.probe import probe_env
 from snugrl.runs.events import Link
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.results import EvalResult
-from snugrl.runs.stored_weights import find_policy, read_weights, require_same_spec
+from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, require_same_spec
 from snugrl.training.scoring import Scorer
 
 
@@ -31,8 +32,14 @@ def score_run(
     checkpoints = {each: find_policy(folder, settings, each, step, link.note) for each in seeds}
     if seed is None and len(seeds) < settings.seeds:
         link.note(f"Only {len(seeds)} of the run's {settings.seeds} seeds have a policy so far.")
-    probe = probe_env(settings, code, 1, link.beat)
-    require_same_spec(folder, probe.spec)
-    scorer = Scorer(settings, code, link, probe.spec, probe.jax_env, build_algorithm(settings, probe.spec, code), video)
+    if settings.evaluates_elsewhere:
+        spec = read_spec(folder)
+        env = probe_eval_env(settings, code, spec, link.beat)
+    else:
+        probe = probe_env(settings, code, 1, link.beat)
+        require_same_spec(folder, spec := probe.spec)
+        env = probe.eval_env
+    scorer = Scorer(settings, code, link, spec, env, build_algorithm(settings, spec, code), video)
     policies = ((each, found.step, read_weights(found, scorer.shapes)) for each, found in checkpoints.items())
-    return scorer.score(policies, opponent)
+    totals = (folder.checkpoints(each).newest_manifest().get("tally", {}) for each in seeds)
+    return scorer.score(policies, opponent, reports_success=any(each.get("reports_success") for each in totals))

@@ -100,7 +100,7 @@ class TrainJob:
         setup = Setup(self.settings, self.code, resources, self.folder, link, *options, sends_rows=self.sends_rows)
         with closing(setup):
             setup.leaked = self.leaked
-            return train(setup, self.settings.seed_list[resources.trainer :: resources.trainers])
+            return train(setup)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.errors import FaultError, InputError, RefusedError, RunError, SnugError, StoppedError
 from snugrl.experiments.jobs import PlanJob, TrainJob
+from snugrl.resources import variables
 from snugrl.resources.budget import Resources
 from snugrl.runs.events import Event, Saved
 from snugrl.runs.live import without_live
@@ -100,6 +101,7 @@ class SupervisedRun:
             left, sends_rows = recorder.restarts.left, bool(recorder.callbacks.callbacks)
             job = TrainJob(settings, run.code, resources, run.folder.path, run.given, left, leaked, sends_rows)
             environment, finished = resources.environment(reserve=True), None
+            environment |= variables.for_recording() if settings.eval.video else {}
             try:
                 finished = self._session.run(job, environment, listen, (run.lock,), recorder.monitor)
             except (FaultError, InputError) as error:

@@ -10,10 +10,18 @@ from snugrl.runtime.setup import SeedGroup, Setup
 from snugrl.system.usage import release_freed_memory
 
 
-def train(setup: Setup, seeds: range) -> bool:
+def train(setup: Setup) -> bool:
     """Whether the seeds have all finished. If not, a signal stopped them, and they have checkpoints."""
-    starts = setup.start(seeds)
-    waiting = [seed for seed in seeds if seed_result(setup.folder, setup.settings, seed) is None]
+    try:
+        return _train_waves(setup)
+    finally:
+        if setup.settings.supervise and setup.settings.seed in setup.seeds:
+            setup.callbacks.send_attributes()
+
+
+def _train_waves(setup: Setup) -> bool:
+    starts = setup.start(setup.seeds)
+    waiting = [seed for seed in setup.seeds if seed_result(setup.folder, setup.settings, seed) is None]
     for first in range(0, len(waiting), setup.width):
         if setup.link.stopping():
             return False

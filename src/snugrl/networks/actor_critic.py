@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ Carry = tuple[Array, ...]
 
 def initial_carry(net: NetSettings, batch: int) -> Carry:
     """The hidden states of the actor and the critic. With a shared torso the second stays zero."""
-    return (jnp.zeros((batch, hidden_state_size(net))),) * 2 if hidden_state_size(net) else ()
+    return tuple(jnp.zeros((batch, size)) for size in map(hidden_state_size, (net, net.for_critic())) if size)
 
 
 class ActorCritic(eqx.Module):
@@ -31,14 +33,23 @@ class ActorCritic(eqx.Module):
     policy: PolicyHead
     value: Dense
 
-    def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray, actor_spec: Spec | None = None) -> None:
+    def __init__(
+        self, spec: Spec, net: NetSettings, key: PRNGKeyArray, actor_spec: Spec | None = None, log_std: float = 0.0
+    ) -> None:
         """`actor_spec` is what the actor observes, if that is less than a centralised critic does."""
         has_images = net.cnn and any(map(image_layout, spec.obs.values()))
-        shared = actor_spec is None and (has_images if net.shared is None else net.shared)
+        shared = actor_spec is None and not net.critic_hidden and (has_images if net.shared is None else net.shared)
         policy_key, value_key, *keys = jax.random.split(key, 3 if shared else 4)
-        self.torsos = [Torso(inputs, net, each) for inputs, each in zip((actor_spec or spec, spec), keys, strict=False)]
-        self.policy = PolicyHead(net.hidden[-1], spec.actions, policy_key)
-        self.value = Dense(net.hidden[-1], 1, value_key, 1.0)
+        self.torsos = list(map(Torso, (actor_spec or spec, spec), (net, net.for_critic()), keys))
+        self.policy = PolicyHead(net.hidden[-1], spec.actions, policy_key, log_std)
+        self.value = Dense(net.for_critic().hidden[-1], 1, value_key, 1.0)
+
+    def learning_rates(self, actor: Any, critic: Any) -> Any:
+        """A rate for each leaf, or None if the critic has none of its own. A shared torso takes the actor's."""
+        if critic is None:
+            return None
+        rates = jax.tree.map(lambda _: actor, self)
+        return eqx.tree_at(lambda net: jax.tree.leaves((net.torsos[1:], net.value)), rates, replace_fn=lambda _: critic)
 
     def __call__(
         self, normalizer: Normalizer, carry: Carry, step: Step
@@ -73,7 +84,7 @@ class Critics(eqx.Module):
     outputs: list[Dense]
 
     def __init__(self, spec: Spec, net: NetSettings, count: int, key: PRNGKeyArray) -> None:
-        torso_keys, output_keys = jax.random.split(key, (2, count))
+        net, (torso_keys, output_keys) = net.for_critic(), jax.random.split(key, (2, count))
         self.torsos = [Torso(spec, net, each, beside=spec.actions.continuous) for each in torso_keys]
         self.outputs = [Dense(net.hidden[-1], 1, each, 1.0) for each in output_keys]
 

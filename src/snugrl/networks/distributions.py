@@ -48,17 +48,17 @@ class Distribution(NamedTuple):
         """Computed on demand, since sampling does not need them."""
         return None if self.logits is None else jax.nn.log_softmax(self.logits)
 
-    def sample(self, key: PRNGKeyArray, *, greedy: bool) -> Arrays:
-        """An action, or with `greedy` the mode."""
+    def sample(self, key: PRNGKeyArray, *, greedy: bool, noise: Array | None = None) -> Arrays:
+        """An action, or with `greedy` the mode. `noise` is standard normal, in place of a draw for the Gaussian."""
         action = {}
         mixed = self.logits is not None and self.mean is not None
         discrete_key, continuous_key = jax.random.split(key) if mixed else (key, key)
         if self.logits is not None:
-            noise = 0.0 if greedy else jax.random.gumbel(discrete_key, self.logits.shape)
-            action["discrete"] = jnp.argmax(self.logits + noise, -1)
+            gumbel = 0.0 if greedy else jax.random.gumbel(discrete_key, self.logits.shape)
+            action["discrete"] = jnp.argmax(self.logits + gumbel, -1)
         if self.mean is not None and self.log_std is not None:
-            noise = 0.0 if greedy else jax.random.normal(continuous_key, self.mean.shape)
-            action["continuous"] = self.mean + jnp.exp(self.log_std) * noise
+            noise = jax.random.normal(continuous_key, self.mean.shape) if noise is None else noise
+            action["continuous"] = self.mean if greedy else self.mean + jnp.exp(self.log_std) * noise
         return action
 
     def log_prob(self, action: Arrays) -> Float[Array, "*batch"]:
@@ -137,6 +137,13 @@ def sample_tanh_gaussian(
     # log(1 - tanh(u)**2), in a form that stays finite where tanh rounds to 1.
     log_det = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
     return jnp.tanh(u), -(_gaussian_nll(noise, log_std) + log_det).sum(-1)
+
+
+def tanh_gaussian_log_prob(outputs: Float[Array, "batch both"], action: Float[Array, "batch dimensions"]) -> Array:
+    """The log-density of an action under `sample_tanh_gaussian`. One on a bound is taken to be just inside it."""
+    mean, log_std = jnp.split(outputs, 2, -1)
+    u = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))
+    return sample_tanh_gaussian(outputs, (u - mean) * jnp.exp(-jnp.clip(log_std, *_LOG_STD_RANGE)))[1]
 
 
 def unimix(logits: Float[Array, "*batch classes"]) -> Float[Array, "*batch classes"]:

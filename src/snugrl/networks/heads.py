@@ -24,12 +24,12 @@ class PolicyHead(eqx.Module):
     log_std: Float[Array, " dimensions"] | None
     choices: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, width: int, layout: ActionLayout, key: PRNGKeyArray) -> None:
+    def __init__(self, width: int, layout: ActionLayout, key: PRNGKeyArray, log_std: float = 0.0) -> None:
         logits_key, mean_key = jax.random.split(key)
         # Small outputs, so that the first policy is close to uniform.
         self.logits = Dense(width, layout.mask_size, logits_key, 0.01) if layout.choices else None
         self.mean = Dense(width, layout.continuous, mean_key, 0.01) if layout.continuous else None
-        self.log_std = jnp.zeros(layout.continuous) if layout.continuous else None
+        self.log_std = jnp.full(layout.continuous, log_std, jnp.float32) if layout.continuous else None
         self.choices = layout.choices
 
     def __call__(self, x: Float[Array, "*batch width"], legal: Bool[Array, "*batch mask"] | None) -> Distribution:

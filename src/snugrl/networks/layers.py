@@ -49,6 +49,21 @@ class Dense(eqx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
 
+class LayerNorm(eqx.Module):
+    """Layer normalisation (Ba et al. 2016) over the last axis, with a learned scale and offset."""
+
+    scale: Float[Array, " width"]
+    offset: Float[Array, " width"]
+
+    def __init__(self, width: int) -> None:
+        self.scale, self.offset = jnp.ones(width), jnp.zeros(width)
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        centred = x.reshape(-1, x.shape[-1]) - x.mean(-1).reshape(-1, 1)
+        normal = centred / jnp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+        return (normal * self.scale[None] + self.offset[None]).reshape(x.shape)
+
+
 class FactorizedNoise(eqx.Module):
     """The learned scales of a noisy layer's factorised Gaussian noise (Fortunato et al. 2018)."""
 

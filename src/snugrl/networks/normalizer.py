@@ -159,10 +159,18 @@ class Normalizer(NamedTuple):
         scaled = reward / self.returns.root_mean_square()
         return jnp.where(self.returns.rejects(reward), jnp.clip(scaled, -SPIKE_REWARD, SPIKE_REWARD), scaled)
 
+    def unscale(self, value: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Undoes `scale`.
+
+        Args:
+            value: Values that were learned from scaled rewards.
+        """
+        return value * self.returns.root_mean_square() if self.returns else value
+
     def in_env_units(self, value: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Undoes `scale`, for the metrics. Under `net.normalizer=plain` values stay scaled.
 
         Args:
             value: Values that were learned from scaled rewards.
         """
-        return value * self.returns.root_mean_square() if self.returns and self.returns.spikes else value
+        return self.unscale(value) if self.returns and self.returns.spikes else value

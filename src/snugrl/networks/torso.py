@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,16 @@ from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays
 from snugrl.networks.encoders import CUSTOM, Encoder, build_encoders
-from snugrl.networks.layers import Dense
+from snugrl.networks.layers import Dense, LayerNorm
+
+# By their definitions, which export to ONNX as they are. GELU is the exact one.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": lambda x: jnp.tanh(x),
+    "relu": lambda x: jax.nn.relu(x),
+    "elu": lambda x: jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1),
+    "silu": lambda x: x * jax.nn.sigmoid(x),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+}
 
 
 class GRU(eqx.Module):
@@ -68,6 +79,7 @@ class Torso(eqx.Module):
     layers: list[Dense]
     cell: GRU | LSTM | None
     activation: str = eqx.field(static=True)
+    norms: list[LayerNorm] | None
 
     def __init__(self, spec: Spec, net: NetSettings, key: PRNGKeyArray, beside: int = 0) -> None:
         encoder_key, cell_key, *keys = jax.random.split(key, len(net.hidden) + 2)
@@ -77,6 +89,7 @@ class Torso(eqx.Module):
         cell = {"none": None, "gru": GRU, "lstm": LSTM}[net.recurrent]
         self.cell = cell and cell(net.hidden[-1], cell_key)
         self.activation = net.activation
+        self.norms = list(map(LayerNorm, net.hidden)) if net.layer_norm else None
 
     def embed(self, obs: Arrays, *beside: Float[Array, "*batch _"]) -> Float[Array, "*batch width"]:
         """Applies the feed-forward part to a batch of any shape, and returns features as wide as the last hidden layer.
@@ -87,8 +100,8 @@ class Torso(eqx.Module):
         """
         inputs: Arrays = {**obs, CUSTOM: obs}
         x = jnp.concatenate([*(self.encoders[name](inputs[name]) for name in sorted(self.encoders)), *beside], -1)
-        for layer in self.layers:
-            x = jnp.tanh(layer(x)) if self.activation == "tanh" else jax.nn.relu(layer(x))
+        for index, layer in enumerate(self.layers):
+            x = ACTIVATIONS[self.activation](self.norms[index](layer(x)) if self.norms else layer(x))
         return x
 
     def remember(

@@ -44,7 +44,7 @@ def prioritize_new_windows(
     return layout.tree.update(xp, priorities, leaves.ravel(), values.ravel(), valid.repeat(layout.envs))
 
 
-def td_priority(errors: Any, alpha: float) -> Any:
+def td_priority(errors: Any, alpha: Any) -> Any:
     """The priority (|TD error| + 1e-6) ** alpha, as in equation 1. It is never 0, so any window can come again."""
     return (abs(errors) + 1e-6) ** alpha
 

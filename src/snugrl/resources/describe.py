@@ -190,10 +190,9 @@ def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:
     if not settings.supervise:
         notes.append("supervise=false: there are no deadlines and no restarts.")
     if algo.schedule_steps != settings.steps and algo.has_schedules:
-        notes.append(
-            f"Schedules run over algo.schedule_steps={algo.schedule_steps}, not over steps. From there the learning "
-            f"rate stays at {algo.lr * algo.lr_decay_to:.3g}."
-        )
+        known = getattr(algo.lr, "kind", None) != "function"
+        rate = f" From there the learning rate stays at {algo.lr * algo.lr_decay_to:.3g}." * known
+        notes.append(f"Schedules run over algo.schedule_steps={algo.schedule_steps}, not over steps.{rate}")
     if settings.log_every and settings.steps // settings.log_every > _MANY_ROWS:
         notes.append(
             f"log_every={settings.log_every} writes up to {settings.steps // settings.log_every:,} rows a seed."

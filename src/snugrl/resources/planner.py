@@ -103,7 +103,8 @@ class Planner:
         return loops_for(settings, self._stored, jax_env=self._probe.jax_env is not None)
 
     def _train_spec(self, settings: Settings, fused: bool) -> TrainSpec:
-        return TrainSpec(settings, self._probe.spec, self._probe.jax_env, fused=fused, code=self._code)
+        probe = self._probe
+        return TrainSpec(settings, probe.spec, probe.jax_env, fused=fused, code=self._code, eval_env=probe.eval_env)
 
     def _compile(self, train_spec: TrainSpec) -> tuple[Programs, Estimate]:
         """Compiles for the widest wave that fits, or else for one seed."""

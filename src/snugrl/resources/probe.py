@@ -19,6 +19,7 @@ import numpy as np
 
 from snugrl.config.references import Source, UserCode
 from snugrl.config.settings import EnvSettings, Settings
+from snugrl.envs.evaluation_env import EvalEnv, probe_eval_env
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.importing import read_imported
@@ -87,6 +88,12 @@ class Probe:
     """What the copies' forks may keep of the process that built them, once for each such process."""
     imported: Mapping[str, Source] = field(default_factory=dict)
     """The user's modules that its worker imported, beyond those that the run was known to need."""
+    elsewhere: EvalEnv | None = None
+    """The env of evaluations, if it is another."""
+
+    @property
+    def eval_env(self) -> EvalEnv:
+        return self.elsewhere or EvalEnv(self.spec, self.jax_env)
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,7 @@ class ProbeService:
                 "Leave out workers, cluster and env_gpu_memory.",
                 code="jax_env_in_workers",
             )
+        probe = with_eval_env(probe, settings, self.code, beat)
         probe = replace(probe, imported={} if settings.cluster else read_imported())
         # Before any actor's JAX, whose files the trainer maps too, and is counted for.
         working, (imports, shared) = 0, private_and_shared()
@@ -181,6 +189,20 @@ def probe_env(
         spec, None, cost.each, old_api, partial(replace, data_sample), step_seconds, threaded, same_obs_for_seats
     )
     return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked)
+
+
+def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartbeat) -> Probe:
+    """The probe of a run, with the env of its evaluations."""
+    if not (settings.evaluates_elsewhere and settings.eval.episodes):
+        return probe
+    found = probe_eval_env(settings, code, probe.spec, beat)
+    if bool(found.jax_env) != bool(probe.jax_env):
+        raise InputError(
+            f"Only one of {settings.env} and eval.env={settings.eval.env} is a JAX env, and a run needs both or "
+            "neither. Leave out eval.env, and afterwards use `snugrl eval DIR env=...`.",
+            code="eval_env_mismatch",
+        )
+    return replace(probe, elsewhere=found)
 
 
 def _seats_see_the_same(vector_env: VectorEnv, spec: Spec) -> bool:

@@ -52,9 +52,9 @@ class WorkerPlacement(NamedTuple):
 
 
 def extra_eval_envs(settings: Settings, probe: Probe) -> int:
-    """Copies of a host env kept for evaluating during the run. Otherwise evaluation borrows the training envs."""
-    separate = probe.jax_env is None and settings.eval.every is not None and settings.envs > 1
-    return evaluation_envs(settings, jax_env=False) if separate else 0
+    """Copies of a host env kept for evaluation. Otherwise it borrows the training envs."""
+    separate = settings.evaluates_elsewhere or (settings.eval.every is not None and settings.envs > 1)
+    return evaluation_envs(settings, jax_env=False) if separate and probe.jax_env is None else 0
 
 
 def choose_workers(settings: Settings, probe: Probe, resources: Resources) -> WorkerCount:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -66,6 +66,14 @@ def copy_past(source: RunFolder, target: RunFolder, points: Mapping[int, Checkpo
             checkpoints.drop(old)
         with suppress(InputError):  # Without a manifest it is not known which shards a checkpoint needs.
             prune(shards, [entry for each in checkpoints.newest_first() for entry in each.store.entries])
+
+
+def forget_changes(folder: RunFolder, seeds: Iterable[int], keys: Collection[str]) -> None:
+    """Has a branch's own settings take the place of what `Agent.set` made of these keys in the run that it copies."""
+    for checkpoint in (each for seed in seeds for each in folder.checkpoints(seed).newest_first()):
+        changes = checkpoint.manifest.get("changes", {})
+        if (kept := {key: value for key, value in changes.items() if key not in keys}) != changes:
+            checkpoint.amend({"changes": kept})
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, into: Checkpoints) -> None:

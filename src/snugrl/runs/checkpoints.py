@@ -21,7 +21,7 @@ from snugrl.errors import InputError, RunError
 from snugrl.replay.shards import Entry, SavedStore, prune
 from snugrl.system.files import FORMAT, read_checksummed, sha256_of, sync, write_checksummed
 
-_NAME = re.compile(r"(step|best|pool|rated)-(\d+)-tick-(\d+)")
+_NAME = re.compile(r"(step|best|init|pool|rated)-(\d+)-tick-(\d+)(-replaced)?")
 _MANIFEST = "manifest.json"
 POLICY, STATE = "policy", "state"
 """A checkpoint's files: the weights that act, and the rest of the training state."""
@@ -40,6 +40,17 @@ class Manifest(TypedDict, total=False):
     """The round step numbers that it was written for, which are the same for every seed."""
     requested_steps: int
     """The total that calls of `Agent.learn` have asked for."""
+    changes: dict[str, Any]
+    """The hyperparameters that `Agent.set` has changed, by dotted key."""
+    stopped: dict[str, Any] | None
+    history: dict[str, Any]
+    episodes_step: int
+    pending_episodes: list[dict[str, Any]]
+    """These four are as in `SeedProgress`."""
+    provisional: bool
+    """Whether callbacks or stop rules had yet to see this step. A resume then logs it again."""
+    metric_names: list[str]
+    """Of the algorithm's metrics, in the order of their sums."""
     weights_sha256: str
     time: float
     seconds: dict[str, float]
@@ -54,6 +65,8 @@ class Manifest(TypedDict, total=False):
     """What the rounding depends on, such as the device, the threads and the versions."""
     eval: dict[str, Any]
     eval_return: float
+    best_by: str
+    score: float
     rating: float
     files: dict[str, str]
     """The SHA-256 of each file."""
@@ -81,6 +94,9 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> Manifest:
         return cast(Manifest, read_checksummed(self.path / _MANIFEST))
+
+    def amend(self, changes: Mapping[str, Any]) -> None:
+        write_checksummed(self.path / _MANIFEST, {**self.manifest, **changes})
 
     def damage(self, *, only: str = "", ignoring_rows: bool = False) -> str | None:
         """Says what is corrupt, if anything is. With `only`, it checks just the files whose names start so."""
@@ -130,11 +146,11 @@ class Checkpoints:
         return {}
 
     def newest_first(self, kind: str = "step") -> list[Checkpoint]:
-        """`kind` is `step` for full checkpoints, `best` for the best evaluated policy, or one of `SNAPSHOTS`."""
+        """`kind` is `step` for full checkpoints, `best` or `init` for those weights, or one of `SNAPSHOTS`."""
         paths = self.folder.iterdir() if self.folder.is_dir() else ()
         matches = [(path, match) for path in paths if (match := _NAME.fullmatch(path.name)) and match[1] == kind]
         found = [Checkpoint(path, int(match[2]), int(match[3])) for path, match in matches]
-        return sorted(found, key=lambda checkpoint: -checkpoint.tick)
+        return sorted(found, key=lambda checkpoint: (-checkpoint.tick, checkpoint.path.name))
 
     def latest(self, *, only: str = "", salvage: bool = False) -> tuple[Checkpoint | None, dict[Path, str]]:
         """The newest intact checkpoint, and what is wrong with each newer one. Raises if all are damaged.
@@ -186,10 +202,13 @@ class Checkpoints:
         files: Iterable[tuple[str, dict[str, Any]]],
         keep: int,
         save_store: Callable[[], SavedStore] | None = None,
+        *,
+        replace: bool = False,
     ) -> SavedStore | None:
         """Writes a checkpoint atomically, unless it exists, and only then deletes older ones down to `keep` in all.
 
-        `save_store` writes the replay buffer's shards. Its result is returned, if it was called.
+        `save_store` writes the replay buffer's shards. Its result is returned, if it was called. With `replace`, one of
+        the same name gives way once the new one is whole.
         """
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
@@ -197,7 +216,7 @@ class Checkpoints:
         target = self.folder / f"{kind}-{manifest['step']:09d}-tick-{manifest['tick']}"
         partial, store = self.folder / _PARTIAL, None
         try:
-            if not target.exists():
+            if replace or not target.exists():
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
                 hashes = {}
@@ -211,9 +230,14 @@ class Checkpoints:
                 manifest = {"format": FORMAT, **manifest, "files": hashes, "pieces": store.entries if store else []}
                 write_checksummed(partial / _MANIFEST, manifest)
                 sync(partial)
+                if target.exists():  # It keeps a name that is found, so that at every moment there is one.
+                    shutil.rmtree(replaced := target.with_name(f"{target.name}-replaced"), ignore_errors=True)
+                    target.rename(replaced)
                 partial.rename(target)
                 sync(self.folder)
-            for old in [each for each in self.newest_first(kind) if each.path != target][keep - 1 :]:
+            others = [each for each in self.newest_first(kind) if each.path != target]
+            earlier = [each for each in others if not each.path.name.endswith("-replaced")][: keep - 1]
+            for old in (each for each in others if each not in earlier):
                 self.drop(old)
         except (OSError, SafetensorError) as error:
             raise RunError(

@@ -181,7 +181,8 @@ def require_objects(names: Iterable[str], code: UserCode, function: str) -> None
     for name in (name.removeprefix(OBJECT_PREFIX) for name in names if name.startswith(OBJECT_PREFIX)):
         if name not in code.objects and name not in code.unsaved:
             keyword = {"env": "env=...", "algorithm": 'algo={"name": ...}', "encoder": 'net={"encoder": ...}'}
-            keyword |= {"mixer": 'algo={"mixer": ...}', "wrapper": "wrappers=[...]"}
+            keyword |= {"mixer": 'algo={"mixer": ...}', "wrapper": "wrappers=[...]", "callback": "callbacks=[...]"}
+            keyword |= {"eval": 'eval={"env": ...}', "schedule": "algo={...}"}
             argument = keyword.get(name.partition("-")[0], 'selfplay={"opponents": [...]}')
             raise InputError(
                 f"This run has no copy of its {name}, as when that was an object that cannot be pickled. "
@@ -196,6 +197,7 @@ def code_notes(code: UserCode) -> list[str]:
     notes = [
         f"The {name} cannot be pickled, so the run keeps no copy. To resume or evaluate it, give that object again."
         for name in code.unsaved
+        if name not in code.objects
     ]
     gone = [path for path, file in moved.items() if not os.access(file, os.R_OK)]
     for paths, what in (

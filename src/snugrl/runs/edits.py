@@ -90,9 +90,9 @@ def network_code(settings: Settings) -> list[str]:
 
 
 def experiment_code(settings: Settings) -> list[str]:
-    """The user's code without loggers and callbacks, which only observe."""
+    """The user's code without loggers, callbacks and the evaluation's env, which a resume may change."""
     names = list(settings.code_names)
-    for name in (*settings.loggers, *settings.callbacks):
+    for name in (*settings.loggers, *settings.callbacks, *filter(None, [settings.eval.env])):
         names.remove(name)
     return names
 

@@ -86,6 +86,14 @@ class MetricsRow:
 
 
 @dataclass(frozen=True)
+class CallbackAttributes:
+    """What a trainer's copy of a `Callback` holds at the end: each attribute's pickle, in hexadecimal."""
+
+    name: str
+    attributes: dict[str, str]
+
+
+@dataclass(frozen=True)
 class ProcessesStarted:
     """Processes that a callback has started, which would otherwise be taken for an env's."""
 
@@ -107,7 +115,8 @@ class Ended:
 
 
 _Message = Note | Output | Found | Restarted
-Event = _Message | GameFound | Planned | Progress | Evaluating | MetricsRow | ProcessesStarted | Saved | Ended
+_OfCallbacks = MetricsRow | CallbackAttributes | ProcessesStarted
+Event = _Message | _OfCallbacks | GameFound | Planned | Progress | Evaluating | Saved | Ended
 Listener = Callable[[Event], bool | None]
 """Is given each event, and answers those that wait."""
 _EVENTS = {kind.__name__: kind for kind in get_args(Event)}

@@ -50,6 +50,7 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.usage = path / "usage.jsonl"
         self.report = path / "report.html"
+        self.videos = path / "videos"
         self.loggers = path / "loggers"
         self.orders = path / ".orders"
         self.code = path / "code"
@@ -210,7 +211,14 @@ class RunFolder:
         """Refuses symlinks that a write would follow. Files that are written atomically replace a link instead."""
         logs = self.metrics, self.episodes, self.findings, self.usage
         places = [self._lock, self._write_lock, *logs, self.path / "wandb"]
-        for top in (self.path / "checkpoints", self.path / "tensorboard", self.code, self.loggers, self.orders):
+        for top in (
+            self.path / "checkpoints",
+            self.path / "tensorboard",
+            self.videos,
+            self.code,
+            self.loggers,
+            self.orders,
+        ):
             places.append(top)
             if not top.is_symlink():
                 places += (Path(parent, name) for parent, folders, _ in os.walk(top) for name in folders)

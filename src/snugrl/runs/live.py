@@ -10,6 +10,7 @@ from snugrl.config.references import OBJECT_PREFIX
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.user_code import as_listener
+from snugrl.runs.callback import has_hooks
 
 LISTS = ("callbacks", "loggers")
 
@@ -33,7 +34,7 @@ def split_live_objects(
         many = isinstance(given[key], list | tuple) and not callable(given[key])
         settings[key] = []
         for index, each in enumerate(given[key] if many else [given[key]]):
-            if not callable(each):
+            if not callable(each) or (key == "callbacks" and has_hooks(each)):
                 settings[key].append(each)
                 continue
             live[name := f"{key[:-1]}-{index}"] = each

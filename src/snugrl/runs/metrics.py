@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from snugrl.envs.step import Episode
+from snugrl.envs.info import Totals, add_infos, info_means, success_of
+from snugrl.envs.step import Episode, add_prefix
 from snugrl.runs.folder import RunFolder
 from snugrl.system.files import append_rows, as_lines, blocks, lines_backwards, sync, write_atomically
 
@@ -31,6 +32,10 @@ class EpisodeTotals:
     rows: int = 0
     episode_rows: int = 0
     """The number of rows in each log, by which a resume notices that some are lost."""
+    new_info: Totals = field(default_factory=dict)
+    new_successes: float = 0.0
+    reports_success: bool = False
+    """Whether any episode so far has said if it succeeded."""
 
 
 class MetricsLog:
@@ -51,20 +56,32 @@ class MetricsLog:
             totals.new_reward += episode.total_reward
             totals.new_length += episode.length
             totals.new_wins += bool(episode.won)
+            if episode.info:
+                add_infos(totals.new_info, [episode.info])
+                if (success := success_of(episode.info)) is not None:
+                    totals.new_successes, totals.reports_success = totals.new_successes + success, True
         if episodes:
             totals.recent_return = totals.new_reward / totals.new_episodes
         if episodes and self._log_episodes:
             names = ("step", "env", "episode_return", "episode_length", *(["won"] if self._wins else []))
-            rows = ({"seed": self._seed, **dict(zip(names, episode, strict=False))} for episode in episodes)
+            rows = (
+                {
+                    "seed": self._seed,
+                    **dict(zip(names, episode, strict=False)),
+                    **add_prefix("info", episode.info or {}),
+                }
+                for episode in episodes
+            )
             self._append(self._folder.episodes, rows)
             totals.episode_rows += len(episodes)
 
-    def write(self, step: int, time: float, metrics: dict[str, Any]) -> None:
-        """Adds the row for `step`, or adds `metrics` to it if it is there."""
+    def next_row(self, step: int, time: float, metrics: dict[str, Any]) -> dict[str, Any]:
+        """The row for `step`. If that has been written, it is that row with `metrics` added."""
         totals, count = self.totals, self.totals.new_episodes
-        if step == totals.logged_step and (amended := self._amend(step, metrics)):
-            self.listener(amended)
-            return
+        if step == totals.logged_step and self._folder.metrics.exists():
+            with self._folder.metrics.open("rb") as file:
+                if last := self._last_at(file, step):
+                    return last[2] | metrics
         row = {
             "seed": self._seed,
             "step": step,
@@ -75,14 +92,24 @@ class MetricsLog:
         }
         if self._wins:
             row["episode_win_rate"] = totals.new_wins / count if count else None
-        self._append(self._folder.metrics, [row | metrics])
-        totals.rows += 1
-        self._mark_logged(step)
-        self.listener(row | metrics)
+        if totals.reports_success:
+            row["episode_success_rate"] = totals.new_successes / count if count else None
+        return row | info_means(totals.new_info, "info/") | metrics
 
-    def rewind(self, step: int, totals: EpisodeTotals) -> dict[str, Any] | None:
-        """Drops this seed's rows past `step`, which will be written again. Returns the row at `step`, if any."""
-        rows, last = self._truncate(self._folder.metrics, step)
+    def write(self, row: dict[str, Any]) -> None:
+        """Adds a row from `next_row`, or puts it in place of the one for its step."""
+        if row["step"] != self.totals.logged_step or not self._replace_last(row):
+            self._append(self._folder.metrics, [row])
+            self.totals.rows += 1
+            self._mark_logged(row["step"])
+        self.listener(row)
+
+    def rewind(self, step: int, totals: EpisodeTotals, *, redo: bool = False) -> dict[str, Any] | None:
+        """Drops this seed's rows past `step`, which will be written again. Returns the row at `step`, if any.
+
+        With `redo`, that one goes too, unless `totals` have counted it.
+        """
+        rows, last = self._truncate(self._folder.metrics, totals.logged_step if redo else step)
         self.totals = replace(totals, rows=rows, episode_rows=self._truncate(self._folder.episodes, step)[0])
         logged = last if last and last["step"] == step else None
         if logged:
@@ -96,7 +123,10 @@ class MetricsLog:
                 sync(path)
 
     def _mark_logged(self, step: int) -> None:
-        self.totals = replace(self.totals, logged_step=step, new_episodes=0, new_reward=0.0, new_length=0, new_wins=0)
+        zeros: dict[str, Any] = {
+            name: value for name, value in vars(EpisodeTotals()).items() if name.startswith("new_")
+        }
+        self.totals = replace(self.totals, logged_step=step, **zeros)
 
     def _parse_own(self, line: bytes) -> dict[str, Any] | None:
         """The row, if it is this seed's. Most of another seed's are told apart without being parsed."""
@@ -123,19 +153,21 @@ class MetricsLog:
                 write_atomically(path, (line for line in file if (self._parse_own(line) or {}).get("step", 0) <= step))
         return count, last
 
-    def _amend(self, step: int, metrics: dict[str, Any]) -> dict[str, Any] | None:
-        """Adds to this seed's last row, if that is the one for `step`, and returns it."""
+    def _last_at(self, file: BinaryIO, step: int) -> tuple[int, int, dict[str, Any]] | None:
+        """This seed's last row, after the offsets of its two ends, if it is the one for `step`."""
+        for offset, line in lines_backwards(file):
+            if row := self._parse_own(line):
+                return (offset, offset + len(line), row) if row["step"] == step else None
+        return None
+
+    def _replace_last(self, row: dict[str, Any]) -> bool:
         path = self._folder.metrics
         with suppress(FileNotFoundError), self._folder.write_lock(), path.open("rb") as file:
-            for offset, line in lines_backwards(file):
-                if row := self._parse_own(line):
-                    if row["step"] != step:
-                        return None
-                    # A new file, so that a kill loses no row. The others are copied as bytes, and not parsed.
-                    before, after = blocks(file, 0, offset), blocks(file, offset + len(line))
-                    write_atomically(path, chain(before, as_lines([row | metrics]), after))
-                    return row | metrics
-        return None
+            if last := self._last_at(file, row["step"]):
+                # A new file, so that a kill loses no row. The others are copied as bytes, and not parsed.
+                write_atomically(path, chain(blocks(file, 0, last[0]), as_lines([row]), blocks(file, last[1])))
+                return True
+        return False
 
     def _append(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         with self._folder.write_lock():

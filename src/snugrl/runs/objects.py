@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import pickle
@@ -11,15 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from snugrl.algorithms.registry import built_in_name
 from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS, absolute_paths
 from snugrl.config.imports import imports_of_object
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
-from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, REGISTRY, Reference, UserCode, is_code
+from snugrl.config.references import LIVE_EVAL_ENV, OBJECT_PREFIX, REGISTRATION, REGISTRY, Reference, UserCode, is_code
+from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.config.settings import Settings
 from snugrl.config.yaml_file import read_yaml
 from snugrl.envs.adapters.registry import is_env_instance, user_registrations
 from snugrl.errors import InputError
+from snugrl.runs.callback import has_hooks
 from snugrl.runs.code import read_stored_code
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.live import split_live_objects
@@ -57,25 +61,43 @@ def pack_objects(
     code.imports.update({name: imports_of_object(live[name]) for name in pickles})
     supervised = settings.get("supervise", stored is None or stored.supervise)
     in_this_process |= str(supervised).lower() == "false"
+    trains_here = in_this_process
     in_this_process &= settings.get("workers") in (None, 0, "auto") and not settings.get("cluster")
 
     def named(value: Any, name: str) -> Any:
         if isinstance(value, str):
             return value
+        if name.startswith("callback-") and has_hooks(value):
+            _add(value, name, code, in_this_process=trains_here)
+            code.unsaved[name] = value  # This process uses the object itself, or brings it up to date at the end.
+            return OBJECT_PREFIX + name
         if not callable(value):
             message = f"The {name} is a {type(value).__name__}. Give a function, a class or file.py:name."
             raise InputError(message, code="not_callable")
         return _add(value, name, code, in_this_process=in_this_process)
 
     if is_env_instance(given.get("env")):
-        _add_instance(given["env"], settings, code, in_this_process=in_this_process)
+        _require_here(given["env"], in_this_process=in_this_process)
+        code.unsaved["env"], settings["env"] = given["env"], OBJECT_PREFIX + "env"
+        settings.setdefault("envs", 1)
     elif "env" in settings:
         settings["env"] = named(settings["env"], "env")
+    if is_env_instance(given.get("eval.env")):
+        _require_here(given["eval.env"], in_this_process=in_this_process)
+        code.unsaved[LIVE_EVAL_ENV], settings["eval.env"] = given["eval.env"], OBJECT_PREFIX + LIVE_EVAL_ENV
+    elif settings.get("eval.env") is not None:
+        settings["eval.env"] = named(settings["eval.env"], "eval-env")
+    if name := built_in_name(settings.get("algo.name")):
+        settings["algo.name"] = name
+    for key, value in settings.items():
+        if key.startswith(("algo.", "replay.")) and key not in CODE_CLASSES and callable(value):
+            settings[key] = named(value, FUNCTION_PREFIX.removeprefix(OBJECT_PREFIX) + key.replace(".", "-"))
     for key in (key for key in CODE_CLASSES if settings.get(key) is not None):
         settings[key] = named(settings[key], "algorithm" if key == "algo.name" else key.partition(".")[2])
     for key in (key for key in CODE_LISTS if key in settings):
         listed = settings[key] if isinstance(settings[key], list) else [settings[key]]
-        settings[key] = [named(each, f"{key[:-1]}-{index}") for index, each in enumerate(listed)]
+        numbers = (name for index in itertools.count() if (name := f"{key[:-1]}-{index}") not in live)
+        settings[key] = list(map(named, listed, numbers))
     if opponents := settings.get(OPPONENTS):
         listed = opponents if isinstance(opponents, dict | list) else [opponents]
         names = [
@@ -84,8 +106,7 @@ def pack_objects(
         ]
         shares = dict(zip(names, opponents.values(), strict=True)) if isinstance(opponents, dict) else None
         settings[OPPONENTS] = shares or (names if isinstance(opponents, list) else names[0])
-    if "env" in settings:
-        _add_registrations(settings["env"], code, in_this_process=in_this_process)
+    _add_registrations(settings.get("env", ""), settings.get("eval.env") or "", code, in_this_process=in_this_process)
     return settings, code
 
 
@@ -135,7 +156,7 @@ def _add(value: Any, name: str, code: UserCode, *, in_this_process: bool) -> str
     return OBJECT_PREFIX + name
 
 
-def _add_instance(env: Any, settings: dict[str, Any], code: UserCode, *, in_this_process: bool) -> None:
+def _require_here(env: Any, *, in_this_process: bool) -> None:
     if not in_this_process:
         raise InputError(
             f"The env is a {type(env).__name__} object, and a live env cannot be copied faithfully to another process. "
@@ -143,20 +164,18 @@ def _add_instance(env: Any, settings: dict[str, Any], code: UserCode, *, in_this
             "snugrl.Agent, with no workers.",
             code="live_env",
         )
-    code.unsaved["env"], settings["env"] = env, OBJECT_PREFIX + "env"
-    settings.setdefault("envs", 1)
 
 
-def _add_registrations(env: str, code: UserCode, *, in_this_process: bool) -> None:
+def _add_registrations(env: str, eval_env: str, code: UserCode, *, in_this_process: bool) -> None:
     """The trainer does not run the caller's script, so the ids that it registered with Gymnasium travel too."""
     own = user_registrations()
     if env in own:
         _add(own[env], REGISTRATION, code, in_this_process=in_this_process)
-    if not own or not (is_code(env) or env in own):
+    if not own or not any(is_code(name) or name in own for name in (env, eval_env)):
         return
     # Code that builds one of them nearly always spells its name out. The rest are other envs, with other modules.
-    known = collect_sources([Reference.anchor(env, Path.cwd())], code)
-    texts = [*known.objects.values(), *(source.text for source in known.sources.values())]
+    known = collect_sources([Reference.anchor(name, Path.cwd()) for name in (env, eval_env)], code)
+    texts = [eval_env.encode(), *known.objects.values(), *(source.text for source in known.sources.values())]
     wanted = [id for id, spec in own.items() if id != env and any(spec.name.encode() in text for text in texts)]
     each = UserCode()
     for id in wanted:

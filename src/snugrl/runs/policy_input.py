@@ -1,16 +1,19 @@
-"""Turns the observation and mask that a user passes to a `Policy` into a `Step` of one env."""
+"""Turns the observations, masks and actions that a user passes to a `Policy` into what its algorithm takes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from snugrl.envs.adapters.registry import read_library_input
 from snugrl.envs.observations import ObservationWriter, naming_agent
+from snugrl.envs.spaces import Leaf, Space, describe, part_of
 from snugrl.envs.spec import MASK_KEY, Spec
-from snugrl.envs.step import Step
+from snugrl.envs.step import Arrays, Step
 from snugrl.envs.team import STATE_KEY, Team
 from snugrl.errors import InputError
 
@@ -28,6 +31,72 @@ def seat_index(spec: Spec, player: Any) -> int | None:
         message = f"player is {player!r}. Say whose turn it is: one of {list(players.agents)}."
         raise InputError(message, code="unknown_agent")
     return players.agents.index(player)
+
+
+def split_batch(spec: Spec, obs: Any, *others: Any) -> list[tuple[Any, ...]] | None:
+    """Each row of a batch of observations, with its row of the `others`. None for a single observation."""
+    if (size := _batch_size(spec, obs)) is None:
+        return None
+    spaces = [None if spec.team else each for each in (spec.observation_space, *[spec.action_space] * len(others))]
+    try:
+        columns = [_rows(value, space, size) for value, space in zip((obs, *others), spaces, strict=True)]
+    except (TypeError, ValueError):
+        message = f"This is a batch of {size} observations. Give every part of it, and any mask or action, {size} rows."
+        raise InputError(message, code="invalid_observation") from None
+    if not size:
+        raise InputError("This batch is empty. Give at least one observation.", code="invalid_observation")
+    return list(zip(*columns, strict=True))
+
+
+def _batch_size(spec: Spec, obs: Any) -> int | None:
+    """A batch has one more axis in front, as a vector env gives it, or is a list of dicts."""
+    if isinstance(obs, list) and obs and all(isinstance(row, Mapping) for row in obs):
+        return len(obs)
+    if spec.team:
+        obs = as_agent_dict(spec, obs)
+        members = zip(spec.team.agents, spec.team.members, strict=True) if isinstance(obs, Mapping) else ()
+        return next((_batch_size(member, obs[agent]) for agent, member in members if agent in obs), None)
+    for path, leaf in spec.paths.values():
+        with suppress(ValueError, TypeError, RuntimeError):  # Its writer says what is wrong with it.
+            shape = np.shape(part_of(obs, *path))
+            # One number counts as such in any shape.
+            if len(shape) == len(leaf.shape) + 1 and shape[1:] == leaf.shape and math.prod(shape) != 1:
+                return int(shape[0])
+    return None
+
+
+def _rows(value: Any, space: Space | None, size: int) -> list[Any]:
+    if value is None:
+        return [None] * size
+    if isinstance(value, Mapping):
+        parts = {
+            key: _rows(part, space.get(key) if isinstance(space, dict) else None, size) for key, part in value.items()
+        }
+        return [{key: rows[row] for key, rows in parts.items()} for row in range(size)]
+    if isinstance(value, tuple) and not isinstance(space, Leaf):
+        spaces = space if isinstance(space, tuple) else (None,) * len(value)
+        return list(zip(*(_rows(*pair, size) for pair in zip(value, spaces, strict=True)), strict=True))
+    if len(rows := value if isinstance(value, list | tuple) else np.asarray(value)) != size:
+        raise ValueError(size)
+    return list(rows)
+
+
+def make_action(spec: Spec, seat: int | None, action: Any) -> Arrays:
+    """One action in the env's form, or a team's, in the layout that algorithms have."""
+    shared, group = spec.zero_action(1), spec.group
+    members = dict(enumerate(group.members)) if group else {0: spec}
+    for index, member in members.items():
+        if (spec.team and spec.team.agents[index] not in as_agent_dict(spec, action)) or seat not in (None, index):
+            continue
+        own = as_agent_dict(spec, action)[spec.team.agents[index]] if spec.team else action
+        try:
+            parts = member.actions.from_env(own)
+        except ValueError:
+            message = f"{own!r:.80} is no action of {describe(member.action_space)}. Give one as the env takes it."
+            raise InputError(message, code="invalid_action") from None
+        for name, part in parts.items():
+            (shared[name][0, index] if spec.team else shared[name][0])[: len(part)] = part
+    return shared
 
 
 def make_seat_step(spec: Spec, seat: int, obs: Any, mask: Any) -> Step:
@@ -76,6 +145,8 @@ def _team_step(spec: Spec, team: Team, obs: Any, masks: Any) -> Step:
             message = f"{name} names the agent {unknown[0]!r}, and this team has {list(team.agents)}."
             raise InputError(message, code="unknown_agent")
     step, legal = spec.zero_step(1), team.full_masks.copy()
+    if team.state_size and np.size(obs.get(STATE_KEY, ())) == team.state_size:
+        step.state[0] = np.ravel(obs[STATE_KEY])
     for index, (agent, member) in enumerate(zip(team.agents, team.members, strict=True)):
         if agent in obs:
             with naming_agent(agent, "If it no longer acts, leave it out."):

@@ -51,6 +51,8 @@ class _Result(_Record):
     eval: dict[str, Any]
     eval_return: float | None = None
     win_rate: float | None = None
+    success_rate: float | None = None
+    stopped_by: str | None = None
     seconds: dict[str, float] = {}
 
 

@@ -78,7 +78,7 @@ def reopen(
     code = stored.edited(moved_too=consent.allow_changes)
     objects, imports = code.objects | given.objects, code.imports | given.imports
     code = replace(given, objects=objects, imports=imports, sources=code.sources)
-    require_objects(experiment_code(settings), code, "resume")
+    require_objects([name for name in settings.code_names if name not in settings.loggers], code, "resume")
     if stored.edits or given.objects or named_by_user or not stored.complete:
         code = collect_sources(settings.code_names, code)
     known = {*claims_to_sign(settings.code_names, stored.code)} - {*named_by_user}

@@ -16,6 +16,8 @@ class RunScores(TypedDict):
     """The 95% confidence interval of `eval_iqm`. None for a single seed."""
     win_rate: float | None
     """None if the env reports no wins."""
+    success_rate: float | None
+    """None if the env's `info` has neither `is_success` nor `success`."""
     eval_cut: int
     """The number of evaluation episodes that were truncated at `eval.max_steps`."""
 
@@ -36,7 +38,10 @@ class SeedScores(GameScores):
     seed: int
     eval_return: float | None
     win_rate: float | None
+    success_rate: float | None
     eval_cut: int
+    info: dict[str, float]
+    """The mean of each number in the `info` of the episodes' last steps."""
 
 
 class SeedEvaluation(SeedScores):

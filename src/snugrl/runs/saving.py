@@ -71,8 +71,8 @@ class RunSaver:
             target.result(seed).unlink(missing_ok=True)
         copy_past(source, target, branch_points(source, settings, None)[0], keep=settings.checkpoint_keep)
         copy_records(source, target, seed)
-        if (events := source.path / "tensorboard").exists():
-            shutil.copytree(events, target.path / events.name, dirs_exist_ok=True)
+        for folder in filter(Path.exists, (source.path / "tensorboard", source.videos)):
+            shutil.copytree(folder, target.path / folder.name, dirs_exist_ok=True)
 
 
 def copy_records(source: RunFolder, target: RunFolder, seed: int) -> None:

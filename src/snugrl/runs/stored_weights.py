@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax
 from snugrl.algorithms.base import Algorithm
 from snugrl.algorithms.build import build_algorithm
 from snugrl.compiling import from_named_arrays
+from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.importing import imports_restored
 from snugrl.envs.spec import Spec
@@ -51,11 +53,10 @@ def require_same_spec(folder: RunFolder, spec: Spec) -> None:
         )
 
 
-def acting_algorithm(folder: RunFolder, settings: Settings, spec: Spec, *, trust_code: bool) -> Algorithm:
-    """Builds a run's algorithm for acting only, and so without the code that only learning needs."""
-    settings = settings.model_copy(update={"algo": settings.algo.for_acting()})
+def acting_code(folder: RunFolder, settings: Settings, *, trust_code: bool) -> UserCode:
+    """The user's code that a run's policy needs."""
     if not settings.policy_code:
-        return build_algorithm(settings, spec, None)
+        return UserCode()
     if not trust_code:
         raise InputError(
             f"The policy in {folder.path} needs the code {' and '.join(settings.policy_code)}, which loading would "
@@ -67,8 +68,13 @@ def acting_algorithm(folder: RunFolder, settings: Settings, spec: Spec, *, trust
     require_objects(settings.policy_code, code, "evaluate")
     for file in (file for file, new in stored.edits.items() if code.sources[file] is new):
         warnings.warn(f"{file} has changed since the run began. The changed file is used.", stacklevel=4)
-    with imports_restored():
-        return build_algorithm(settings, spec, code)
+    return code
+
+
+def acting_algorithm(settings: Settings, spec: Spec, code: UserCode) -> Algorithm:
+    """Builds a run's algorithm for acting only, and so without the code that only learning needs."""
+    with imports_restored() if settings.policy_code else nullcontext():
+        return build_algorithm(settings.model_copy(update={"algo": settings.algo.for_acting()}), spec, code)
 
 
 def weight_shapes(algorithm: Algorithm, spec: Spec) -> Any:

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict, cast
 
+from snugrl.config.secrets import redact
 from snugrl.config.settings import GAME_SCORES, Settings
+from snugrl.envs.step import strip_prefix
 from snugrl.errors import Finding, finding
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.plan import Plan, pluralize
@@ -22,6 +24,8 @@ class SeedSummary(SeedScores):
     """One seed's progress, with the scores of its final evaluation once it has had one."""
 
     steps: int
+    stopped_by: str | None
+    """The setting, such as `stop.patience`, or `callback`, if it finished before `steps`."""
     weights_sha256: str | None
     """A hash of the policy's weights in the newest checkpoint."""
 
@@ -61,6 +65,8 @@ class Summary(RunScores):
     """The run folder."""
     steps: int
     """The steps of the seed that has trained the least."""
+    stopped_by: str | None
+    """What has stopped its seeds early, if anything has."""
     steps_per_second: float
     device: str | None
     workers: int
@@ -85,25 +91,37 @@ def seed_result(folder: RunFolder, settings: Settings, seed: int) -> dict[str, A
     """A seed's final evaluation, if it is of the newest checkpoint and was made under these settings."""
     checkpoints = folder.checkpoints(seed).newest_first()
     result = read_result(folder.result(seed))
-    is_current = checkpoints and result and result["step"] == checkpoints[0].step >= settings.steps
-    return result if is_current and result["eval"] == score_settings(settings) else None
+    if not (checkpoints and result and result["step"] == checkpoints[0].step):
+        return None
+    stopped = result.get("stopped_by") and result.get("stop") == stop_settings(settings, settings.steps)
+    has_ended = stopped or result["step"] >= settings.steps
+    return result if has_ended and result["eval"] == score_settings(settings) else None
 
 
 def score_settings(settings: Settings) -> dict[str, Any]:
     """The settings that an evaluation score depends on."""
-    return settings.eval.model_dump(exclude={"every"})
+    elsewhere = redact(settings.eval.model_dump(include={"env", "env_args"})) if settings.evaluates_elsewhere else {}
+    return settings.eval.model_dump(include={"episodes", "max_steps", "greedy"}) | elsewhere
+
+
+def stop_settings(settings: Settings, steps: int) -> dict[str, Any]:
+    """A seed that has stopped early stays finished for as long as these stay the same."""
+    return {"steps": steps, **settings.stop.model_dump()}
 
 
 def aggregate_scores(seeds: Sequence[SeedScores]) -> RunScores:
     """Aggregates the seeds' scores. A run has none until every seed has its own."""
     returns = [score for seed in seeds if (score := seed["eval_return"]) is not None]
     win_rates = [rate for seed in seeds if (rate := seed["win_rate"]) is not None]
+    successes = [rate for seed in seeds if (rate := seed["success_rate"]) is not None]
     complete = len(returns) == len(seeds)
     return {
         "eval_return": math.fsum(returns) / len(seeds) if complete else None,
         "eval_iqm": interquartile_mean(returns) if complete else None,
         "eval_interval": interval(returns) if complete else None,
         "win_rate": math.fsum(win_rates) / len(seeds) if complete and len(win_rates) == len(seeds) else None,
+        # A seed in whose episodes the env never spoke of success has had none.
+        "success_rate": math.fsum(successes) / len(seeds) if complete and successes else None,
         "eval_cut": sum(seed["eval_cut"] for seed in seeds),
     }
 
@@ -139,9 +157,12 @@ def build_summary(
             {
                 "seed": seed,
                 "steps": manifest["step"] if manifest else 0,
+                "stopped_by": result.get("stopped_by"),
                 "eval_return": result.get("eval_return"),
                 "eval_cut": result.get("eval_cut", 0),
                 "win_rate": result.get("win_rate"),
+                "success_rate": result.get("success_rate"),
+                "info": strip_prefix("eval_info", result),
                 **cast(GameScores, {name: result[name] for name in GAME_SCORES if name in result}),
                 "weights_sha256": manifest["weights_sha256"] if manifest else None,
             }
@@ -158,6 +179,7 @@ def build_summary(
         "status": status,
         "out": str(folder.location),
         "steps": min((manifest["step"] for manifest in manifests), default=0),
+        "stopped_by": ", ".join(dict.fromkeys(filter(None, (seed["stopped_by"] for seed in seeds)))) or None,
         "steps_per_second": sum(manifest["step"] for manifest in manifests) / time if time else 0.0,
         "device": stored_plan.get("device"),
         "workers": stored_plan.get("workers", 0),

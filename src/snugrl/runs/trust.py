@@ -17,11 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS
+from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, ENV_KEYS, OPPONENTS
+from snugrl.config.calls import split_call
 from snugrl.config.references import UserCode, is_code
+from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.errors import InputError
 
-CODE_KEYS = ("env", *CODE_LISTS, *CODE_CLASSES, OPPONENTS)
+CODE_KEYS = (*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES, OPPONENTS)
 _KEY_BYTES = 32
 _MAX_LISTED = 5
 
@@ -43,7 +45,8 @@ def code_references(flat: Mapping[str, Any]) -> list[str]:
     """The references to user code among these dotted keys."""
     values = (flat.get(key) for key in CODE_KEYS)
     names = (name for value in values for name in (value if isinstance(value, list | tuple | dict) else [value]))
-    return [name for name in names if isinstance(name, str) and is_code(name)]
+    schedules = [value for value in flat.values() if isinstance(value, str) and value.startswith(FUNCTION_PREFIX)]
+    return [split_call(name)[0] for name in names if isinstance(name, str) and is_code(name)] + schedules
 
 
 def claims_to_sign(names: Iterable[str], code: UserCode) -> list[str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import psutil
@@ -78,3 +79,17 @@ class LiveCallbacks:
                 "restarted. One that is named as file.py:name runs in the trainer, which is traced and restarted."
             )
             self._record(finding("leak", "callback", message, bytes_per_second=leak.rate))
+
+
+def update_attributes(callback: Any, attributes: Mapping[str, str]) -> None:
+    """Gives a `Callback` what its copy in the trainer holds. A list or a dict stays the object that its maker has."""
+    for key, pickled in attributes.items():
+        with suppress(Exception):  # Its class may exist only in the trainer.
+            old, new = vars(callback).get(key), pickle.loads(bytes.fromhex(pickled))
+            if type(old) is type(new) is list:
+                old[:] = new
+            elif type(old) is type(new) is dict:
+                old.clear()
+                old.update(new)
+            elif not callable(old):
+                vars(callback)[key] = new

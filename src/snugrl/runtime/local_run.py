@@ -17,22 +17,23 @@ import psutil
 
 from snugrl.algorithms.resolve import merge_config
 from snugrl.config.local_modules import collect_sources
-from snugrl.config.references import Reference, anchor_opponent
+from snugrl.config.references import Reference
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.adapters.registry import is_env_instance
 from snugrl.envs.importing import imports_restored, search_also
 from snugrl.errors import FaultError, InputError, SnugError
+from snugrl.resources import variables
 from snugrl.resources.budget import allocate_resources
 from snugrl.runs.branching import checkpoint_step
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.init_from import with_inherited
 from snugrl.runs.live import without_live
-from snugrl.runs.objects import named_opponent, pack_objects
+from snugrl.runs.objects import pack_objects
 from snugrl.runs.pinning import unpin_paths
 from snugrl.runs.records import read_metrics
 from snugrl.runs.report.display import Display
-from snugrl.runs.results import EvalResult
-from snugrl.runs.resuming import EVAL_KEYS, eval_settings, require_learning_anew
+from snugrl.runs.resuming import require_learning_anew
 from snugrl.runs.saving import RunSaver, copy_records
 from snugrl.runs.summary import seed_result
 from snugrl.runs.trust import Consent
@@ -46,7 +47,6 @@ from snugrl.system.heartbeat import Heartbeat
 if TYPE_CHECKING:
     from snugrl.runs.policy import Policy
     from snugrl.runtime.setup import SeedGroup
-    from snugrl.training.evaluation import Evaluator
 
 
 @dataclass
@@ -73,7 +73,6 @@ class LocalRun:
             raise InputError(message, code="folder_taken")
         self._session, self._busy, self._unsaved = Session(), False, _Unsaved()
         self._rows: list[dict[str, Any]] | None = None
-        self._evaluators: dict[str, Evaluator] = {}
         self._group: SeedGroup | None = None
         self._live_env: UseDetector | None = None
         with ExitStack() as stack:
@@ -83,6 +82,7 @@ class LocalRun:
             resources = allocate_resources(self.settings, run.folder.location)
             self._run = replace(run, resources=replace(resources, reasons=run.resources.reasons))
             self._beat, self._environment = stack.enter_context(Heartbeat()), resources.environment()
+            self._environment |= variables.for_recording() if self.settings.eval.video else {}
             self._saver = RunSaver(run.folder, resources.machine)
             self._stack = stack.pop_all()
         # For an agent that is dropped, or still open at the exit.
@@ -92,7 +92,7 @@ class LocalRun:
     def new(cls, given: Mapping[str, Any], config: Path | None, out: Path | None, consent: Consent) -> LocalRun:
         """`given` are the settings by dotted key, which may hold Python objects."""
         given, code = pack_objects(_for_one_process(given), config, consent, in_this_process=True)
-        flat = merge_config(given, config)
+        (flat,) = with_inherited([merge_config(given, config)])
         _require_one_seed(flat)
         if ":" in (name := str(flat.get("algo.name"))):
             from snugrl.algorithms.custom import complete_settings
@@ -165,7 +165,9 @@ class LocalRun:
         if not self._finalizer.alive:
             raise InputError("This agent is closed. To go on from a saved one, use Agent.load.", code="agent_closed")
         if self._busy:
-            message = "This agent is in the middle of a call, so a callback or another thread may only read from it."
+            message = (
+                "This agent is in the middle of a call, so only a Callback's methods may use it, and not to learn."
+            )
             raise InputError(message, code="agent_busy")
         session, self._busy, self._unsaved.failing = self._session, True, True
         if self._live_env and self._live_env.stop() and self._group:
@@ -214,29 +216,6 @@ class LocalRun:
         settings = with_changes(self.settings, {"steps": steps})
         require_learning_anew(settings)
         self._recorder.change_settings(settings)
-
-    def evaluate(
-        self, group: SeedGroup, changes: Mapping[str, Any], opponent: Any, video: Path | None
-    ) -> EvalResult | None:
-        from snugrl.training.scoring import Scorer
-
-        if others := [key for key in changes if key not in EVAL_KEYS]:
-            message = f"{others[0]} does not apply to evaluate, which takes {', '.join(EVAL_KEYS)}."
-            raise InputError(message, code="setting_does_not_apply")
-        setup, (run,) = group.setup, group.runs.values()
-        settings, code = eval_settings(self.settings, changes, video), setup.code
-        if opponent is not None:
-            code = replace(code, objects=dict(code.objects), imports=dict(code.imports), unsaved=dict(code.unsaved))
-            opponent = anchor_opponent(named_opponent(opponent, code, in_this_process=True), Path.cwd())
-        train_spec, key = setup.programs.train_spec, f"{settings.eval} {bool(video)}"
-        parts = train_spec.spec, train_spec.jax_env, train_spec.algorithm
-        scorer = Scorer(settings, code, setup.link, *parts, video, self._evaluators.get(key))
-        self._evaluators[key] = scorer.evaluator
-        # There may be no second copy of an env that has only one.
-        lent = group.inline_envs if len(group.inline_envs) == 1 and (not video or "env" in code.unsaved) else []
-        run.envs_lent |= bool(lent)
-        weights = train_spec.algorithm.weights(run.loop.state)
-        return scorer.score([(settings.seed, run.loop.position.steps, weights)], opponent, lent)
 
     def save(self, path: Path) -> Path:
         """Copies the newest checkpoint and the records to `path`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons
+from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons, without_decay
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
@@ -17,11 +17,12 @@ from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.errors import Finding, InputError, finding
 from snugrl.resources.budget import Resources, allocate_resources
-from snugrl.runs.branching import branch_points, copy_past
+from snugrl.runs.branching import branch_points, copy_past, forget_changes
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import begin_run
 from snugrl.runs.records import validate_records
 from snugrl.runs.reopening import reopen
+from snugrl.runs.resuming import may_change
 from snugrl.runs.trust import CODE_KEYS, Consent
 from snugrl.system.files import read_json
 
@@ -45,11 +46,16 @@ class OpenRun:
 
 
 @contextmanager
-def new_run(flat: Mapping[str, Any], code: UserCode, out: Path | None, consent: Consent) -> Iterator[OpenRun]:
-    """Lays out a run with these dotted keys, or goes on with the one in `out` if that is it and has not finished."""
+def new_run(
+    flat: Mapping[str, Any], code: UserCode, out: Path | None, consent: Consent, *, resume: bool = False
+) -> Iterator[OpenRun]:
+    """Lays out a run with these dotted keys, or goes on with the one in `out` if that is it and has not finished.
+
+    With `resume` it may have finished, and may differ in whatever a resume can change.
+    """
     settings, reasons = resolve_with_reasons(flat)
     if out and (folder := RunFolder(out)).config.exists():
-        with _same_run(folder, settings, flat, code, consent, None) as run:
+        with _same_run(folder, settings, flat, code, consent, None, resume=resume) as run:
             yield run
         return
     resources = replace(allocate_resources(settings, out or Path("runs")), reasons=reasons)
@@ -101,6 +107,7 @@ def branched_run(
     settings = with_changes(settings, {"threads": resources.threads})
     with folder.staging() as draft:
         copy_past(source, draft, points)
+        forget_changes(draft, points, without_decay(changes))
         begin_run(draft, settings, run.code, resources.machine, branched_from=origin)
     found = [finding("damaged_checkpoint", "learner", message) for message in passed_over] + _edits(run.edits)
     with folder.locked() as lock:
@@ -140,18 +147,30 @@ def _same_run(
     code: UserCode,
     consent: Consent,
     origin: Mapping[str, object] | None,
+    *,
+    resume: bool = False,
 ) -> Iterator[OpenRun]:
     """A scheduler that starts a killed job again gives the command that began it."""
-    _require_same_run(folder, settings, flat, origin)
+    _require_same_run(folder, settings, flat, origin, resume=resume)
     with folder.locked() as lock:
-        _require_same_run(folder, settings, flat, origin)
+        _require_same_run(folder, settings, flat, origin, resume=resume)
         # The user has just named all of the code, but the folder's copies of it are still the folder's.
         named = {key: value for key, value in flatten(folder.read_settings().as_dict()).items() if key in CODE_KEYS}
-        yield _resumed(folder, lock, named, code, consent)
+        changes = {key: value for key, value in flat.items() if resume and _may_differ(key, flat)}
+        yield _resumed(folder, lock, named | changes, code, consent)
+
+
+def _may_differ(key: str, flat: Mapping[str, Any]) -> bool:
+    """Whether `train --resume` takes another value than the run has. Two follow `steps` unless they are given."""
+    return (
+        key == "algo.schedule_steps"
+        or (key == "selfplay.snapshot_every" and key not in flat)
+        or may_change(key, {}, {})
+    )
 
 
 def _require_same_run(
-    folder: RunFolder, settings: Settings, flat: Mapping[str, Any], origin: Mapping[str, object] | None
+    folder: RunFolder, settings: Settings, flat: Mapping[str, Any], origin: Mapping[str, object] | None, *, resume: bool
 ) -> None:
     why = ""
     with suppress(InputError):
@@ -160,9 +179,10 @@ def _require_same_run(
             settings = resolve_with_reasons({**flat, **AS_A_GAME})[0]
         chosen = {key: getattr(stored, key) for key in ("threads", "workers") if getattr(settings, key) is None}
         asked, kept = flatten(settings.as_dict()) | chosen, flatten(stored.as_dict())
-        if others := [key for key in asked | kept if asked.get(key) != kept.get(key)]:
+        others = [key for key in asked | kept if asked.get(key) != kept.get(key)]
+        if others := [key for key in others if not (resume and _may_differ(key, flat))]:
             why = f", with another {others[0]}"
-        elif folder.summary.exists() and read_json(folder.summary).get("status") == "finished":
+        elif not resume and folder.summary.exists() and read_json(folder.summary).get("status") == "finished":
             why = ", which has finished"
         elif read_json(folder.provenance).get("branched_from") == origin:
             return

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from snugrl.algorithms.resolve import settings_for_game
-from snugrl.config.references import Reference
+from snugrl.config.references import OBJECT_PREFIX, Reference
 from snugrl.config.secrets import scrub_secrets
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
@@ -24,7 +24,7 @@ from snugrl.runs.records import lost_rows
 from snugrl.runs.report.page import write_report
 from snugrl.runs.summary import Summary, build_summary
 from snugrl.runs.verdict import VerdictSchedule, find_bottleneck
-from snugrl.runtime.live_callbacks import LiveCallbacks
+from snugrl.runtime.live_callbacks import LiveCallbacks, update_attributes
 from snugrl.runtime.opening import OpenRun
 from snugrl.runtime.restarts import RestartPolicy
 from snugrl.runtime.session import Session
@@ -98,6 +98,9 @@ class RunRecorder:
             match event:
                 case events.MetricsRow(row):
                     return self.callbacks.take(row)
+                case events.CallbackAttributes(name, attributes):
+                    if (own := self._run.code.unsaved.get(name.removeprefix(OBJECT_PREFIX))) is not None:
+                        update_attributes(own, attributes)
                 case events.Restarted(fault):
                     self.restarts.used += 1
                     self.store({**fault, "restarted": True})
@@ -202,4 +205,4 @@ class RunRecorder:
 
     def _shown(self, text: str) -> str:
         """An env's traceback may quote a secret."""
-        return scrub_secrets(unpin_paths(text), self.settings.env_args)
+        return scrub_secrets(unpin_paths(text), self.settings.env_inputs)

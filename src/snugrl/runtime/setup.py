@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,16 +14,17 @@ from snugrl.algorithms.build import resolve_for_env
 from snugrl.algorithms.resolve import settings_for_game
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
+from snugrl.config.validation import with_changes
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.importing import read_imported
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import open_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
-from snugrl.errors import RefusedError, SnugError
+from snugrl.errors import InputError, RefusedError, SnugError
 from snugrl.resources.budget import Resources
 from snugrl.resources.device import start_jax
 from snugrl.resources.planner import Planner
-from snugrl.resources.probe import Probe, probe_env
+from snugrl.resources.probe import Probe, probe_env, with_eval_env
 from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
 from snugrl.resources.workers import choose_workers, extra_eval_envs
 from snugrl.runs.checkpoints import Checkpoint
@@ -30,9 +32,13 @@ from snugrl.runs.code import with_imported
 from snugrl.runs.events import GameFound, Link, Planned
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import versions
+from snugrl.runs.saving import RunSaver
 from snugrl.runs.stored_weights import require_same_spec, write_spec
+from snugrl.runs.summary import build_summary
 from snugrl.runtime.cluster.connection import connect
+from snugrl.runtime.evaluations import Evaluations, keeping_state
 from snugrl.runtime.worker_factory import WorkerFactory
+from snugrl.system.files import write_json
 from snugrl.system.usage import release_freed_memory, reuse_freed_blocks
 from snugrl.training.callbacks import Callbacks
 from snugrl.training.checkpointer import Checkpointer, LastHealthy
@@ -44,6 +50,8 @@ from snugrl.training.programs import Programs
 from snugrl.training.seed_run import SeedRun, Stopwatch
 from snugrl.training.selfplay.opponents import Opponents
 from snugrl.training.selfplay.setup import SelfPlay
+from snugrl.training.video import require_frames
+from snugrl.training.warm_start import INIT, WarmStart
 from snugrl.training.waves import Wave, make_wave
 
 
@@ -93,16 +101,50 @@ class Setup:
             if stored:
                 require_same_spec(self.folder, self.probe.spec)
             self.selfplay = self._self_play() if settings.selfplay else None
+            if settings.eval.video:
+                require_frames(settings, code, self.probe.eval_env, link.beat)
             # Before the plan, which counts what they import.
-            self._callbacks = Callbacks(settings.callbacks, code, link, sends_rows=sends_rows)
+            self.callbacks = Callbacks(settings.callbacks, code, link, self.seeds, sends_rows=sends_rows)
             planner = Planner(self.probe, resources, stored, workers, code)
             self.plan, self._programs, self.placements, self.width = planner.plan(settings)
+            if self._programs and (seeds := self._without_weights(self.seeds)):
+                account = self._warm_start.read(seeds[0])[1]
+                self.plan = self.plan.model_copy(update={"notes": [*self.plan.notes, account]})
             self.close = stack.pop_all().close
 
     @cached_property
     def folder(self) -> RunFolder:
         assert self._path is not None
         return RunFolder(self._path)
+
+    @property
+    def seeds(self) -> range:
+        """Those of this trainer."""
+        return self.settings.seed_list[self._resources.trainer :: self._resources.trainers]
+
+    @property
+    def seconds_per_seed(self) -> float:
+        """Each seed's share of `stop.time`."""
+        return (self.settings.stop.time or math.inf) / len(self.seeds)
+
+    @cached_property
+    def evaluations(self) -> Evaluations:
+        return Evaluations(self.programs.train_spec, self.link)
+
+    @cached_property
+    def _saver(self) -> RunSaver:
+        return RunSaver(self.folder, self._resources.machine)
+
+    @cached_property
+    def _warm_start(self) -> WarmStart:
+        return WarmStart(self.programs.train_spec, self.link.note)
+
+    def _without_weights(self, seeds: Sequence[int]) -> list[int]:
+        """The seeds that have yet to take their weights from `init_from`."""
+        if not self.settings.init_from:
+            return []
+        kinds = ("step", INIT) if self._path else ()
+        return [seed for seed in seeds if not any(self.folder.checkpoints(seed).newest_first(kind) for kind in kinds)]
 
     @property
     def programs(self) -> Programs:
@@ -115,6 +157,8 @@ class Setup:
         programs, folder = self.programs, self.folder
         # Before anything is written, so that a folder whose checkpoints are all damaged stays as it is.
         latest = {seed: folder.checkpoints(seed).latest(salvage=self.settings.skips_damaged_replay) for seed in seeds}
+        for seed in self._without_weights(seeds):
+            self._warm_start.store(seed, folder.checkpoints(seed))
         self.link.emit(Planned(self.plan))
         with folder.write_lock():
             write_spec(folder, self.probe.spec)
@@ -135,8 +179,17 @@ class Setup:
         made = Checkpointer(self.folder, self.settings, seed, platform, self.link, wins=self.probe.spec.wins)
         made.imported, made.until = self._imported, until
         if until is None:
-            made.log.listener, made.leaked = self._callbacks, self.leaked
+            made.log.listener, made.leaked = self.callbacks, self.leaked
         return made
+
+    def save_seed(self, seed: int, path: Path) -> Path:
+        """Copies one seed's newest checkpoint and records to `path`, as a run of its own."""
+        settings = with_changes(self.folder.read_settings(), {"seed": seed, "seeds": 1})
+        with self._saver.saving(path, settings) as folder:
+            write_json(
+                folder.summary, build_summary(folder, settings, "saved", None, measured_bytes=0, extra_seconds={})
+            )
+        return path
 
     def saves_after(self, fault: SnugError) -> bool:
         """Whether the run ends here, and there is time to save its last healthy state."""
@@ -149,7 +202,8 @@ class Setup:
             self.probe = self.worker_factory.probe(stacks, settings.workers or 1)
         else:
             survey, beat = bool(settings.replay), self.link.beat
-            self.probe = probe_env(settings, self.code, settings.envs, beat, survey=survey, stacks=stacks)
+            probe = probe_env(settings, self.code, settings.envs, beat, survey=survey, stacks=stacks)
+            self.probe = with_eval_env(probe, settings, self.code, beat)
 
     def _become_a_game(self, given: Sequence[str], restarts: int) -> None:
         if not self.settings.has_actors:
@@ -178,6 +232,8 @@ class SeedGroup:
     ) -> None:
         self.setup, self.seeds, self.stopwatch = setup, list(starts), Stopwatch()
         self._checkpointers = {seed: setup.checkpointer(seed, until[seed] if until else None) for seed in starts}
+        for seed, checkpointer in self._checkpointers.items():
+            checkpointer.hooks = setup.callbacks.hooks(seed, again=bool(until))
         self._final_steps: dict[int, int] = {}
         self._total_steps = setup.settings.steps
         self.runs: dict[int, SeedRun] = {}
@@ -196,6 +252,9 @@ class SeedGroup:
 
     def steps(self, seed: int) -> int:
         return self.runs[seed].loop.position.steps if self.runs else self._final_steps[seed]
+
+    def stopped_by(self, seed: int) -> str | None:
+        return (self._checkpointers[seed].progress.stopped or {}).get("stopped_by")
 
     @contextmanager
     def retrained(self) -> Iterator[SeedGroup | None]:
@@ -241,10 +300,24 @@ class SeedGroup:
             seats.league.current = lambda: learner.acting_weights
         for loop, (seed, start) in zip(wave.loops, starts.items(), strict=True):
             score = score_games or partial(_score, programs, eval_envs, seed, progress)
-            run = SeedRun(programs, loop, self._checkpointers[seed], setup.link, self.stopwatch, score, progress, lent)
+            score = partial(_on_lent_envs, score, self.inline_envs) if lent else score
+            parts = programs, loop, self._checkpointers[seed], setup.link, self.stopwatch
+            run = SeedRun(*parts, score, progress, lent, setup.seconds_per_seed)
+            if setup.settings.eval.video:
+                run.film = partial(self._film, seed)
             with run.named_in_faults():
                 run.begin(start)
             self.runs[seed] = run
+
+    def _film(self, seed: int) -> None:
+        """A video that cannot be made does not end the run."""
+        setup, run = self.setup, self.runs[seed]
+        file = setup.folder.videos / f"seed-{seed}-step-{run.loop.position.steps:09d}.{setup.settings.eval.video}"
+        try:
+            file.parent.mkdir(exist_ok=True)
+            setup.evaluations.evaluate(run, self.inline_envs, {"eval.episodes": 1}, video=file)
+        except (InputError, OSError) as error:
+            setup.link.finding("video", "env", f"{file.name} was not recorded. {error}")
 
     def _open_envs(self, stack: ExitStack) -> tuple[VectorEnv | None, VectorEnv | None, bool]:
         """The training envs unless they are JAX's, the evaluation envs, and whether those are the training envs."""
@@ -252,17 +325,25 @@ class SeedGroup:
         settings, evaluator = setup.programs.train_spec.settings, setup.programs.evaluator
         if setup.probe.jax_env:
             return None, evaluator.jax_envs if evaluator else None, False
+        eval_spec = setup.probe.eval_env.spec
         extra, report_rounding = extra_eval_envs(settings, setup.probe), setup.worker_factory.report_rounding
         if setup.placements:
-            served, eval_served = stack.enter_context(setup.worker_factory.vector_envs(spec, setup.placements))
+            served, eval_served = stack.enter_context(
+                setup.worker_factory.vector_envs(spec, eval_spec, setup.placements)
+            )
             served.rounded.listener = report_rounding
             # Actors are in the middle of later episodes anyway, and play them again after an evaluation.
             return served, eval_served, not extra and not settings.has_actors
-        built = stack.enter_context(open_envs(settings, setup.code, range(settings.envs + extra), beat))
-        self.inline_envs, spare = built[: settings.envs], built[settings.envs :]
+        self.inline_envs = built = stack.enter_context(open_envs(settings, setup.code, range(settings.envs), beat))
+        numbers = range(settings.envs, settings.envs + extra)
+        spare = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, numbers, beat, built))
         envs = InlineVectorEnv(self.inline_envs, spec, beat)
         envs.rounded.listener = report_rounding
-        return envs, InlineVectorEnv(spare or built[: evaluator.envs], spec, beat) if evaluator else None, not extra
+        return (
+            envs,
+            InlineVectorEnv(spare or built[: evaluator.envs], eval_spec, beat) if evaluator else None,
+            not extra,
+        )
 
 
 def _stored_run(settings: Settings, path: Path | None) -> StoredRun | None:
@@ -281,3 +362,8 @@ def _score(
 ) -> Scores | None:
     assert programs.evaluator is not None and envs is not None
     return programs.evaluator.score(weights, envs, seed, stopping)
+
+
+def _on_lent_envs(score: Callable[..., Scores | None], envs: Sequence[HostEnv], *arguments: Any) -> Scores | None:
+    with keeping_state(envs):
+        return score(*arguments)

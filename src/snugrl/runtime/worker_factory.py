@@ -58,7 +58,7 @@ class WorkerFactory:
 
     @contextmanager
     def vector_envs(
-        self, spec: Spec, placements: list[WorkerPlacement]
+        self, spec: Spec, eval_spec: Spec, placements: list[WorkerPlacement]
     ) -> Iterator[tuple[WorkerVectorEnv, WorkerVectorEnv | None]]:
         """One seed's training and evaluation envs. A worker that has to move to another node changes `placements`."""
         service = ActorService if self._settings.has_actors else EnvService
@@ -68,7 +68,8 @@ class WorkerFactory:
             if (previous := self._remote.get(number)) and previous.lost:
                 placements[number] = self._relocate(placements, number)
             env_slice = slices[number]
-            job, size = service(self._settings, self.code, spec, env_slice), shared_bytes(spec, len(env_slice.training))
+            job = service(self._settings, self.code, spec, env_slice, eval_spec)
+            size = shared_bytes(spec, len(env_slice.training))
             channel = self._channel(f"Worker {number}", job, placements[number], size)
             if isinstance(channel, RayChannel):
                 self._remote[number] = channel
@@ -77,7 +78,7 @@ class WorkerFactory:
         with WorkerGroup(len(placements), start_worker, self._on_fault) as group:
             evaluation = None
             if slices[0].evaluation:
-                evaluation = WorkerVectorEnv(group, spec, slices, EVALUATION, lambda _: None)
+                evaluation = WorkerVectorEnv(group, eval_spec, slices, EVALUATION, lambda _: None)
             yield WorkerVectorEnv(group, spec, slices, TRAINING, self._report_lost_episodes), evaluation
 
     def _channel(self, name: str, service: Service, where: WorkerPlacement, size: int = 1) -> Channel:

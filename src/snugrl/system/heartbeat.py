@@ -9,8 +9,8 @@ from collections.abc import Callable
 SIZE = 32
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a process dump its stack."""
-CALLS = ("", "constructor", "reset", "step", "close", "opponent", "callback", "logger")
-NO_CALL, BUILD, RESET, STEP, CLOSE, OPPONENT, CALLBACK, LOGGER = range(len(CALLS))
+CALLS = ("", "constructor", "reset", "step", "close", "opponent", "callback", "logger", "a method of its own")
+NO_CALL, BUILD, RESET, STEP, CLOSE, OPPONENT, CALLBACK, LOGGER, METHOD = range(len(CALLS))
 
 
 def source_of(call: int) -> str:

@@ -15,6 +15,7 @@ from snugrl.compiling import Program, compile_program, disable_async_dispatch, f
 from snugrl.envs.step import Arrays, Episode, Step
 from snugrl.envs.vector.base import step_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.journal import Journal
 from snugrl.envs.vector.worker_service import TRAINING, EnvService, RestorePoint, WorkerEnvs
 from snugrl.training.buffers import RolloutBuffer
 from snugrl.training.host_loop import host_action
@@ -35,6 +36,8 @@ class ActorRollout(NamedTuple):
     env_share: float
     """Of the actor's time. The rest went to inference."""
     rounded: dict[str, str]
+    journals: dict[int, Journal]
+    """Those that have changed."""
 
 
 def compile_actor(train_spec: TrainSpec, envs: int) -> Program:
@@ -42,7 +45,7 @@ def compile_actor(train_spec: TrainSpec, envs: int) -> Program:
     leaves, unflatten = flatten_tree(train_spec.weights)
 
     def act(leaves: list[Any], carry: Any, step: Step, counters: Any, first: Any) -> Any:
-        return train_spec.act(unflatten(leaves), carry, step, counters, first)
+        return train_spec.act(unflatten(leaves), carry, step, counters, None, first)
 
     carry = jax.eval_shape(lambda: train_spec.algorithm.initial_carry(envs))
     step = shapes_of(train_spec.spec.zero_step(), envs)
@@ -93,4 +96,5 @@ class Actor(WorkerEnvs):
         self._carry = carry = jax.tree.map(np.asarray, carry)
         share = in_envs / (perf_counter() - began)
         env_state = vector_env.env_state().columns()
-        return ActorRollout(self._buffer.closed(), env_state, carry, finished, lost, share, vector_env.rounded.messages)
+        noted = vector_env.rounded.messages, vector_env.changed_journals()
+        return ActorRollout(self._buffer.closed(), env_state, carry, finished, lost, share, *noted)

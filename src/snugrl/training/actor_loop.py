@@ -17,6 +17,7 @@ import numpy as np
 from snugrl.algorithms.base import LaggedAlgorithm
 from snugrl.algorithms.common import counters as count
 from snugrl.envs.step import Episode
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.envs.vector.workers import WorkerVectorEnv
 from snugrl.errors import SnugError
 from snugrl.training.actor import ActorRollout
@@ -43,7 +44,15 @@ class ActorLoop(HostLoop):
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
-        if self._have_carry:  # The rollouts that are under way have the old weights.
+        self._drop_rollouts()
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        self._drop_rollouts()
+        return super().call_envs(call)
+
+    def _drop_rollouts(self) -> None:
+        """Takes the actors back to the learner's last rollout. Those under way know nothing of a change."""
+        if self._have_carry:
             self._have_carry.clear()
             self._envs.report(self.replay_episodes())
 
@@ -100,6 +109,7 @@ class ActorLoop(HostLoop):
         envs.report([env for part in parts for env in part.lost])
         for part in parts:
             envs.rounded.add(part.rounded)
+            envs.journals |= part.journals
         self._env_share = sum(part.env_share for part in parts) / len(parts)
 
         moved = ~columns["last"][:-1]

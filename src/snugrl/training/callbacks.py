@@ -1,50 +1,175 @@
-"""Calls the user's callbacks with each row of metrics, under the deadline."""
+"""Calls the user's callbacks in the trainer, each under the deadline."""
 
 from __future__ import annotations
 
+import copy
+import threading
+import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from snugrl.config.references import UserCode
-from snugrl.envs.tracebacks import user_traceback
+from snugrl.envs.info import success_of
+from snugrl.envs.step import Arrays, Episode
+from snugrl.envs.tracebacks import user_errors, user_traceback
 from snugrl.envs.user_code import as_listener, load_object
-from snugrl.errors import FaultError
-from snugrl.runs.events import Link, MetricsRow, ProcessesStarted
+from snugrl.errors import FaultError, InputError, SnugError
+from snugrl.runs.callback import has_hooks, overrides
+from snugrl.runs.events import CallbackAttributes, Link, MetricsRow, ProcessesStarted
 from snugrl.system.heartbeat import CALLBACK
+from snugrl.system.plain_state import dump_state, load_state
 from snugrl.system.usage import child_pids
 
 
-class Callbacks:
-    """The callbacks that settings name, which run in the trainer, and the link to those given as objects."""
+@contextmanager
+def _calling(link: Link, index: int, name: str, *, building: bool = False) -> Iterator[None]:
+    """The supervisor would take a process that a callback starts for an env's."""
+    before = child_pids()
+    link.beat.enter(CALLBACK, index)
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if building or isinstance(error, SnugError):  # Such as a setting that `agent.set` has refused.
+            raise
+        message = f"The callback {name} raised {type(error).__name__}.\n{user_traceback(error)}"
+        raise FaultError(message, kind="crash", source="callback", retry=True) from error
+    finally:
+        link.beat.leave()
+    if started := child_pids() - before:
+        link.emit(ProcessesStarted(sorted(started)))
 
-    def __init__(self, names: Sequence[str], code: UserCode, link: Link, *, sends_rows: bool = False) -> None:
-        """`sends_rows` to the callbacks in the calling process too."""
-        self._link, self._callbacks, self._sends_rows = link, [], sends_rows
+
+class Callbacks:
+    """The callbacks that settings name, and the link to the functions that stay in the calling process."""
+
+    def __init__(self, names: Sequence[str], code: UserCode, link: Link, seeds: range, *, sends_rows: bool = False):
+        """`sends_rows` to the functions in the calling process too."""
+        self._link, self._sends_rows, self._first_seed = link, sends_rows, seeds[0]
+        self._functions: dict[int, tuple[str, Any]] = {}
+        self._objects: dict[int, tuple[str, Any]] = {}
         for index, name in enumerate(names):
-            with self._calling(index):
-                self._callbacks.append((name, as_listener(load_object(name, code), name)))
+            with _calling(link, index, name, building=True), user_errors(f"Building {name}", "user_code_failed"):
+                if has_hooks(found := load_object(name, code)):
+                    self._objects[index] = name, found() if isinstance(found, type) else found
+                else:
+                    self._functions[index] = name, as_listener(found, name)
+        with user_errors("Copying a Callback for each seed", "not_picklable"):
+            self._unused = copy.deepcopy(self._objects) if len(seeds) > 1 else {}
+        self._initial = Hooks(self._objects, link).snapshot()
 
     def __call__(self, row: dict[str, Any]) -> None:
+        """Gives a row that has been written to each function."""
         if self._sends_rows and not self._link.ask(MetricsRow(row)):
             raise FaultError("A callback has failed in the calling process.", kind="crash", source="callback")
-        for index, (name, callback) in enumerate(self._callbacks):
-            own = dict(row)
-            try:
-                with self._calling(index):
-                    callback(own)
-            except (Exception, SystemExit) as error:
-                message = f"The callback {name} raised {type(error).__name__}.\n{user_traceback(error)}"
-                raise FaultError(message, kind="crash", source="callback", retry=True) from error
+        for index, (name, function) in self._functions.items():
+            with _calling(self._link, index, name):
+                function(dict(row))
 
-    @contextmanager
-    def _calling(self, index: int) -> Iterator[None]:
-        """The supervisor would take a process that a callback starts for an env's."""
-        before = child_pids()
-        self._link.beat.enter(CALLBACK, index)
+    def hooks(self, seed: int, *, again: bool) -> Hooks:
+        """The first seed has the objects themselves, and each other copies. `again` if it trains a second time."""
+        hooks = Hooks(self._objects if seed == self._first_seed else copy.deepcopy(self._unused), self._link)
+        if again:
+            hooks.restore(self._initial)
+        return hooks
+
+    def send_attributes(self) -> None:
+        """Brings the caller's own objects up to date with the first seed's."""
+        import cloudpickle
+
+        for name, callback in self._objects.values():
+            attributes = {}
+            for key, value in getattr(callback, "__dict__", {}).items():
+                with suppress(Exception):  # Such as an open file.
+                    attributes[key] = cloudpickle.dumps(value).hex()
+            self._link.emit(CallbackAttributes(name, attributes))
+
+
+class Hooks:
+    """One seed's `Callback` objects, by their place in `callbacks`."""
+
+    def __init__(self, objects: dict[int, tuple[str, Any]], link: Link) -> None:
+        self._objects, self._link = objects, link
+        self.wants_episodes = any(overrides(callback, "on_episode") for _, callback in objects.values())
+        self._agent: Any = lambda: None
+        self._thread: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    @property
+    def running(self) -> bool:
+        """Whether the caller is inside one of them."""
+        return self._thread == threading.get_ident()
+
+    def serve(self, agent: Any) -> None:
+        """The reference is weak, so that an agent which its user drops is closed."""
+        self._agent = weakref.ref(agent)
+
+    def call(self, hook: str, values: Sequence[Any]) -> None:
+        """Calls this method of each callback, with each of the values."""
+        self._thread = threading.get_ident()
         try:
-            yield
+            for index, (_, callback) in self._objects.items():
+                if values and overrides(callback, hook):
+                    with _calling(self._link, index, type(callback).__qualname__):
+                        for value in values:
+                            self._link.beat.enter(CALLBACK, index)
+                            getattr(callback, hook)(self._agent(), value)
         finally:
-            self._link.beat.leave()
-        if started := child_pids() - before:
-            self._link.emit(ProcessesStarted(sorted(started)))
+            self._thread = None
+
+    def edited(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row, with what `on_metrics` has added to it."""
+        self.call("on_metrics", [own := dict(row)])
+        kept = {key: row[key] for key in ("seed", "step")}
+        return row | {str(key): _as_metric(key, value) for key, value in own.items()} | kept if self else row
+
+    def snapshot(self) -> Arrays:
+        saved = {}
+        for key, index, callback in self._stateful():
+            with _calling(self._link, index, key):
+                saved[key] = np.frombuffer(dump_state(callback.state_dict(), f"The state_dict of {key}"), np.uint8)
+        return saved
+
+    def restore(self, saved: Arrays) -> list[str]:
+        """Gives the names of the states that no callback has taken."""
+        left = dict(saved)
+        for key, index, callback in self._stateful():
+            if key in left:
+                with _calling(self._link, index, key):
+                    callback.load_state_dict(load_state(left.pop(key).tobytes()))
+        return list(left)
+
+    def _stateful(self) -> Iterator[tuple[str, int, Any]]:
+        """A state is stored under the name of its class, so that other callbacks may come and go."""
+        seen = Counter[str]()
+        for index, (_, callback) in self._objects.items():
+            name, has = (
+                type(callback).__name__,
+                [overrides(callback, each) for each in ("state_dict", "load_state_dict")],
+            )
+            if any(has) and not all(has):
+                message = f"The callback {name} has only one of state_dict and load_state_dict. Give it both."
+                raise InputError(message, code="invalid_callback")
+            if all(has):
+                seen[name] += 1
+                yield name if seen[name] == 1 else f"{name} ({seen[name]})", index, callback
+
+
+def episode_record(episode: Episode) -> dict[str, Any]:
+    """An episode as `on_episode` gets it."""
+    record = dict(zip(("step", "env", "episode_return", "episode_length", "won"), episode, strict=False))
+    return record | {"success": success_of(episode.info), "info": episode.info or {}}
+
+
+def _as_metric(key: object, value: Any) -> Any:
+    if getattr(value, "size", None) == 1:
+        value = value.item()
+    if value is not None and not isinstance(value, int | float | str):
+        message = f"A callback has put a {type(value).__name__} in the row, under {key!r}. Give one number."
+        raise InputError(message, code="invalid_callback")
+    return value

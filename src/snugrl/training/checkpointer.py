@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from snugrl.compiling import named_arrays
 from snugrl.config.references import Source
 from snugrl.config.settings import Settings
-from snugrl.envs.step import strip_prefix
+from snugrl.envs.step import add_prefix, strip_prefix
 from snugrl.envs.vector.state import NOT_REPLAYED, drop_long_episodes
 from snugrl.errors import FaultError
 from snugrl.replay.layout import Layout
@@ -25,10 +26,13 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.metrics import EpisodeTotals, MetricsLog
 from snugrl.runs.summary import score_settings
 from snugrl.system.files import FORMAT, write_json
+from snugrl.training.callbacks import Hooks
 from snugrl.training.loop import Loop
 from snugrl.training.programs import Programs
 from snugrl.training.salvage import with_gaps_masked
 from snugrl.training.selfplay.snapshots import SnapshotStore
+from snugrl.training.train_spec import TrainSpec
+from snugrl.training.warm_start import initial_weights
 
 
 @dataclass
@@ -42,6 +46,15 @@ class SeedProgress:
     evaluated_step: int = 0
     requested_steps: int = 0
     """The sum of the steps that `Agent.learn` has been asked for."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The hyperparameters that `Agent.set` has changed."""
+    stopped: dict[str, Any] | None = None
+    """If it ends early: `stopped_by`, and as `stop` the settings under which it does."""
+    history: dict[str, Any] = field(default_factory=dict)
+    """Of its evaluations, for `stop.patience`."""
+    episodes_step: int = 0
+    pending_episodes: list[dict[str, Any]] = field(default_factory=list)
+    """When callbacks were last given episodes, and those that have ended since."""
 
 
 class LastHealthy(NamedTuple):
@@ -75,7 +88,10 @@ class Checkpointer:
         self.imported: dict[str, Source] = {}
         """Modules that the next checkpoint adds to the run's code."""
         self.state_replaced = False
-        """Whether the user has assigned a state, which a checkpoint of the same tick does not have."""
+        """Whether the user has assigned a state, so that the seed's result is of other weights."""
+        self.outdated = False
+        """Whether a checkpoint of this same tick would lack something."""
+        self.hooks = Hooks({}, link)
         self.last_healthy: LastHealthy | None = None
         """Set by a fault that has spoilt the loop."""
         self.until: LastHealthy | None = None
@@ -95,10 +111,10 @@ class Checkpointer:
         archive.rewind(start.tick if start else -1)
         return archive
 
-    def begin(self, loop: Loop, layout: Layout, start: Checkpoint | None) -> None:
+    def begin(self, loop: Loop, train_spec: TrainSpec, start: Checkpoint | None) -> None:
         if start is None:
             self.log.rewind(0, EpisodeTotals())
-            loop.start()
+            loop.start(initial_weights(self._checkpoints) if self._settings.init_from else None)
             return
         manifest = start.manifest
         self._link.note(f"Seed {self.seed} goes on from step {start.step:,}.")
@@ -108,31 +124,45 @@ class Checkpointer:
         ]:
             message = f"Since the checkpoint, {', '.join(moved)}. Rounding may differ from an unbroken run."
             self._link.finding("inexact_resume", "learner", message)
-        marks = manifest["saved_step"], manifest["evaluated_step"], manifest.get("requested_steps", 0)
-        self.progress = SeedProgress(manifest["time"], manifest["seconds"], *marks)
+        stored: Mapping[str, Any] = manifest
+        self.progress = SeedProgress(
+            **{key: copy.deepcopy(stored[key]) for key in vars(self.progress) if key in stored}
+        )
         saved = start.read(STATE)
         saved = saved if self.leaked is None else drop_long_episodes(saved, self.leaked, self._settings.envs)
-        if lost := loop.restore(saved, self._pulsing(self._shards(start.store, layout))):
+        if lost := loop.restore(saved, self._pulsing(self._shards(start.store, train_spec.layout))):
             message = f"At step {start.step:,} of seed {self.seed}, the episodes of envs {lost} {NOT_REPLAYED}"
             self._link.finding("inexact_resume", "env", message)
             if strip_prefix("unfinished", saved):  # Those episodes now end on a row that has been saved as it was.
                 self._store = self._checkpoints.empty_store
-        if row := self.log.rewind(start.step, EpisodeTotals(**manifest["tally"])):
+        if self.progress.changes:
+            loop.set_hyperparameters(train_spec.hyperparameters.table(self.progress.changes))
+        if unused := self.hooks.restore(strip_prefix("callbacks", saved)):
+            message = f"Seed {self.seed} goes on without the callback {unused[0]}, whose state it had stored."
+            self._link.finding("inexact_resume", "callback", message)
+        if manifest.get("metric_names") != train_spec.metric_names:  # The sums are of other metrics.
+            loop.metrics(reset=True)
+        totals = EpisodeTotals(**copy.deepcopy(manifest["tally"]))
+        if row := self.log.rewind(start.step, totals, redo=manifest.get("provisional", False)):
             if manifest["tally"]["logged_step"] != start.step:  # The row came after the checkpoint.
                 loop.metrics(reset=True)
             if "eval_return" in row:
                 self.progress.evaluated_step = start.step
 
-    def save(self, programs: Programs, loop: Loop, marks: Sequence[int]) -> None:
-        """`marks` are the round step numbers that this checkpoint also answers to."""
+    def save(self, programs: Programs, loop: Loop, marks: Sequence[int], *, provisional: bool = False) -> None:
+        """`marks` are the round step numbers that it also answers to. `provisional` is as in the manifest."""
         if not all(np.isfinite(array).all() for array in named_arrays(loop.state).values()):
             raise diverged("weights")
         policy = named_arrays(programs.train_spec.algorithm.weights(loop.state))
         usage = loop.replay_usage
+        for same in (each for each in self._checkpoints.newest_first() if each.tick == loop.position.ticks):
+            marks = list(dict.fromkeys([*same.marks, *marks]))
         manifest = {
             **self._header(loop, policy),
             **asdict(self.progress),
             "marks": list(marks),
+            "provisional": provisional,
+            "metric_names": programs.train_spec.metric_names,
             "tally": asdict(self.log.totals),
             "replay": {"steps": usage.rows, "bytes": usage.bytes},
             "fused": programs.train_spec.fused,
@@ -143,28 +173,32 @@ class Checkpointer:
         self.log.sync()
         if self.state_replaced:
             self.folder.result(self.seed).unlink(missing_ok=True)
-            for outdated in (each for each in self._checkpoints.newest_first() if each.tick == manifest["tick"]):
-                self._checkpoints.drop(outdated)
-            self.state_replaced = False
-        files, keep = [(POLICY, policy), (STATE, loop.snapshot())], self._settings.checkpoint_keep
+        state = loop.snapshot() | add_prefix("callbacks", self.hooks.snapshot())
+        files, keep = [(POLICY, policy), (STATE, state)], self._settings.checkpoint_keep
         # Weights that were about to diverge must not push out an earlier checkpoint, which is better to branch from.
         keep += bool(self.until and self.until.diverged)
         save_store = partial(self._store.continued, usage.oldest, lambda since: self._pulsing(loop.shards(since)))
-        self._store = self._checkpoints.write("step", manifest, files, keep, save_store) or self._store
+        replace = self.outdated or self.state_replaced
+        self._store = self._checkpoints.write("step", manifest, files, keep, save_store, replace=replace) or self._store
+        self.outdated, self.state_replaced = provisional, False
 
-    def keep_if_best(self, loop: Loop, weights: Any, score: float) -> None:
-        terms = score_settings(self._settings)
-        # Scores under other evaluation settings cannot be compared.
+    def keep_if_best(self, loop: Loop, weights: Any, score: float, eval_return: float) -> None:
+        """`score` is by `eval.best_by`. The return breaks a tie, and then the later policy wins."""
+        terms, best_by = score_settings(self._settings), self._settings.eval.best_by
         earlier = [best.manifest for best in self._checkpoints.newest_first("best") if best.damage() is None]
-        if all(score >= best["eval_return"] for best in earlier if best["eval"] == terms):
+        # Scores under other evaluation settings cannot be compared.
+        rivals = [best for best in earlier if (best["eval"], best.get("best_by", "eval_return")) == (terms, best_by)]
+        if all(
+            (score, eval_return) >= (best.get("score", best["eval_return"]), best["eval_return"]) for best in rivals
+        ):
             policy = named_arrays(weights)
-            manifest = {**self._header(loop, policy), "eval": terms, "eval_return": score}
-            self._checkpoints.write("best", manifest, [(POLICY, policy)], 1)
+            scored = {"eval": terms, "eval_return": eval_return, "best_by": best_by, "score": score}
+            self._checkpoints.write("best", self._header(loop, policy) | scored, [(POLICY, policy)], 1, replace=True)
 
     def write_result(self, step: int, scores: dict[str, Any]) -> None:
         self.log.sync()
         result = {"format": FORMAT, "step": step, "eval": score_settings(self._settings), **scores}
-        result["seconds"] = self.progress.seconds
+        result |= {"seconds": self.progress.seconds, **(self.progress.stopped or {})}
         write_json(self.folder.result(self.seed), result)
 
     def _pulsing(self, shards: Iterator[Shard]) -> Iterator[Shard]:

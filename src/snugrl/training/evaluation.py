@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -14,13 +15,17 @@ import numpy as np
 from snugrl.algorithms.base import Algorithm
 from snugrl.algorithms.common import counters as count
 from snugrl.compiling import Program, compile_program, flatten_tree, shapes_of, zero_copy
+from snugrl.config.references import LIVE_EVAL_ENV, OBJECT_PREFIX
 from snugrl.config.settings import Settings
+from snugrl.envs.info import Info, add_infos, info_means, success_rate
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.runs.events import Evaluating, Link
+from snugrl.runs.results import EvalResult
+from snugrl.runs.summary import aggregate_scores
 from snugrl.training.host_loop import host_action
 
 _JAX_ENVS = 32
@@ -38,10 +43,46 @@ class Scores(NamedTuple):
     win_rate: float | None = None
     more: Mapping[str, float | None] = MappingProxyType({})
     """Further metrics: those of a game, and of episodes that were cut."""
+    infos: Sequence[Info | None] = ()
+    reports_success: bool = False
+    """Whether the env is known to, even if none of these episodes has."""
 
     @property
     def mean(self) -> float:
         return math.fsum(self.returns) / len(self.returns)
+
+    @property
+    def success_rate(self) -> float | None:
+        rate = success_rate(self.infos)
+        return 0.0 if rate is None and self.reports_success else rate
+
+    def as_metrics(self) -> dict[str, Any]:
+        """Its part of a row of metrics."""
+        rates = {"win_rate": self.win_rate, "success_rate": self.success_rate}
+        known = {name: rate for name, rate in rates.items() if rate is not None}
+        return {"eval_return": self.mean, **self.more, **known, **info_means(add_infos({}, self.infos), "eval_info/")}
+
+    def of_seed(self, seed: int, step: int) -> dict[str, Any]:
+        """Its entry among the `seeds` of an `EvalResult`."""
+        return {
+            "seed": seed,
+            "step": step,
+            "eval_return": self.mean,
+            "win_rate": self.win_rate,
+            "success_rate": self.success_rate,
+            "eval_cut": self.cut,
+            **self.more,
+            "return_std": statistics.pstdev(self.returns),
+            "episode_length": statistics.fmean(self.lengths),
+            "returns": self.returns,
+            "info": info_means(add_infos({}, self.infos)),
+        }
+
+
+def eval_result(seeds: list[Any], **record: Any) -> EvalResult:
+    """What `eval --json` prints. `record` is the part that only a game has."""
+    whole = {"episodes": len(seeds[0]["returns"]), **record, **aggregate_scores(seeds)}
+    return cast(EvalResult, {"status": "finished", **whole, "seeds": seeds})
 
 
 def cut_metrics(episodes: int, limit: int) -> dict[str, float | None]:
@@ -51,6 +92,8 @@ def cut_metrics(episodes: int, limit: int) -> dict[str, float | None]:
 
 def evaluation_envs(settings: Settings, *, jax_env: bool) -> int:
     """How many episodes are played side by side."""
+    if settings.eval.env == OBJECT_PREFIX + LIVE_EVAL_ENV and not jax_env:
+        return min(settings.eval.episodes, 1)
     return min(settings.eval.episodes, _JAX_ENVS if jax_env else settings.envs)
 
 
@@ -91,7 +134,7 @@ class Evaluator:
         """Plays the same episodes every time for one seed. None if asked to stop first."""
         leaves, counts = jax.tree.leaves(weights), count.inference_counts(seed)
         step, words = zero_copy((envs.current, count.as_words(counts)))
-        played: list[tuple[float, int, bool, bool]] = []
+        played: list[tuple[float, int, bool, bool, Info | None]] = []
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
         while left := self._episodes - len(played):
             envs.start(seed, "eval env", len(played) // self.envs)
@@ -101,7 +144,7 @@ class Evaluator:
                     return None
                 carry, action = self.act.run(leaves, carry, step, words)
                 lost = step_envs(envs, host_action(action, length - 1, "an evaluation episode"), playing)
-                winners = [episode.env for episode in envs.finished if episode.won]
+                ended = {episode.env: episode for episode in envs.finished}
                 envs.finished.clear()
                 if set(lost) & set(playing):
                     del played[before:]
@@ -110,13 +153,16 @@ class Evaluator:
                 last = envs.current.last.tolist()
                 if done := [env for env in playing if last[env] or length == self.limit]:
                     totals = envs.returns()
-                    played += [(totals[env], length, not last[env], env in winners) for env in done]
+                    for env in done:
+                        episode = ended.get(env)
+                        won, info = (bool(episode.won), episode.info) if episode else (False, None)
+                        played.append((totals[env], length, not last[env], won, info))
                     playing = [env for env in playing if env not in done]
                     if not playing:
                         break
-        returns, lengths, cut, won = map(list, zip(*played, strict=True))
-        win_rate = sum(won) / len(won) if self._wins else None
-        return Scores(returns, lengths, sum(cut), win_rate, cut_metrics(sum(cut), self.limit))
+        returns, lengths, cut, wins, infos = map(list, zip(*played, strict=True))
+        win_rate = sum(wins) / len(wins) if self._wins else None
+        return Scores(returns, lengths, sum(cut), win_rate, cut_metrics(sum(cut), self.limit), infos)
 
     def cut_note(self, scores: Scores) -> str:
         return (

@@ -22,9 +22,11 @@ from snugrl.envs.vector.jax_vector import (
     EpisodeStats,
     read_episode_stats,
     read_episodes,
+    refuse_call,
     start_envs,
     tick_envs,
 )
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.replay.device_store import DeviceStore, SeedIndex, StoreTransfer
 from snugrl.replay.shards import Shard
 from snugrl.seeding import key_words
@@ -44,6 +46,8 @@ class RunnerState(NamedTuple):
     envs: EnvBatch
     counters: Any
     sums: Any
+    table: Any
+    """Of the hyperparameters. Checkpoints leave it out."""
 
 
 class Timings(NamedTuple):
@@ -74,8 +78,9 @@ class FusedPrograms:
         self._env = train_spec.jax_env
         self.most_rounds = max(1, _ROWS_PER_CHUNK // (train_spec.schedule.ticks * train_spec.settings.envs))
         start, words = jax.jit(self._start), key_words(0, "init")
-        self.runner: RunnerState = start.eval_shape(words, words, count.SHAPE)
-        self._starter = compile_program(start, words, words, count.SHAPE)
+        self._table = table = train_spec.hyperparameters.table()
+        self.runner: RunnerState = start.eval_shape(words, words, count.SHAPE, table)
+        self._starter = compile_program(start, words, words, count.SHAPE, table)
         axes = (num_seeds,) if num_seeds > 1 else ()
         self.transfer = (
             StoreTransfer(train_spec.layout, axes) if isinstance(train_spec.algorithm.data, Replay) else None
@@ -93,7 +98,7 @@ class FusedPrograms:
 
     def initial_state(self, seed: int) -> RunnerState:
         counters = count.as_words(count.training_counts(seed))
-        return self._starter.run(key_words(seed, "init"), key_words(seed, "env", 0), counters)  # type: ignore[no-any-return]
+        return self._starter.run(key_words(seed, "init"), key_words(seed, "env", 0), counters, self._table)  # type: ignore[no-any-return]
 
     def time_parts(self) -> None:
         """A program's parts cannot be timed from outside. So it runs without updates, and `act` runs by itself."""
@@ -119,17 +124,17 @@ class FusedPrograms:
             # The barrier keeps the compiler from seeing that every tick has the same inputs.
             carry, step, counters, _ = jax.lax.optimization_barrier(inputs)
             carry, *chosen = self._train_spec.act(
-                self._train_spec.algorithm.weights(runner.state), carry, step, counters
+                self._train_spec.algorithm.weights(runner.state), carry, step, counters, runner.table
             )
             return carry, step, count.increment(counters, count.TICKS, 1), chosen
 
         chosen = jax.tree.map(jnp.zeros_like, list(self._train_spec.row[1:]))
         return jax.lax.fori_loop(0, ticks, tick, (runner.carry, runner.envs.step, runner.counters, chosen))[-1]
 
-    def _start(self, init_words: Any, env_words: Any, counters: Any) -> RunnerState:
+    def _start(self, init_words: Any, env_words: Any, counters: Any, table: Any) -> RunnerState:
         train_spec, envs = self._train_spec, self._train_spec.settings.envs
-        carry = train_spec.algorithm.initial_carry(envs)
-        return RunnerState(train_spec.init(init_words), carry, start_envs(self._env, envs, env_words), counters, SUMS)
+        state, carry = train_spec.init(init_words), train_spec.initial_carry(envs)
+        return RunnerState(state, carry, start_envs(self._env, envs, env_words), counters, SUMS, table)
 
     def _vmapped_chunk(
         self, runners: list[RunnerState], store: DeviceStore | None, rounds: Any, idle_rounds: Any
@@ -148,7 +153,8 @@ class FusedPrograms:
         Under vmap all loops must be as long for every seed, or the store would pass through a `where`. A resumed seed
         may be `own_idle` for more rounds than the others are, and then drops its updates.
         """
-        shapes = shapes_of(runner.envs.tally, self.most_rounds, self._train_spec.schedule.ticks)
+        one_tick = jax.eval_shape(partial(tick_envs, self._env), runner.envs, self._train_spec.row.action)[1]
+        shapes = shapes_of(one_tick, self.most_rounds, self._train_spec.schedule.ticks)
         stats = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
         def one_round(index: Any, carried: Any) -> Any:
@@ -164,8 +170,8 @@ class FusedPrograms:
 
     def _rollout_round(self, runner: RunnerState, learning: Any) -> tuple[RunnerState, EpisodeStats]:
         def tick(runner: RunnerState, _: None) -> tuple[RunnerState, tuple[Row, EpisodeStats]]:
-            runner, row = self._tick(runner)
-            return runner, (row, runner.envs.tally)
+            runner, row, stats = self._tick(runner)
+            return runner, (row, stats)
 
         first_carry = runner.carry
         runner, (rows, stats) = jax.lax.scan(tick, runner, length=self._train_spec.schedule.ticks)
@@ -186,8 +192,8 @@ class FusedPrograms:
             carried: tuple[RunnerState, DeviceStore], _: None
         ) -> tuple[tuple[RunnerState, DeviceStore], EpisodeStats]:
             before, store = carried
-            runner, row = self._tick(before)
-            return (runner, store.add(layout, row_columns(row) | carry_columns(before.carry))), runner.envs.tally
+            runner, row, stats = self._tick(before)
+            return (runner, store.add(layout, row_columns(row) | carry_columns(before.carry))), stats
 
         def update(_: Any, carried: tuple[RunnerState, DeviceStore]) -> tuple[RunnerState, DeviceStore]:
             runner, store = carried
@@ -202,17 +208,21 @@ class FusedPrograms:
         runner, store = jax.lax.fori_loop(0, learning * train_spec.schedule.updates, update, (runner, store))
         return runner, store, stats
 
-    def _tick(self, runner: RunnerState) -> tuple[RunnerState, Row]:
+    def _tick(self, runner: RunnerState) -> tuple[RunnerState, Row, EpisodeStats]:
         weights = self._train_spec.algorithm.weights(runner.state)
-        carry, action, extras = self._train_spec.act(weights, runner.carry, runner.envs.step, runner.counters)
-        envs = tick_envs(self._env, runner.envs, action)
+        carry, action, extras = self._train_spec.act(
+            weights, runner.carry, runner.envs.step, runner.counters, runner.table
+        )
+        envs, stats = tick_envs(self._env, runner.envs, action)
         counters = count.increment(
             count.increment(runner.counters, count.TICKS, 1), count.STEPS, envs.tally.moved.sum()
         )
-        return runner._replace(carry=carry, envs=envs, counters=counters), Row(runner.envs.step, action, extras)
+        return runner._replace(carry=carry, envs=envs, counters=counters), Row(runner.envs.step, action, extras), stats
 
     def _update(self, runner: RunnerState, batch: Batch, priorities: Any) -> tuple[RunnerState, Any]:
-        state, sums, priorities = self._train_spec.update(runner.state, runner.sums, batch, priorities, runner.counters)
+        state, sums, priorities = self._train_spec.update(
+            runner.state, runner.sums, batch, priorities, runner.counters, runner.table
+        )
         counters = count.increment(runner.counters, count.UPDATES, 1)
         return runner._replace(state=state, sums=sums, counters=counters), priorities
 
@@ -254,6 +264,12 @@ class FusedLoop:
     def set_state(self, state: Any) -> None:
         self.runner = self.runner._replace(state=state)
 
+    def set_hyperparameters(self, table: Any) -> None:
+        self.runner = self.runner._replace(table=jax.device_put(table, may_alias=False))
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        refuse_call(call)
+
     @property
     def replay_usage(self) -> ReplayUsage:
         layout = self._train_spec.layout
@@ -268,9 +284,11 @@ class FusedLoop:
         schedule = self._train_spec.schedule
         return max(0, schedule.idle_rounds - self.position.ticks // schedule.ticks)
 
-    def start(self) -> None:
+    def start(self, edit: Callable[[Any], Any] | None = None) -> None:
         transfer = self._programs.transfer
         self.runner = self._programs.initial_state(self._seed)
+        if edit:
+            self.set_state(edit(self.state))
         self._buffer.store = self._buffer.store or (transfer.empty() if transfer else None)
         read_episode_stats(self.runner.envs.tally, 0)
 
@@ -311,14 +329,15 @@ class FusedLoop:
         return means
 
     def snapshot(self) -> Arrays:
-        return named_arrays(self.runner)
+        return named_arrays(self.runner._replace(table=None))
 
     def shards(self, since: int) -> Iterator[Shard]:
         transfer, store = self._programs.transfer, self._buffer.store
         return transfer.shards(store, since, self._seed_index) if transfer and store else iter(())
 
     def restore(self, saved: Arrays, shards: Iterable[Shard]) -> list[int]:
-        self.runner = from_named_arrays(self._programs.runner, saved)
+        self.runner = from_named_arrays(self._programs.runner._replace(table=None), saved)
+        self.set_hyperparameters(self._train_spec.hyperparameters.table())
         self._read_position()
         if transfer := self._programs.transfer:
             self._buffer.store = transfer.refill(shards, self._buffer.store, self._seed_index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -18,6 +18,7 @@ from snugrl.algorithms.common.counters import Counters
 from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, zero_copy
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, SnugError
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.shards import Shard
@@ -53,23 +54,26 @@ class HostPrograms:
         )
 
         def init(words: Any) -> tuple[list[Any], Any]:
-            return jax.tree.leaves(train_spec.init(words)), train_spec.algorithm.initial_carry(train_spec.settings.envs)
+            return jax.tree.leaves(train_spec.init(words)), train_spec.initial_carry(train_spec.settings.envs)
 
-        def act(weights: list[Any], carry: Any, step: Step, counters: Counters) -> Any:
-            return train_spec.act(unflatten_weights(weights), carry, step, counters)
+        def act(weights: list[Any], carry: Any, step: Step, counters: Counters, table: Any) -> Any:
+            return train_spec.act(unflatten_weights(weights), carry, step, counters, table)
 
-        def update(leaves: list[Any], sums: Any, batch: Batch, priorities: Any, counters: Counters) -> Any:
-            state, sums, priorities = train_spec.update(self.unflatten(leaves), sums, batch, priorities, counters)
+        def update(leaves: list[Any], sums: Any, batch: Batch, priorities: Any, counters: Counters, table: Any) -> Any:
+            state, sums, priorities = train_spec.update(
+                self.unflatten(leaves), sums, batch, priorities, counters, table
+            )
             return jax.tree.leaves(state), sums, priorities
 
         def draws(counters: Counters) -> Any:
             ahead = jnp.arange(_DRAWS_AHEAD)
             return jax.vmap(lambda n: train_spec.draws(count.increment(counters, count.UPDATES, n)))(ahead)
 
+        self.table = table = train_spec.hyperparameters.table()
         self.init = compile_program(init, key_words(0, "init"))
-        self.act = compile_program(act, self.weights(leaves), train_spec.carry, train_spec.step, count.SHAPE)
+        self.act = compile_program(act, self.weights(leaves), train_spec.carry, train_spec.step, count.SHAPE, table)
         self.update = compile_program(
-            update, leaves, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE, donate=(0, 1)
+            update, leaves, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE, table, donate=(0, 1)
         )
         self.draws = compile_program(draws, count.SHAPE) if isinstance(train_spec.algorithm.data, Replay) else None
         self.working_bytes = max(self.act.working_bytes, self.update.working_bytes)
@@ -94,6 +98,7 @@ class HostLoop:
         else:
             self._buffer = RolloutBuffer(train_spec, envs.current)
         self._sums = jax.device_put(SUMS, may_alias=False)
+        self.set_hyperparameters(programs.table)
         self._leaves: list[Any] = []
         self._carry: Any = ()
         self.seconds = dict.fromkeys(("env", "inference", "learner", "replay", "transport", "saved"), 0.0)
@@ -119,6 +124,12 @@ class HostLoop:
     def set_state(self, state: Any) -> None:
         self._leaves = jax.tree.leaves(state)
 
+    def set_hyperparameters(self, table: Any) -> None:
+        self._table = jax.device_put(table, may_alias=False)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        return self._envs.call(call)
+
     @property
     def acting_weights(self) -> list[Any]:
         """As `act` takes them, and good until the next update."""
@@ -128,8 +139,10 @@ class HostLoop:
     def replay_usage(self) -> ReplayUsage:
         return self._buffer.replay_usage
 
-    def start(self) -> None:
+    def start(self, edit: Callable[[Any], Any] | None = None) -> None:
         self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
+        if edit:
+            self.set_state(edit(self.state))
         self._envs.start(self._seed, "env")
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
@@ -144,10 +157,10 @@ class HostLoop:
         began = now = perf_counter()
         envs.seconds.update(dict.fromkeys(envs.seconds, 0.0))
         deadline = now + seconds
-        weights = self._programs.weights(self._leaves)
+        weights, table = self._programs.weights(self._leaves), self._table
         off_policy, last = isinstance(self._buffer, ReplaySampler), envs.current.last
         while ticks < end:
-            carry, action, extras = act(weights, self._carry, self._step, words)
+            carry, action, extras = act(weights, self._carry, self._step, words, table)
             action = host_action(action, envs.steps, "the run")
             acted = perf_counter()
             add(self._carry, action, extras)
@@ -255,7 +268,9 @@ class HostLoop:
         batch, priorities = self._buffer.batch()
         sampled = perf_counter()
         update = self._programs.update.run
-        self._leaves, self._sums, priorities = update(self._leaves, self._sums, batch, priorities, self._words)
+        self._leaves, self._sums, priorities = update(
+            self._leaves, self._sums, batch, priorities, self._words, self._table
+        )
         # The batch and the counts are read in place, so the update must be done before they change.
         self._sums.block_until_ready()
         self._counts[count.UPDATES] += 1

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from snugrl.envs.step import Arrays, Episode
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.replay.shards import Shard
 
 
@@ -60,11 +61,17 @@ class Loop(Protocol):
     def set_state(self, state: Any) -> None:
         """Takes over these arrays as the algorithm's state."""
 
+    def set_hyperparameters(self, table: Any) -> None:
+        """Trains from now on with this table of `Hyperparameters`."""
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Calls a method of each env."""
+
     @property
     def replay_usage(self) -> ReplayUsage: ...
 
-    def start(self) -> None:
-        """Begins at step 0."""
+    def start(self, edit: Callable[[Any], Any] | None = None) -> None:
+        """Begins at step 0. `edit` may put other weights into the initial state."""
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
         """Runs to the end of `rounds` rounds, or stops short after about `seconds`. Gives the episodes that ended."""

@@ -21,7 +21,7 @@ def envs_marker(envs: VectorEnv, seconds_per_tick: float) -> Callable[[], Any]:
     """What to call before each tick. It gives what `roll_back_envs` needs, or None if that would cost too much."""
     if isinstance(envs, InlineVectorEnv):
         _, episodes, lengths, returns = envs.env_state()
-        return lambda: (envs.steps, episodes.copy(), lengths.copy(), returns.copy())
+        return lambda: (envs.steps, episodes.copy(), lengths.copy(), returns.copy(), envs.journals.copy())
     if isinstance(envs, WorkerVectorEnv):
         return tuple
     # A game takes a whole snapshot. One that is quick and has no simulator to lose is played again instead.
@@ -38,7 +38,7 @@ def roll_back_envs(envs: VectorEnv, mark: Any, newest_row: Callable[[str], Any])
         envs.steps, snapshot = mark
         return dict(snapshot)
     _, episodes, lengths, returns = envs.env_state()
-    envs.steps, episodes[:], lengths[:], returns[:] = mark
+    envs.steps, episodes[:], lengths[:], returns[:], envs.journals = mark
     for name, column in step_columns(envs.current).items():
         column[...] = newest_row(name)
     envs.finished = [episode for episode in envs.finished if episode.step <= envs.steps]

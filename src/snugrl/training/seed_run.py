@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
@@ -18,32 +18,38 @@ import jax
 import jax.numpy as jnp
 
 from snugrl.algorithms.common.diagnostics import has_diagnostics, require_no_rivals, spike_messages
-from snugrl.compiling import named_arrays
 from snugrl.config.units import format_size
+from snugrl.envs.step import Episode
 from snugrl.envs.vector.base import VectorEnv
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.envs.vector.state import NOT_REPLAYED
 from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.events import Link, Progress
 from snugrl.runs.policy import Policy
-from snugrl.runs.summary import seed_result
+from snugrl.runs.summary import seed_result, stop_settings
+from snugrl.training.callbacks import episode_record
 from snugrl.training.checkpointer import Checkpointer, LastHealthy, diverged
-from snugrl.training.evaluation import EvalProgress, Scores
+from snugrl.training.early_stopping import missing_scores, rule_met, score_of, with_score
+from snugrl.training.evaluation import EvalProgress, Scores, eval_result
 from snugrl.training.host_loop import HostLoop
 from snugrl.training.loop import Loop, Position
 from snugrl.training.programs import Programs
+from snugrl.training.steering import LiveHyperparameters, checked_state
 from snugrl.training.waves import Chunk, Outcome
 
 _CHUNK_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 180.0
+_EPISODES_EVERY = 128  # Steps. Callbacks get episodes at fixed steps, so that what they do does not depend on timing.
 
 
 class _Due(NamedTuple):
-    """The steps of the next checkpoint, evaluation and row of metrics."""
+    """The steps of the next checkpoint, evaluation, row of metrics, and episodes for the callbacks."""
 
     checkpoint: float
     evaluation: float
     log: float
+    episodes: float
 
 
 class Stopwatch:
@@ -63,6 +69,7 @@ class SeedRun:
     Args:
         score: Evaluates weights. It gives None if it is asked to stop first.
         lent: The training envs, if `score` plays on them too.
+        seconds: This seed's share of `stop.time`.
     """
 
     def __init__(
@@ -75,11 +82,21 @@ class SeedRun:
         score: Callable[[Any, Position], Scores | None],
         eval_progress: EvalProgress,
         lent: VectorEnv | None = None,
+        seconds: float = math.inf,
     ) -> None:
         self._programs, self._train_spec, self._evaluator = programs, programs.train_spec, programs.evaluator
         self._settings = programs.train_spec.settings
         self.loop, self._checkpointer, self._link, self._score, self._lent = loop, checkpointer, link, score, lent
-        self._stopwatch, self._eval_progress = stopwatch, eval_progress
+        self._stopwatch, self._eval_progress, self._seconds = stopwatch, eval_progress, seconds
+        self.seed, self.hooks = checkpointer.seed, checkpointer.hooks
+        self.film: Callable[[], None] = lambda: None
+        """Records the current policy, for `eval.video`."""
+        self._steered = bool(self.hooks) or any(rule is not None for _, rule in self._settings.stop)
+        """Whether evaluating and logging can change what is trained next."""
+        self._edited = False
+        """Whether its user has changed it since it last learned."""
+        self._saved_by_hook = False
+        self._said: set[str] = set()
         self.total_steps = self._goal = self._settings.steps
         """Where the run finishes, with a checkpoint and an evaluation. It may pause earlier, at its goal."""
         self.envs_lent = False
@@ -102,19 +119,38 @@ class SeedRun:
             yield
         except FaultError as error:
             steps = self.loop.position.steps + (self.loop.rollback.steps_past if self.loop.rollback else 0)
-            error.args = (f"Seed {self._checkpointer.seed}, after {steps:,} steps: {error}",)
+            error.args = (f"Seed {self.seed}, after {steps:,} steps: {error}",)
             raise
 
     def begin(self, start: Checkpoint | None) -> None:
-        self._checkpointer.begin(self.loop, self._train_spec.layout, start)
+        self._checkpointer.begin(self.loop, self._train_spec, start)
+        progress = self._checkpointer.progress
+        self._hyperparameters = LiveHyperparameters(self._train_spec, progress.changes)
+        if progress.stopped and progress.stopped["stop"] != stop_settings(self._settings, self.total_steps):
+            progress.stopped = None
         self._spikes = set(spike_messages(self.loop.state))
-        self._finished = bool(seed_result(self._checkpointer.folder, self._settings, self._checkpointer.seed))
+        self._finished = bool(seed_result(self._checkpointer.folder, self._settings, self.seed))
         self._saved_at = perf_counter()
 
     @property
     def version(self) -> object:
         """Changes whenever the weights may have."""
         return self.loop.position, self._assignments
+
+    @property
+    def stopped_by(self) -> str | None:
+        return (self._checkpointer.progress.stopped or {}).get("stopped_by")
+
+    @property
+    def reports_success(self) -> bool:
+        return self._checkpointer.log.totals.reports_success
+
+    def stop(self, reason: str) -> None:
+        """Has it finish at the end of this round, unless it does so anyway."""
+        if not self.stopped_by and self.loop.position.steps < self.total_steps:
+            terms = stop_settings(self._settings, self.total_steps)
+            self._checkpointer.progress.stopped = {"stopped_by": reason, "stop": terms}
+            self._checkpointer.outdated = True
 
     def goal_after(self, steps: int | None) -> tuple[int, int]:
         """The step that is `steps` further on, and the sum of the steps that have then been asked for.
@@ -134,22 +170,22 @@ class SeedRun:
         self._checkpointer.progress.requested_steps = requested
 
     def prepare_to_learn(self) -> None:
-        """Takes in what was done to an Agent since it last learned."""
-        if self.envs_lent and isinstance(self.loop, HostLoop) and (lost := self.loop.replay_episodes()):
-            where = f"At step {self.loop.position.steps:,}, the episodes of envs {lost}"
-            self._link.finding("inexact_resume", "env", f"{where} {NOT_REPLAYED}")
-        self.envs_lent = False
-        if self._checkpointer.state_replaced:  # After a fault, training goes back to the last checkpoint.
+        """Takes in what was done to an Agent since it last learned. One that has stopped early goes on."""
+        self._take_envs_back()
+        if self._goal > self.loop.position.steps:
+            self._checkpointer.progress.stopped, self._finished = None, False
+        if self._edited:  # After a fault, training goes back to the last checkpoint.
             self.save_now()
 
     def next_chunk(self) -> Chunk:
         """How far the loop may go next."""
         settings, steps, due = self._settings, self.loop.position.steps, self._due()
+        self._take_envs_back()
         if settings.checkpoint_every is None and perf_counter() - self._saved_at > _CHECKPOINT_SECONDS:
             self.save()
         # A round adds at most one step a row, so this many never run past what is due next.
         rows = self._train_spec.schedule.ticks * settings.envs
-        rounds = max(1, int(min(self._goal, *due) - steps) // rows)
+        rounds = 1 if self.stopped_by else max(1, int(min(self._goal, *due) - steps) // rows)
         if until := self._checkpointer.until:
             rounds = min(rounds, self._rounds_to(until))
         # With no time the host loop makes one tick, so an episode's end that an evaluation waits for is not missed.
@@ -162,7 +198,7 @@ class SeedRun:
         self._checkpointer.progress.time += seconds
         if isinstance(outcome, SnugError):
             raise outcome
-        self._checkpointer.log.count(outcome)
+        self._count(outcome)
         for name, value in loop.metrics().items():
             if not math.isfinite(value):
                 raise diverged(name)
@@ -177,44 +213,53 @@ class SeedRun:
 
     def checkpoint_evaluate_and_log(self) -> bool:
         """Does whichever of these is due. True once the seed has reached its goal."""
-        settings, checkpointer, due = self._settings, self._checkpointer, self._due()
-        _, steps, updates = self.loop.position
-        between_rounds = self.loop.between_rounds
-        envs_free = self._lent.current.last.all() if self._lent else between_rounds
-        final = between_rounds and steps >= self.total_steps and not self._finished
+        checkpointer, progress, due = self._checkpointer, self._checkpointer.progress, self._due()
+        steps, between_rounds, every = (
+            self.loop.position.steps,
+            self.loop.between_rounds,
+            self._settings.checkpoint_every,
+        )
+        if progress.time + progress.seconds.get("evaluation", 0.0) >= self._seconds:
+            self.stop("stop.time")
         # The checkpoint comes first, so that a fault while evaluating loses no training.
-        marks = [self.total_steps] if final else []
-        if between_rounds and steps >= due.checkpoint and settings.checkpoint_every:
-            marks.insert(0, steps - steps % settings.checkpoint_every)
-        if marks:
-            checkpointer.progress.saved_step = steps
-            self.save(marks)
-        scores: dict[str, Any] = {}
-        if self._evaluator and (final or (envs_free and steps >= due.evaluation)):
-            if not self._evaluate(final=final):
-                return False
-            scores = self._latest_scores()
-        if final or scores or (between_rounds and steps >= due.log):
-            began, metrics = perf_counter(), {"updates": updates, **self.loop.metrics(reset=True), **scores}
-            checkpointer.log.write(steps, checkpointer.progress.time, metrics)
-            self._count_time(logging_since=began)
-        if final:
+        marks = [steps - steps % every] if every and between_rounds and steps >= due.checkpoint else []
+        if marks := marks + self._final_marks():
+            progress.saved_step = steps
+            self.save(marks, provisional=self._steered)
+        envs_free = self._lent.current.last.all() if self._lent else between_rounds
+        evaluates, logs = envs_free and steps >= due.evaluation, between_rounds and steps >= due.log
+        if evaluates or logs or self._ending or (between_rounds and steps >= due.episodes):
+            self._hand_over_episodes()
+        if (evaluates or logs or self._ending) and not self._evaluate_and_log(evaluates=evaluates):
+            return False
+        if self._ending:
+            progress.saved_step = steps
+        if checkpointer.outdated and (marks or self._ending or self._saved_by_hook):
+            self._saved_by_hook = False
+            self.save(marks + self._final_marks())
+        if self._ending:
             self._finished = True
             checkpointer.write_result(steps, self._latest_scores())
             self._show("finished")
-        elif checkpointer.until and self._rounds_to(checkpointer.until) <= 0:
+            return True
+        if checkpointer.until and self._rounds_to(checkpointer.until) <= 0:
             self.save()
             return True
         return between_rounds and steps >= self._goal
 
-    def save(self, marks: Sequence[int] = ()) -> None:
+    def save(self, marks: Sequence[int] = (), *, provisional: bool = False) -> None:
         """Writes a checkpoint. `marks` are the round step numbers that it also answers to."""
         began = self._count_time()
-        self._checkpointer.save(self._programs, self.loop, marks)
+        self._checkpointer.save(self._programs, self.loop, marks, provisional=provisional)
+        self._edited = False
         self._saved_at = self._count_time(logging_since=began)
 
     def save_now(self) -> None:
-        """Writes a checkpoint between two calls of `learn`, whose time is not the run's."""
+        """Writes a checkpoint for a callback, or between two calls of `learn`, whose time is not the run's."""
+        if self.hooks.running:
+            self._checkpointer.outdated = self._saved_by_hook = True
+            self.save(provisional=True)
+            return
         self._stopwatch.lap()
         self.save([self._goal] if self.loop.position.steps >= self._goal else ())
 
@@ -231,7 +276,7 @@ class SeedRun:
         if source != "learner" and finite:
             if not (self._intact or rollback):
                 return False
-            self._checkpointer.log.count(rollback.episodes or [] if rollback else [])
+            self._count(rollback.episodes or [] if rollback else [])
             with suppress(FaultError):  # The weights have diverged too.
                 self.save()
                 return True
@@ -243,21 +288,22 @@ class SeedRun:
         return jax.tree.map(jnp.array, self.loop.state)
 
     def replace_state(self, state: Any) -> None:
-        like = self._train_spec.state
-        structure: object = jax.tree.structure(like)
-        if structure != jax.tree.structure(state):
-            message = "The new state has another structure. Start from agent.state, and change its leaves."
-            raise InputError(message, code="bad_state")
-        for (path, old), new in zip(jax.tree.leaves_with_path(like), jax.tree.leaves(state), strict=True):
-            if jnp.shape(new) != old.shape:
-                message = f"state{jax.tree_util.keystr(path)} has shape {jnp.shape(new)}. Give it shape {old.shape}."
-                raise InputError(message, code="bad_state")
-        state = jax.tree.map(lambda old, new: jnp.array(new, old.dtype), like, state)
-        if bad := [name for name, array in named_arrays(state).items() if not jnp.isfinite(array).all()]:
-            raise InputError(f"The new state has NaN or infinity in {bad[0]}. Give finite values.", code="bad_state")
-        self.loop.set_state(state)
+        self.loop.set_state(checked_state(state, self._train_spec.state))
         self._checkpointer.state_replaced, self._finished = True, False
         self._assignments += 1
+        self._mark_edited()
+
+    def set_hyperparameters(self, changes: Mapping[str, Any]) -> None:
+        self._hyperparameters.change(changes)
+        self.loop.set_hyperparameters(self._hyperparameters.table)
+        self._mark_edited()
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        self._take_envs_back()
+        try:
+            return self.loop.call_envs(call)
+        finally:
+            self._mark_edited()
 
     def policy(self, like: Policy | None) -> Policy:
         """With a copy of the current weights. It shares the compiled functions of `like`."""
@@ -265,7 +311,59 @@ class SeedRun:
         weights = jax.tree.map(jnp.array, train_spec.algorithm.weights(self.loop.state))
         if like:
             return like._with_weights(weights, steps)
-        return Policy(self._settings, train_spec.spec, train_spec.algorithm, weights, self._checkpointer.seed, steps)
+        parts = self._settings, train_spec.code, train_spec.spec, train_spec.algorithm
+        return Policy(*parts, weights, self.seed, steps)
+
+    @property
+    def _ending(self) -> bool:
+        has_ended = self.stopped_by or self.loop.position.steps >= self.total_steps
+        return bool(has_ended) and self.loop.between_rounds and not self._finished
+
+    def _final_marks(self) -> list[int]:
+        return [min(self.total_steps, self.loop.position.steps)] if self._ending else []
+
+    def _mark_edited(self) -> None:
+        self._checkpointer.outdated = True
+        self._edited |= not self.hooks.running
+
+    def _take_envs_back(self) -> None:
+        if self.envs_lent and isinstance(self.loop, HostLoop) and (lost := self.loop.replay_episodes()):
+            where = f"At step {self.loop.position.steps:,}, the episodes of envs {lost}"
+            self._link.finding("inexact_resume", "env", f"{where} {NOT_REPLAYED}")
+        self.envs_lent = False
+
+    def _count(self, episodes: Sequence[Episode]) -> None:
+        self._checkpointer.log.count(episodes)
+        if self.hooks.wants_episodes:
+            self._checkpointer.progress.pending_episodes += map(episode_record, episodes)
+
+    def _hand_over_episodes(self) -> None:
+        progress, began = self._checkpointer.progress, perf_counter()
+        episodes, progress.pending_episodes = progress.pending_episodes, []
+        if self.hooks.wants_episodes:
+            progress.episodes_step = self.loop.position.steps
+            self.hooks.call("on_episode", episodes)
+            self._count_time(logging_since=began)
+
+    def _evaluate_and_log(self, *, evaluates: bool) -> bool:
+        """Writes a row, after an evaluation if one is due or the seed ends here. False if a signal came first."""
+        log, (_, steps, updates) = self._checkpointer.log, self.loop.position
+        evaluates = bool(self._evaluator) and (evaluates or self._ending)
+        if evaluates and not self._evaluate():
+            return False
+        began, scores = perf_counter(), self._latest_scores() if evaluates else {}
+        metrics = {"updates": updates, **self._hyperparameters.as_metrics(steps), **self.loop.metrics(), **scores}
+        row = self.hooks.edited(log.next_row(steps, self._checkpointer.progress.time, metrics))
+        if self._evaluator and self._ending and not evaluates:  # A callback has stopped it on seeing this row.
+            self._count_time(logging_since=began)
+            if not self._evaluate():
+                return False
+            began, row = perf_counter(), row | self._latest_scores()
+        self.loop.metrics(reset=True)
+        self._checkpointer.outdated |= self._steered
+        log.write(row)
+        self._count_time(logging_since=began)
+        return True
 
     def _due(self) -> _Due:
         settings, progress = self._settings, self._checkpointer.progress
@@ -273,34 +371,47 @@ class SeedRun:
             _next_multiple(settings.checkpoint_every, progress.saved_step),
             _next_multiple(settings.eval.every if self._evaluator else None, progress.evaluated_step),
             _next_multiple(settings.log_every, self._checkpointer.log.totals.logged_step),
+            _next_multiple(_EPISODES_EVERY if self.hooks.wants_episodes else None, progress.episodes_step),
         )
 
     def _rounds_to(self, until: LastHealthy) -> int:
         ticks = self._train_spec.schedule.ticks
         return until.ticks // ticks - self.loop.position.ticks // ticks
 
-    def _evaluate(self, *, final: bool) -> bool:
+    def _evaluate(self) -> bool:
         assert self._evaluator is not None
-        checkpointer, progress = self._checkpointer, self._checkpointer.progress
+        progress, weights = self._checkpointer.progress, self._train_spec.algorithm.weights(self.loop.state)
         self._count_time()
         self._show("evaluating")
-        weights = self._train_spec.algorithm.weights(self.loop.state)
-        self._eval_progress.begin(checkpointer.seed)
-        self.envs_lent |= final and self._lent is not None
-        scores = self._score(weights, self.loop.position)
-        if scores is not None:
-            self._scores, progress.evaluated_step = scores, self.loop.position.steps
-            checkpointer.keep_if_best(self.loop, weights, scores.mean)
-            if final and scores.cut:
+        self._eval_progress.begin(self.seed)
+        self.envs_lent |= self._lent is not None
+        if scores := self._score(weights, self.loop.position):
+            self._scores = scores = scores._replace(reports_success=self.reports_success)
+            progress.evaluated_step = self.loop.position.steps
+            self._rank(weights, scores)
+            self.film()
+            entry = scores.of_seed(self.seed, progress.evaluated_step)
+            self.hooks.call("on_evaluation", [eval_result([entry])])
+            if self._ending and scores.cut:
                 self._link.note(self._evaluator.cut_note(scores))
         progress.seconds["evaluation"] = progress.seconds.get("evaluation", 0.0) + self._stopwatch.lap()
         return scores is not None
 
+    def _rank(self, weights: Any, scores: Scores) -> None:
+        """Keeps the best policy, and applies the stop rules."""
+        settings, progress, metrics = self._settings, self._checkpointer.progress, scores.as_metrics()
+        if (score := score_of(metrics, settings.eval.best_by)) is not None:
+            self._checkpointer.keep_if_best(self.loop, weights, score, scores.mean)
+        progress.history = with_score(progress.history, score, settings)
+        if rule := rule_met(settings.stop, metrics, progress.history):
+            self.stop(rule)
+        if not self._said:
+            self._said = set(missing_scores(settings, metrics))
+            for message in sorted(self._said):
+                self._link.finding("missing_score", "env", message)
+
     def _latest_scores(self) -> dict[str, Any]:
-        if self._scores is None:
-            return {"eval_return": None}
-        wins = self._scores.win_rate
-        return {"eval_return": self._scores.mean, **self._scores.more} | ({} if wins is None else {"win_rate": wins})
+        return self._scores.as_metrics() if self._scores else {"eval_return": None}
 
     def _check_data(self) -> None:
         state = self.loop.state
@@ -308,7 +419,7 @@ class SeedRun:
         for name, message in spike_messages(state).items():
             if name not in self._spikes:
                 self._spikes.add(name)
-                where = f"Seed {self._checkpointer.seed}, by step {self.loop.position.steps:,}"
+                where = f"Seed {self.seed}, by step {self.loop.position.steps:,}"
                 self._link.finding("spike", "env", f"{where}: {message}")
 
     def _warn_of_spilling(self) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +15,21 @@ import numpy as np
 from jaxtyping import Array, Float, UInt32
 
 from snugrl.algorithms.base import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
-from snugrl.algorithms.build import build_algorithm, resolve_for_env
+from snugrl.algorithms.build import AlgorithmFactory, resolve_for_env
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
+from snugrl.algorithms.common.noise import NoisyCarry, next_noise
 from snugrl.algorithms.common.optim import linear_schedule
 from snugrl.algorithms.custom import MAX_METRICS
+from snugrl.algorithms.hyperparameters import Hyperparameters
 from snugrl.compiling import shapes_of
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
+from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
+from snugrl.envs.user_code import load_object
 from snugrl.errors import InputError
 from snugrl.replay.layout import Layout, columns_of
 from snugrl.replay.sampler import importance_weights, td_priority
@@ -71,16 +78,20 @@ class TrainSpec:
         *,
         fused: bool = False,
         code: UserCode | None = None,
+        eval_env: EvalEnv | None = None,
     ) -> None:
         self.settings = settings = resolve_for_env(settings, spec)
         self.spec, self.jax_env, self.fused = spec, jax_env, fused
-        self.algorithm = algorithm = algorithm or build_algorithm(settings, spec, code)
+        self.eval_env, self.code = eval_env or EvalEnv(spec, jax_env), code or UserCode()
+        self._factory = None if algorithm else AlgorithmFactory(settings, spec, code)
+        self.algorithm = algorithm = algorithm or self._factory.build()  # type: ignore[union-attr]
+        """With its hyperparameters as constants, for all but training."""
         self.schedule = update_schedule(algorithm.data, settings.envs)
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
         self.state = self.init.eval_shape(key_words(0, "init"))
         self.weights = algorithm.weights(self.state)
-        self.carry = jax.eval_shape(lambda: algorithm.initial_carry(settings.envs))
+        self.carry = jax.eval_shape(lambda: self.initial_carry(settings.envs))
         self.step: Step = shapes_of(spec.zero_step(), settings.envs)
         self.metric_names: list[str] = []
         """Known once `update` has been traced."""
@@ -98,9 +109,49 @@ class TrainSpec:
                 )
             ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
             marks = data.starts and f"extras/{data.starts}"
-            carries = {} if marks or not data.stores_carry else columns_of(carry_columns(self.carry), 1)
+            carries = {} if marks or not data.stores_carry else columns_of(carry_columns(_inner(self.carry)), 1)
             windows = data.window, data.stride, replay.prioritized
             self.layout = Layout(columns, ticks, settings.envs, *windows, carries, marks)
+
+    @cached_property
+    def hyperparameters(self) -> Hyperparameters:
+        """The floats that the programs take as an argument. Of a user's algorithm, those that it lets JAX trace."""
+        factory, settings = self._factory, self.settings
+        groups = {"algo.": factory and factory.settings, "replay.": self.layout.prioritized and settings.replay}
+        given = {prefix: group for prefix, group in groups.items() if group}
+        make = partial(
+            Hyperparameters, given, settings.algo.schedule_steps or settings.steps, partial(load_object, code=self.code)
+        )
+        every = make()
+        if not factory or not factory.is_custom or self._traces(every):
+            return every
+        kept = (key for key in every.values if not key.startswith("algo.") or key in every.scheduled)
+        return make({*kept, *(key for key in every.values if self._traces(make([key])))})
+
+    def _traces(self, hyperparameters: Hyperparameters) -> bool:
+        def both(state: Any, carry: Any, step: Step, batch: Batch, counters: Counters, table: Any) -> None:
+            algorithm = self._tuned(hyperparameters.at(table, 0.0, jnp))
+            count.act_at(algorithm, algorithm.weights(state), _inner(carry), step, counters, greedy=False)
+            algorithm.update(
+                state, batch._replace(carry=_inner(batch.carry)), count.read_clock(counters), jax.random.key(0)
+            )
+
+        with suppress(InputError, jax.errors.JAXTypeError):  # Compiling reports any error that has another cause.
+            jax.eval_shape(both, self.state, self.carry, self.step, self.batch, count.SHAPE, hyperparameters.table())
+            return True
+        return False
+
+    def _tuned(self, floats: Mapping[str, Any]) -> Algorithm:
+        """The algorithm built anew, with traced floats in its settings."""
+        own = {key.removeprefix("algo."): value for key, value in floats.items() if key.startswith("algo.")}
+        return self._factory.build(own) if self._factory and own else self.algorithm
+
+    def initial_carry(self, envs: int) -> Any:
+        """What `act` keeps between the steps of training."""
+        carry = self.algorithm.initial_carry(envs)
+        if not self.settings.algo.exploration_correlation:
+            return carry
+        return NoisyCarry(carry, jnp.zeros((envs, *self.spec.agent_axes, self.spec.actions.continuous)))
 
     @property
     def batch(self) -> Batch:
@@ -121,26 +172,32 @@ class TrainSpec:
         return Batch(as_row(sampled, self.row), as_carry(sampled, self.carry) if self.layout.carries else ())
 
     def act(
-        self, weights: Any, carry: Any, step: Step, counters: Counters, first: Any = 0
+        self, weights: Any, carry: Any, step: Step, counters: Counters, table: Any = None, first: Any = 0
     ) -> tuple[Any, Arrays, Arrays]:
-        """`first` is the number of the batch's first env, where an actor has a share of them."""
+        """`table` is of the hyperparameters. `first` numbers the batch's first env, if an actor has a share."""
         if isinstance(self.algorithm, LaggedAlgorithm):
             return count.act_by_env(self.algorithm, weights, carry, step, counters, first)
-        return count.act_at(self.algorithm, weights, carry, step, counters, greedy=False)
+        clock, key = count.read_clock(counters), count.stream_key(counters, count.ACT)
+        algorithm: Any = self._tuned({} if table is None else self.hyperparameters.at(table, clock.steps, jnp))
+        if not isinstance(carry, NoisyCarry):
+            return count.act_at(algorithm, weights, carry, step, counters, greedy=False)
+        noise = next_noise(carry.noise, step.first, self.settings.algo.exploration_correlation, key)
+        inner, action, extras = algorithm.act(weights, carry.inner, step, clock, key, False, noise=noise)
+        return NoisyCarry(inner, noise), action, extras
 
     def update(
-        self, state: Any, sums: Float[Array, " sums"], batch: Batch, priorities: Any, counters: Counters
+        self, state: Any, sums: Float[Array, " sums"], batch: Batch, priorities: Any, counters: Counters, table: Any
     ) -> tuple[Any, Array, Any]:
         """The next state and sums, and new priorities for a batch that came with some."""
-        key, clock, replay = count.stream_key(counters, count.UPDATE), count.read_clock(counters), self.settings.replay
-        if replay and priorities is not None:
-            batch = batch._replace(
-                weight=importance_weights(priorities, linear_schedule(replay.beta, 1.0, clock, self.settings.algo))
-            )
-        state, errors, metrics = self.algorithm.update(state, batch, clock, key)
-        if replay and priorities is not None:
+        key, clock = count.stream_key(counters, count.UPDATE), count.read_clock(counters)
+        floats, batch = self.hyperparameters.at(table, clock.steps, jnp), batch._replace(carry=_inner(batch.carry))
+        if priorities is not None:
+            beta = linear_schedule(floats["replay.beta"], 1.0, clock, self.settings.algo)
+            batch = batch._replace(weight=importance_weights(priorities, beta))
+        state, errors, metrics = self._tuned(floats).update(state, batch, clock, key)
+        if priorities is not None:
             # A learner that has diverged is named by its metrics, which a spoilt store must not get ahead of.
-            priorities = jnp.where(jnp.isfinite(errors), td_priority(errors, replay.alpha), priorities)
+            priorities = jnp.where(jnp.isfinite(errors), td_priority(errors, floats["replay.alpha"]), priorities)
         self.metric_names = list(metrics)
         values = jnp.array([1.0, *metrics.values()])
         return state, sums + jnp.pad(values, (0, len(sums) - len(values))), priorities
@@ -156,3 +213,8 @@ class TrainSpec:
         """Each metric's mean over the updates in `sums`; nothing if there were none."""
         updates, *totals = np.asarray(sums).tolist()
         return {name: total / updates for name, total in zip(self.metric_names, totals, strict=False) if updates}
+
+
+def _inner(carry: Any) -> Any:
+    """The algorithm's own part of a carry."""
+    return carry.inner if isinstance(carry, NoisyCarry) else carry

@@ -13,25 +13,56 @@ import numpy as np
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
+from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.spec import Spec, image_layout
 from snugrl.envs.tracebacks import user_errors
 from snugrl.envs.vector.base import VectorEnv
-from snugrl.envs.vector.env_calls import open_envs
+from snugrl.envs.vector.env_calls import env_call, open_envs
 from snugrl.errors import InputError
+from snugrl.runs.pinning import unpin_paths
+from snugrl.runs.resuming import require_video_extra
 from snugrl.system.files import create
-from snugrl.system.heartbeat import Heartbeat
+from snugrl.system.heartbeat import RESET, Heartbeat
 
 _FPS = 15
 _SMALLEST_SIDE = 256
 
 
-def with_rendering(settings: Settings, code: UserCode, beat: Heartbeat) -> Settings:
+def with_rendering(settings: Settings, code: UserCode, beat: Heartbeat, copy: int = 0) -> Settings:
     """With `render_mode` among the env's arguments, if it takes one."""
     wanted = with_changes(settings, {"env_args.render_mode": "rgb_array"})
-    with suppress(InputError), open_envs(wanted, code, range(1), beat):
+    with suppress(InputError), open_envs(wanted, code, [copy], beat):
         return wanted
     return settings
+
+
+def require_frames(settings: Settings, code: UserCode, env: EvalEnv, beat: Heartbeat) -> None:
+    """Refuses `eval.video` for an env that has nothing to show."""
+    require_video_extra("eval.video")
+    if any(map(image_layout, env.spec.obs.values())):
+        return
+    if not env.jax_env:
+        rendering = with_rendering(settings.for_evaluation(), code, beat)
+        with open_envs(rendering, code, [0], beat) as (copy,), env_call(beat, RESET, 0):
+            copy.reset(0)
+            if np.ndim(_rendered(copy)[0]) in (2, 3):
+                return
+    raise _nothing_to_record()
+
+
+def _rendered(env: HostEnv | None) -> tuple[Any, float | None]:
+    with user_errors("Rendering the env", "render_failed"), suppress(NotImplementedError):
+        return env.frame() if env else (None, None)
+    return None, None
+
+
+def _nothing_to_record() -> InputError:
+    return InputError(
+        "The env renders no frames and observes no image, so there is nothing to record. "
+        'Give it a render() that returns an array under render_mode="rgb_array".',
+        code="nothing_to_record",
+    )
 
 
 class VideoRecorder:
@@ -49,7 +80,7 @@ class VideoRecorder:
             self._writer.close()
             if not failing:
                 self._side.replace(self._path)
-                self._note(f"Video: {self._path}")
+                self._note(f"Video: {unpin_paths(str(self._path))}")
         self._side.unlink(missing_ok=True)
 
     def filming(self, envs: VectorEnv, spec: Spec, env: HostEnv | None) -> Any:
@@ -57,10 +88,7 @@ class VideoRecorder:
         return _Filmed(envs, lambda: self._add(envs, spec, env))
 
     def _add(self, envs: VectorEnv, spec: Spec, env: HostEnv | None) -> None:
-        frame: Any = None
-        fps = None
-        with user_errors("Rendering the env", "render_failed"), suppress(NotImplementedError):
-            frame, fps = env.frame() if env else (None, None)
+        frame, fps = _rendered(env)
         if np.ndim(frame) not in (2, 3):
             frame = _observed(spec, envs)
             if self._writer is None:
@@ -90,11 +118,7 @@ def _observed(spec: Spec, envs: VectorEnv) -> Any:
             # Planes, such as MinAtar's or a board's, each get a shade.
             shades = np.linspace(1, 0.3, image.shape[-1])
             return 255 * np.clip(image * shades, 0, 1).max(-1)
-    raise InputError(
-        "The env renders no frames and observes no image, so there is nothing to record. "
-        'Give it a render() that returns an array under render_mode="rgb_array".',
-        code="nothing_to_record",
-    )
+    raise _nothing_to_record()
 
 
 class _Filmed:

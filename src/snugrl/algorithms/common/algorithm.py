@@ -20,6 +20,10 @@ class BaseAlgorithm(Generic[SettingsT]):
         self.settings, self.net, self.spec, self.envs = settings, net, spec, envs
         self.optimizer = Optimizer(settings)
 
+    def optimizer_at(self, lr: Any, **changes: Any) -> Optimizer:
+        """Another optimiser, for a network with a learning rate of its own. With None for that, it is `lr`."""
+        return Optimizer(self.settings.model_copy(update=changes | ({} if lr is None else {"lr": lr})))
+
     def weights(self, state: Any) -> Any:
         return state.weights
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from snugrl.algorithms.base import Clock
-from snugrl.algorithms.common.off_policy import Transitions
-from snugrl.algorithms.common.optim import Optimizer
+from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm, Transitions
+from snugrl.algorithms.common.settings import ContinuousControlSettings
 from snugrl.envs.step import Arrays
 from snugrl.networks.actor_critic import Actor, Critics
 from snugrl.networks.normalizer import Normalizer
+
+SettingsT = TypeVar("SettingsT", bound=ContinuousControlSettings)
 
 
 class Weights(NamedTuple):
@@ -36,17 +38,33 @@ def warm_up(action: Float[Array, "batch dimensions"], clock: Clock, key: PRNGKey
     return jnp.where(clock.steps < steps, jax.random.uniform(key, action.shape, minval=-1, maxval=1), action)
 
 
-def update_critics(
-    state: CriticState, optimizer: Optimizer, batch: Transitions, y: Float[Array, " batch"], clock: Clock
-) -> tuple[CriticState, Float[Array, " batch"], Arrays]:
-    """One gradient step on every critic's squared TD error from the target `y`. Gives priorities and metrics too."""
+class ContinuousControl(OffPolicyAlgorithm[SettingsT]):
+    """An off-policy actor-critic for continuous actions, with an ensemble of Q-networks."""
 
-    def loss(critics: Critics) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
+    def critic_loss(
+        self, critics: Critics, batch: Transitions, y: Float[Array, " batch"]
+    ) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
+        """Every critic's squared TD error.
+
+        Args:
+            critics: What is trained. `critics(obs, action)` gives Q-values as [critics, batch].
+            batch: The minibatch of n-step transitions, whose observations are normalised.
+            y: From `target`.
+
+        Returns:
+            The loss, and a pair of each transition's absolute TD error and a dict of metrics.
+        """
         q = critics(batch.obs, batch.action["continuous"])
         td_error = q - y[None]
         total = batch.weighted_mean((td_error**2).mean(0))
         return total, (jnp.abs(td_error).mean(0), {"loss": total, "value": batch.mean(q.mean(0))})
 
-    grads, (td_error, metrics) = jax.grad(loss, has_aux=True)(state.critics)
-    critics, opt_state = optimizer.step(state.critics, state.optimizer, grads, clock)
-    return CriticState(critics, state.target, opt_state), batch.priorities(td_error), metrics
+    def update_critics(
+        self, state: CriticState, normalizer: Normalizer, batch: Transitions, y: Float[Array, " batch"], clock: Clock
+    ) -> tuple[CriticState, Float[Array, " batch"], Arrays]:
+        """One gradient step on `critic_loss`. Gives priorities and metrics too."""
+        grads, (td_error, metrics) = jax.grad(self.critic_loss, has_aux=True)(state.critics, batch, y)
+        optimizer = self.optimizer_at(self.settings.critic_lr)
+        critics, opt_state = optimizer.step(state.critics, state.optimizer, grads, clock)
+        metrics |= {"value": normalizer.in_env_units(metrics["value"]), "grad_norm": optimizer.grad_norm(grads)}
+        return CriticState(critics, state.target, opt_state), batch.priorities(td_error), metrics

@@ -1,21 +1,26 @@
-"""What the on-policy actor-critics share: their weights, and the scaling of their rewards."""
+"""What the on-policy actor-critics share: their weights, a base class, and the scaling of their rewards."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from snugrl.algorithms.base import Clock
+from snugrl.algorithms.common.algorithm import BaseAlgorithm
 from snugrl.algorithms.common.returns import Outcomes, running_return, starts_transition
+from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import AlgoSettings
-from snugrl.envs.step import Step
-from snugrl.networks.actor_critic import ActorCritic, Carry
+from snugrl.envs.step import Arrays, Step
+from snugrl.networks.actor_critic import ActorCritic, Carry, initial_carry
 from snugrl.networks.distributions import Distribution
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.spikes import MAX_SPIKES
+
+SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
 
 
 class Weights(NamedTuple):
@@ -29,16 +34,37 @@ class Weights(NamedTuple):
         outputs = self.net(self.normalizer, carry, jax.tree.map(lambda x: x[None], step))
         return jax.tree.map(lambda x: x[0], outputs)  # type: ignore[no-any-return]
 
-    def probabilities(self, carry: Carry, step: Step) -> Float[Array, "batch mask"]:
-        log_probs = self.forward(carry, step)[1].log_probs
-        assert log_probs is not None
-        return self.net.policy.unpad(jnp.exp(log_probs))
-
     def update_normalizer(self, rollout: Step) -> Weights:
         """Call after an update, so that all of it normalises observations as acting did."""
         step = jax.tree.map(lambda x: x[:-1], rollout)  # The last row comes again in the next rollout.
         counted = jnp.ones_like(step.last) if step.alive is None else step.alive
         return self._replace(normalizer=self.normalizer.including_obs(step.obs, counted))
+
+
+class OnPolicyAlgorithm(BaseAlgorithm[SettingsT]):
+    """An actor-critic that learns from rollouts, and what a trained policy may ask of it."""
+
+    def initial_carry(self, batch: int) -> Carry:
+        return initial_carry(self.net, batch)
+
+    def probabilities(self, weights: Weights, carry: Carry, step: Step) -> Array:
+        log_probs = weights.forward(carry, step)[1].log_probs
+        assert log_probs is not None
+        return weights.net.policy.unpad(jnp.exp(log_probs))
+
+    def log_prob(self, weights: Weights, carry: Carry, step: Step, action: Arrays) -> Array:
+        return weights.forward(carry, step)[1].log_prob(action)
+
+    def value(self, weights: Weights, carry: Carry, step: Step) -> Array:
+        return weights.normalizer.unscale(weights.forward(carry, step)[2])
+
+    def apply_gradients(
+        self, net: ActorCritic, state: Any, grads: ActorCritic, clock: Clock
+    ) -> tuple[ActorCritic, Any]:
+        """One step of the optimiser, with the critic at its own learning rate."""
+        return self.optimizer.step(
+            net, state, grads, clock, net.learning_rates(self.settings.lr, self.settings.critic_lr)
+        )
 
 
 def normalize_rewards(

@@ -9,13 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from snugrl.algorithms.base import Clock
+from snugrl.algorithms.base import Clock, Scalar
 from snugrl.algorithms.common.optim import linear_schedule
 from snugrl.algorithms.common.settings import QLearningSettings
 
 
+def legal_values(values: Float[Array, "*batch actions"], mask: Bool[Array, "*batch actions"] | None) -> Array:
+    """The values, with minus infinity for each illegal action."""
+    return values if mask is None else jnp.where(mask, values, -jnp.inf)
+
+
 def greedy_action(values: Float[Array, "*batch actions"], mask: Bool[Array, "*batch actions"] | None) -> Array:
-    return jnp.argmax(values if mask is None else jnp.where(mask, values, -jnp.inf), -1)
+    return jnp.argmax(legal_values(values, mask), -1)
 
 
 def select_action(outputs: Float[Array, "..."], action: Int[Array, "*batch"]) -> Float[Array, "..."]:
@@ -38,7 +43,7 @@ def explore(
 
 
 def epsilon_greedy_probs(
-    values: Float[Array, "batch actions"], mask: Bool[Array, "batch actions"] | None, epsilon: float
+    values: Float[Array, "batch actions"], mask: Bool[Array, "batch actions"] | None, epsilon: Scalar
 ) -> Float[Array, "batch actions"]:
     """The probability of each action under the ε-greedy policy."""
     uniform = jnp.ones_like(values) if mask is None else mask.astype(jnp.float32)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from snugrl.algorithms.base import Scalar
 from snugrl.envs.step import Step
 
 
@@ -20,7 +21,7 @@ class Outcomes(NamedTuple):
     terminal: Bool[Array, "time ..."]
 
     @classmethod
-    def of(cls, step: Step, clip_reward: float | None) -> Outcomes:
+    def of(cls, step: Step, clip_reward: Scalar | None) -> Outcomes:
         reward = step.reward[1:] if clip_reward is None else jnp.clip(step.reward[1:], -clip_reward, clip_reward)
         return cls(reward, step.last[1:], step.terminal[1:])
 
@@ -44,7 +45,15 @@ def masked_mean(x: Float[Array, "*batch"], counted: Bool[Array, "*batch"]) -> Fl
     return jnp.where(counted, x, 0.0).sum() / jnp.maximum(counted.sum(), 1)
 
 
-def gae(outcomes: Outcomes, values: Float[Array, " rows"], *, gamma: float, lam: float) -> Float[Array, " time"]:
+def explained_variance(
+    values: Float[Array, "*batch"], returns: Float[Array, "*batch"], counted: Bool[Array, "*batch"]
+) -> Float[Array, ""]:
+    """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, 0 for a constant one or constant returns."""
+    error, spread = (masked_mean((x - masked_mean(x, counted)) ** 2, counted) for x in (returns - values, returns))
+    return jnp.where(spread > 1e-20, 1 - error / spread, 0.0)
+
+
+def gae(outcomes: Outcomes, values: Float[Array, " rows"], *, gamma: Scalar, lam: Scalar) -> Float[Array, " time"]:
     """Generalised advantage estimation (Schulman et al. 2016, Eq. 16). A truncated episode bootstraps."""
     deltas = outcomes.reward + gamma * jnp.where(outcomes.terminal, 0.0, values[1:]) - values[:-1]
 
@@ -61,10 +70,10 @@ def v_trace(
     values: Float[Array, " rows"],
     log_ratio: Float[Array, " time"],
     *,
-    gamma: float,
-    lam: float,
-    rho_clip: float,
-    trace_clip: float,
+    gamma: Scalar,
+    lam: Scalar,
+    rho_clip: Scalar,
+    trace_clip: Scalar,
 ) -> tuple[Float[Array, " time"], Float[Array, " time"]]:
     """V-trace value targets and policy gradient advantages (Espeholt et al. 2018, Eq. 1).
 
@@ -85,7 +94,7 @@ def v_trace(
     return values[:-1] + correction, advantage
 
 
-def n_step_return(outcomes: Outcomes, *, gamma: float) -> tuple[Float[Array, ""], Float[Array, ""], Int[Array, ""]]:
+def n_step_return(outcomes: Outcomes, *, gamma: Scalar) -> tuple[Float[Array, ""], Float[Array, ""], Int[Array, ""]]:
     """The discounted rewards to the end of the window or the episode, and the bootstrap's discount and row."""
     ends_before = jnp.cumsum(outcomes.last) - outcomes.last
     inside = ends_before == 0
@@ -94,7 +103,7 @@ def n_step_return(outcomes: Outcomes, *, gamma: float) -> tuple[Float[Array, ""]
     return total, jnp.where((inside & outcomes.terminal).any(), 0.0, gamma**row), row
 
 
-def n_step_returns(outcomes: Outcomes, length: int, *, n: int, gamma: float) -> tuple[Array, Array, Array]:
+def n_step_returns(outcomes: Outcomes, length: int, *, n: int, gamma: Scalar) -> tuple[Array, Array, Array]:
     """`n_step_return` from each of the first `length` rows of [time, batch]. Indices count from the first row."""
     times = jnp.arange(length)[:, None]
     windows = jax.tree.map(lambda x: x[jnp.minimum(times + jnp.arange(n)[None], len(x) - 1)], outcomes)
@@ -103,7 +112,7 @@ def n_step_returns(outcomes: Outcomes, length: int, *, n: int, gamma: float) -> 
 
 
 def lambda_returns(
-    rewards: Float[Array, "time batch"], discounts: Float[Array, "time batch"], values: Array, lam: float
+    rewards: Float[Array, "time batch"], discounts: Float[Array, "time batch"], values: Array, lam: Scalar
 ) -> Float[Array, "time batch"]:
     """λ-returns (Sutton and Barto 2018, chapter 12). Entry t of each argument is of the state that step t leads to."""
 
@@ -115,7 +124,7 @@ def lambda_returns(
     return jax.lax.scan(backward, values[-1], (rewards, discounts, values), reverse=True)[1]
 
 
-def running_return(outcomes: Outcomes, before: Float[Array, ""], *, gamma: float) -> Float[Array, " time"]:
+def running_return(outcomes: Outcomes, before: Float[Array, ""], *, gamma: Scalar) -> Float[Array, " time"]:
     """The discounted sum of past rewards, from `before`. It restarts with each episode."""
 
     def forward(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:

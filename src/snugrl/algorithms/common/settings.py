@@ -6,14 +6,32 @@ from typing import Annotated
 
 from pydantic import Field
 
-from snugrl.config.algorithms import Abilities, OffPolicySettings
-from snugrl.config.fields import Positive, PositiveCount, UnitInterval
+from snugrl.config.algorithms import Abilities, AlgoSettings, NetSettings, OffPolicySettings
+from snugrl.config.fields import AutoPositive, BelowOne, Number, Positive, PositiveCount, UnitInterval
+
+
+class OnPolicySettings(AlgoSettings):
+    """The hyperparameters of the on-policy actor-critics."""
+
+    fixed_settings = (*AlgoSettings.fixed_settings, "rollout_steps", "log_std_init")
+
+    critic_lr: AutoPositive = None
+    """Initial learning rate of the critic, or of its head alone on a shared torso. `auto` is `lr`."""
+    log_std_init: Annotated[Number, Field(ge=-20, le=2)] = 0.0
+    """Initial log standard deviation of continuous actions, where they run from -1 to 1."""
+
+    def check_network(self, net: NetSettings) -> None:
+        if net.shared and net.critic_hidden:
+            raise ValueError("net.critic_hidden: under net.shared=true the critic has no layers of its own. Drop one.")
+        super().check_network(net)
 
 
 class QLearningSettings(OffPolicySettings):
     """The hyperparameters of every Q-learning algorithm."""
 
     fixed_settings = (*OffPolicySettings.fixed_settings, "dueling")
+    acting_settings = ("epsilon_start", "epsilon_end", "epsilon_spread")
+    network_settings = (*OffPolicySettings.network_settings, "dueling")
 
     double: bool = True
     """Double Q-learning: the online network picks the next action and the target network values it."""
@@ -37,9 +55,18 @@ class ContinuousControlSettings(OffPolicySettings):
     """The hyperparameters of the off-policy actor-critics: `ddpg`, `td3` and `sac`."""
 
     abilities = Abilities(off_policy=True, recurrence="never", actions="continuous")
-    fixed_settings = (*OffPolicySettings.fixed_settings, "critics")
+    fixed_settings = (*OffPolicySettings.fixed_settings, "critics", "noise_correlation")
+    network_settings = (*OffPolicySettings.network_settings, "critics")
 
     critics: Annotated[PositiveCount, Field(le=32)] = 2
     """Number of Q-networks. Targets take their minimum."""
     tau: Annotated[Positive, Field(le=1)] = 0.005
     """Polyak coefficient τ of the target networks."""
+    critic_lr: AutoPositive = None
+    """Initial learning rate of the critics. `auto` is `lr`."""
+    noise_correlation: BelowOne = 0.0
+    """Correlation of the exploration noise from one step to the next, in training: Ornstein-Uhlenbeck noise."""
+
+    @property
+    def exploration_correlation(self) -> float:
+        return self.noise_correlation

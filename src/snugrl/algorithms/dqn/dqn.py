@@ -16,12 +16,13 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock
-from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm
+from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm, Transitions
 from snugrl.algorithms.common.q_learning import (
     epsilon_greedy_probs,
     epsilon_schedule,
     explore,
     greedy_action,
+    legal_values,
     periodic_update,
     select_action,
 )
@@ -99,6 +100,8 @@ def make_support(settings: DQNSettings) -> Support | None:
 class DQN(OffPolicyAlgorithm[DQNSettings]):
     """Deep Q-learning with a replay buffer and a target network."""
 
+    Settings = DQNSettings
+
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         s, (torso_key, head_key) = self.settings, jax.random.split(key)
         head = ActionValueHead(self.net.hidden[-1], spec.actions, head_key, dueling=s.dueling, support=make_support(s))
@@ -129,33 +132,63 @@ class DQN(OffPolicyAlgorithm[DQNSettings]):
         keys = jax.random.split(jax.random.key(0), _NOISE_SAMPLES if net.noise else 1)
         return net.head.marginals(jax.lax.map(probs, keys).mean(0))
 
+    def q_values(self, weights: Weights, carry: tuple[()], step: Step) -> Float[Array, "batch actions"]:
+        q = weights.normalizer.unscale(weights.net(weights.normalizer, step.obs))
+        return legal_values(q, weights.net.head.joint_mask(step.legal))
+
     def update(self, state: State, windows: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
-        s, net, head = self.settings, state.weights.net, state.weights.net.head
+        s, net = self.settings, state.weights.net
         batch, normalizer = self.transitions(windows, state.weights.normalizer)
-        action = head.ravel(batch.action["discrete"])
-
-        # The target y. In double Q-learning the online network picks the next action (van Hasselt et al. 2016).
-        next_outputs = state.target.with_noise(key, 0).outputs(normalizer, batch.next_obs)
-        next_q = net.with_noise(key, 1)(normalizer, batch.next_obs) if s.double else head.values(next_outputs)
-        next_output = select_action(next_outputs, greedy_action(next_q, head.joint_mask(batch.next_legal)))
-        if head.support:
-            y = categorical_projection(jax.nn.softmax(next_output), batch.reward, batch.discount, head.support)
-        else:
-            y = batch.reward + batch.discount * next_output[:, 0]
-
-        def loss(net: QNetwork) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
-            """(y - Q(s, a))² (Mnih et al. 2015, Algorithm 1), or C51's KL loss (Bellemare et al. 2017, Algorithm 1)."""
-            output = select_action(net.with_noise(key, 2).outputs(normalizer, batch.obs), action)
-            q = head.values(output[:, None])[:, 0]
-            if head.support:
-                td_error = losses = optax.losses.kl_divergence(jax.nn.log_softmax(output), y)
-            else:
-                td_error = q - y
-                losses = optax.huber_loss(td_error, delta=s.huber_delta) if s.huber_delta else optax.l2_loss(td_error)
-            total = batch.weighted_mean(losses)
-            return total, (td_error, {"loss": total, "value": normalizer.in_env_units(batch.mean(q))})
-
-        grads, (td_error, metrics) = jax.grad(loss, has_aux=True)(net)
+        y = self.target(net.with_noise(key, 1), state.target.with_noise(key, 0), normalizer, batch)
+        grads, (td_error, metrics) = jax.grad(
+            lambda net: self.loss(net.with_noise(key, 2), normalizer, batch, y), has_aux=True
+        )(net)
         net, opt_state = self.optimizer.step(net, state.optimizer, grads, clock)
         target, age = periodic_update(net, state.target, state.target_age, s.target_every)
+        metrics = {**metrics, "grad_norm": self.optimizer.grad_norm(grads), "epsilon": epsilon_schedule(clock, s)}
         return State(Weights(net, normalizer), target, opt_state, age), batch.priorities(td_error), metrics
+
+    def target(self, net: QNetwork, target: QNetwork, normalizer: Normalizer, batch: Transitions) -> Array:
+        """Returns the TD target y of each transition: a number, or with `algo.atoms` a distribution.
+
+        Args:
+            net: The online network, which picks the next action in double Q-learning (van Hasselt et al. 2016).
+            target: The target network. For either, `net(normalizer, obs)` gives the Q-values.
+            normalizer: Of the observations and the rewards.
+            batch: The minibatch of n-step transitions.
+        """
+        head, next_outputs = net.head, target.outputs(normalizer, batch.next_obs)
+        next_q = net(normalizer, batch.next_obs) if self.settings.double else head.values(next_outputs)
+        next_output = select_action(next_outputs, greedy_action(next_q, head.joint_mask(batch.next_legal)))
+        if head.support:
+            return categorical_projection(jax.nn.softmax(next_output), batch.reward, batch.discount, head.support)
+        return batch.reward + batch.discount * next_output[:, 0]
+
+    def loss(
+        self, net: QNetwork, normalizer: Normalizer, batch: Transitions, y: Array
+    ) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
+        """(y - Q(s, a))² (Mnih et al. 2015, Algorithm 1), or C51's KL loss (Bellemare et al. 2017, Algorithm 1).
+
+        Args:
+            net: What is trained.
+            normalizer: Of the observations and the rewards.
+            batch: The minibatch of n-step transitions.
+            y: From `target`.
+
+        Returns:
+            The loss, and a pair of each transition's TD error and a dict of metrics.
+        """
+        head, delta = net.head, self.settings.huber_delta
+        output = select_action(net.outputs(normalizer, batch.obs), head.ravel(batch.action["discrete"]))
+        q = head.values(output[:, None])[:, 0]
+        if head.support:
+            td_error = losses = optax.losses.kl_divergence(jax.nn.log_softmax(output), y)
+        else:
+            td_error = q - y
+            losses = optax.l2_loss(td_error) if delta is None else optax.huber_loss(td_error, delta=delta)
+        total = batch.weighted_mean(losses)
+        return total, (td_error, {"loss": total, "value": normalizer.in_env_units(batch.mean(q))})
+
+
+class Rainbow(DQN):
+    """Rainbow (Hessel et al. 2018): DQN's code under the defaults of `rainbow`."""

@@ -14,8 +14,9 @@ from snugrl.config.fields import AutoNumber, OptionalPositive, PositiveCount
 class DQNSettings(QLearningSettings):
     """The hyperparameters of `dqn` and `rainbow`."""
 
-    abilities = Abilities(off_policy=True, recurrence="never", actions="discrete")
+    abilities = Abilities(off_policy=True, critic=False, recurrence="never", actions="discrete")
     fixed_settings = (*QLearningSettings.fixed_settings, "atoms", "v_min", "v_max", "noisy")
+    network_settings = (*QLearningSettings.network_settings, "atoms", "v_min", "v_max", "noisy")
 
     atoms: Annotated[PositiveCount, Field(le=1024)] = 1
     """Above 1, the number of atoms of a categorical return distribution (C51) from `v_min` to `v_max`."""

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Replay
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm
-from snugrl.algorithms.common.optim import Optimizer
 from snugrl.algorithms.common.returns import lambda_returns, masked_mean
 from snugrl.algorithms.dreamer.layers import MLP
 from snugrl.algorithms.dreamer.settings import DreamerSettings
@@ -60,10 +59,13 @@ class State(NamedTuple):
 class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
     """Model-based RL: an actor and a critic that learn from trajectories imagined by a world model."""
 
+    Settings = DreamerSettings
+
     def __init__(self, settings: DreamerSettings, net: NetSettings, spec: Spec, envs: int) -> None:
         super().__init__(settings, net, spec, envs)
-        actor_settings = {"lr": settings.actor_lr, "max_grad_norm": _ACTOR_GRAD_NORM}
-        self._actor_optimizer = Optimizer(settings.model_copy(update=actor_settings))
+        critic_lr = settings.actor_lr if settings.critic_lr is None else settings.critic_lr
+        self._actor_optimizer = self.optimizer_at(settings.actor_lr, max_grad_norm=_ACTOR_GRAD_NORM)
+        self._critic_optimizer = self.optimizer_at(critic_lr, max_grad_norm=_ACTOR_GRAD_NORM)
 
     @property
     def data(self) -> Replay:
@@ -73,8 +75,9 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
         s, hidden, keys = self.settings, self.net.hidden, jax.random.split(key, 3)
         features, outputs = s.memory_size + s.latents * s.classes, spec.actions.mask_size + 2 * spec.actions.continuous
         world = WorldModel(self.spec, self.net, s, keys[0])
-        actor, critic = MLP(features, hidden, outputs, keys[1], 0.1), MLP(features, hidden, s.bins, keys[2], 0.0)
-        opt_states = self.optimizer.init(world), self._actor_optimizer.init(actor), self._actor_optimizer.init(critic)
+        actor = MLP(features, hidden, outputs, keys[1], 0.1)
+        critic = MLP(features, self.net.for_critic().hidden, s.bins, keys[2], 0.0)
+        opt_states = self.optimizer.init(world), self._actor_optimizer.init(actor), self._critic_optimizer.init(critic)
         return State(world, actor, critic, critic, opt_states, jnp.zeros(()), self.init_normalizer(spec))
 
     def weights(self, state: State) -> Weights:
@@ -105,6 +108,9 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
     def probabilities(self, weights: Weights, carry: Carry, step: Step) -> Float[Array, "batch mask"]:
         return jnp.exp(jnp.concatenate(self.forward(weights, carry, step, None)[1].log_probs, -1))
 
+    def log_prob(self, weights: Weights, carry: Carry, step: Step, action: Arrays) -> Float[Array, " batch"]:
+        return self.forward(weights, carry, step, None)[1].log_prob(action)
+
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
         s, spec, step = self.settings, self.spec, batch.rows.step
         world_key, imagine_key = jax.random.split(key)
@@ -122,6 +128,7 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
             return masked_mean(weight * losses, valid), (losses, posteriors, metrics)
 
         grads, (losses, posteriors, metrics) = jax.grad(world_loss, has_aux=True)(state.world)
+        metrics["grad_norm"] = self.optimizer.grad_norm(grads)
         world, world_opt = self.optimizer.step(state.world, state.optimizers[0], grads, clock)
 
         starts, alive = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (posteriors, valid & ~step.terminal))
@@ -129,7 +136,7 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
             state.actor, state.critic, state._replace(world=world), starts, alive, imagine_key
         )
         actor, actor_opt = self._actor_optimizer.step(state.actor, state.optimizers[1], grads[0], clock)
-        critic, critic_opt = self._actor_optimizer.step(state.critic, state.optimizers[2], grads[1], clock)
+        critic, critic_opt = self._critic_optimizer.step(state.critic, state.optimizers[2], grads[1], clock)
         slow_critic = optax.incremental_update(critic, state.slow_critic, _SLOW_CRITIC_TAU)
         state = State(world, actor, critic, slow_critic, (world_opt, actor_opt, critic_opt), return_range, normalizer)
         actor_metrics["value"] = normalizer.in_env_units(actor_metrics["value"])
@@ -140,7 +147,16 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
     ) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
         """The sum of both losses on imagined trajectories (Hafner et al. 2023, "Critic learning", "Actor learning").
 
-        They share no gradient. The networks in `state` are held fixed.
+        Args:
+            actor: Trained by this loss.
+            critic: Likewise. The two share no gradient.
+            state: The training state, whose networks are held fixed.
+            starts: The model states that imagination starts from.
+            alive: Which of those count.
+            key: A random key.
+
+        Returns:
+            The loss, and a pair of the next `return_range` and a dict of metrics.
         """
         s, spec, world, two_hot = self.settings, self.spec, state.world, make_two_hot(self.settings)
         # Continuous actions follow the gradient of the return through the model. Any others use REINFORCE.

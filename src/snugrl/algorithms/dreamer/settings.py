@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
 from snugrl.config.algorithms import Abilities, NetSettings, OffPolicySettings
-from snugrl.config.fields import Name, NonNegative, Positive, PositiveCount, UnitInterval, Width
+from snugrl.config.fields import AutoPositive, Name, NonNegative, Positive, PositiveCount, UnitInterval, Width
 
 
 class DreamerSettings(OffPolicySettings):
     """The hyperparameters of `dreamer`. `lr` is the world model's, and `net.hidden` sizes each of its MLPs."""
 
     abilities = Abilities(off_policy=True, recurrence="built-in", actions="bounded")
-    fixed_settings = (
-        *OffPolicySettings.fixed_settings,
-        *("memory_size", "latents", "classes", "channels", "bins", "two_hot_mean"),
-    )
+    _sizes: ClassVar = ("memory_size", "latents", "classes", "channels", "bins", "two_hot_mean")
+    fixed_settings = (*OffPolicySettings.fixed_settings, *_sizes)
+    network_settings = (*OffPolicySettings.network_settings, *_sizes)
 
     sequence_length: Annotated[PositiveCount, Field(ge=2)] = 64
     """Steps in a replayed sequence."""
@@ -38,7 +37,9 @@ class DreamerSettings(OffPolicySettings):
     return_lambda: UnitInterval = 0.95
     """λ of the critic's λ-returns."""
     actor_lr: Positive = 3e-5
-    """Learning rate of the actor and the critic."""
+    """Learning rate of the actor."""
+    critic_lr: AutoPositive = None
+    """Learning rate of the critic. `auto` is `actor_lr`."""
     entropy_coef: NonNegative = 3e-4
     """Coefficient of the entropy bonus."""
     obs_weight: Positive = 1.0

@@ -6,18 +6,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from snugrl.config.algorithms import Abilities, AlgoSettings
+from snugrl.algorithms.common.settings import OnPolicySettings
+from snugrl.config.algorithms import Abilities
 from snugrl.config.fields import Count, NonNegative, Positive, PositiveCount, UnitInterval
 
 
-class IMPALASettings(AlgoSettings):
+class IMPALASettings(OnPolicySettings):
     """The hyperparameters of `impala`."""
 
     abilities = Abilities(actors=True)
-    fixed_settings = (*AlgoSettings.fixed_settings, "rollout_steps", "lag")
+    fixed_settings = (*OnPolicySettings.fixed_settings, "lag")
 
     lr: Positive = 6e-4
-    """Initial learning rate."""
+    """Initial learning rate, or a schedule in place of `lr_decay_to`."""
     rollout_steps: PositiveCount = 20
     """Unroll length: steps per env in each rollout. Each update takes one rollout from every env."""
     lag: Annotated[Count, Field(le=64)] = 1

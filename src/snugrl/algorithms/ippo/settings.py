@@ -6,4 +6,6 @@ from snugrl.algorithms.mappo.settings import MAPPOSettings
 class IPPOSettings(MAPPOSettings):
     """MAPPO's hyperparameters, with a critic that sees only the agent's own observation."""
 
-    central_critic = False
+    @property
+    def critic_sees_state(self) -> bool:
+        return False

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from snugrl.config.algorithms import AlgoSettings, NetSettings
-from snugrl.config.fields import AutoCount, NonNegative, OptionalPositive, PositiveCount, UnitInterval
+from snugrl.algorithms.common.settings import OnPolicySettings
+from snugrl.config.algorithms import NetSettings
+from snugrl.config.fields import AutoCount, BelowOne, NonNegative, OptionalPositive, PositiveCount, UnitInterval
 
 
 class Batching(NamedTuple):
@@ -17,10 +18,10 @@ class Batching(NamedTuple):
     minibatch_size: int
 
 
-class PPOSettings(AlgoSettings):
+class PPOSettings(OnPolicySettings):
     """The hyperparameters of `ppo`, `a2c` and `pg`."""
 
-    fixed_settings = (*AlgoSettings.fixed_settings, "rollout_steps")
+    fixed_settings = (*OnPolicySettings.fixed_settings, "noise_correlation")
 
     rollout_steps: PositiveCount = 128
     """Steps per env in each rollout."""
@@ -36,6 +37,12 @@ class PPOSettings(AlgoSettings):
     """λ of generalised advantage estimation (GAE)."""
     clip: OptionalPositive = 0.2
     """Clip range ε of the probability ratio; `none` gives the plain policy gradient."""
+    value_clip: OptionalPositive = None
+    """The value loss gains nothing from moving a value further than this, in the units of the normalised rewards."""
+    target_kl: OptionalPositive = None
+    """A rollout's updates end at the first minibatch whose `approx_kl` is above 1.5 times this."""
+    noise_correlation: BelowOne = 0.0
+    """Correlation of the noise of continuous actions from one step to the next, in training."""
     entropy_coef: NonNegative = 0.0
     """Coefficient of the entropy bonus."""
     value_coef: NonNegative = 0.5
@@ -49,6 +56,11 @@ class PPOSettings(AlgoSettings):
                 f"algo.sequence_length: {self.sequence_length} does not divide algo.rollout_steps, "
                 f"{self.rollout_steps}. Pick one that does, or algo.sequence_length=auto."
             )
+        super().check_network(net)
+
+    @property
+    def exploration_correlation(self) -> float:
+        return self.noise_correlation
 
     def batching(self, envs: int, net: NetSettings) -> Batching:
         length = 1 if net.recurrent == "none" else self.sequence_length or self.rollout_steps

@@ -12,12 +12,12 @@ from snugrl.algorithms.base import Batch, Clock, Replay
 from snugrl.algorithms.common.diagnostics import RewardPairs
 from snugrl.algorithms.common.multi_agent import STATE, Agents, per_agent_episodes, with_team_reward
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm
-from snugrl.algorithms.common.optim import Optimizer
 from snugrl.algorithms.common.q_learning import (
     epsilon_greedy_probs,
     epsilon_schedule,
     explore,
     greedy_action,
+    legal_values,
     periodic_update,
     select_action,
 )
@@ -91,12 +91,14 @@ class State(NamedTuple):
 class QMIX(OffPolicyAlgorithm[QMIXSettings]):
     """Multi-agent Q-learning with parameter sharing, whose mixer turns the agents' Q-values into the team's."""
 
+    Settings = QMIXSettings
+
     def __init__(self, settings: QMIXSettings, net: NetSettings, spec: Spec, envs: int) -> None:
         super().__init__(settings, net, spec, envs)
         self._length, self._mixer_class = settings.window - 1, settings._mixer_class
         self._agents = Agents(spec, central=settings.mixer not in ("none", "vdn"))
         lr = settings.lr if self._mixer_class and settings.name != "shaq" else settings.alpha_lr
-        self._alpha_optimizer = Optimizer(settings.model_copy(update={"lr": lr}))
+        self._alpha_optimizer = self.optimizer_at(lr)
 
     @property
     def data(self) -> Replay:
@@ -144,6 +146,11 @@ class QMIX(OffPolicyAlgorithm[QMIXSettings]):
         probs = epsilon_greedy_probs(*self.forward(weights, carry, step)[1:], self.settings.epsilon_end)
         return weights.net.head.marginals(probs).reshape(*step.reward.shape, -1)
 
+    def q_values(self, weights: Weights, carry: Carry, step: Step) -> Float[Array, "batch agents actions"]:
+        _, q, mask = self.forward(weights, carry, step)
+        q = weights.normalizer.unscale(q) / self.settings.reward_scale
+        return legal_values(q, mask).reshape(*step.reward.shape, -1)
+
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
         s, agents, head = self.settings, self._agents, state.weights.net.head
         step, pairs = batch.rows.step, state.reward_pairs
@@ -183,8 +190,7 @@ class QMIX(OffPolicyAlgorithm[QMIXSettings]):
 
         target_q = q_values(state.target.net)
 
-        def loss(online: Networks, alpha: AlphaNetwork | None) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
-            """(y_tot - Q_tot)² (Rashid et al. 2018, Eq. 6)."""
+        def objective(online: Networks, alpha: AlphaNetwork | None) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
             all_q = q_values(online.net)
             greedy = greedy_action(all_q, mask)
             best = greedy if s.double else greedy_action(target_q, mask)
@@ -197,13 +203,13 @@ class QMIX(OffPolicyAlgorithm[QMIXSettings]):
                 q *= jnp.where(actions == greedy[:-1], 1.0, alphas)
                 metrics["alpha"] = masked_mean(alphas, step.alive[:-1] & valid[..., None])
             q_tot = mix(online.mixer, q, actions == greedy[:-1])
-            td_error = jnp.where(valid, q_tot - y_tot, 0.0)
-            total = masked_mean(weight * td_error**2, valid)
+            total, own = self.loss(q_tot, y_tot, valid, weight)
             value = normalizer.in_env_units(masked_mean(q_tot, valid))
-            return total, (td_error, {"loss": total, "value": value, **metrics})
+            return total, (jnp.where(valid, q_tot - y_tot, 0.0), {**own, **metrics, "value": value})
 
         online, alpha, alpha_state = Networks(state.weights.net, state.mixer), state.alpha, state.alpha_optimizer
-        (grads, alpha_grads), (td_error, metrics) = jax.grad(loss, (0, 1), has_aux=True)(online, alpha)
+        (grads, alpha_grads), (td_error, metrics) = jax.grad(objective, (0, 1), has_aux=True)(online, alpha)
+        metrics |= {"grad_norm": self.optimizer.grad_norm(grads), "epsilon": epsilon_schedule(clock, s)}
         if self._mixer_class:
             params, net_grads = online._replace(mixer=None), grads._replace(mixer=None)
             (net, _), opt_state = self.optimizer.step(params, state.optimizer, net_grads, clock)
@@ -218,9 +224,33 @@ class QMIX(OffPolicyAlgorithm[QMIXSettings]):
         weights = Weights(online.net, normalizer)
         return State(weights, online.mixer, target, opt_state, alpha, alpha_state, age, pairs), priorities, metrics
 
+    def loss(self, q_tot: Array, y_tot: Array, valid: Array, weight: Any) -> tuple[Float[Array, ""], Arrays]:
+        """Returns (y_tot - Q_tot)² (Rashid et al. 2018, Eq. 6), and a dict of metrics.
+
+        Args:
+            q_tot: The team's Q-value, or under IQL each agent's, as [time, batch].
+            y_tot: Its n-step target.
+            valid: Which rows start a transition.
+            weight: The importance-sampling weights of prioritized replay, or 1.
+        """
+        total = masked_mean(weight * jnp.where(valid, q_tot - y_tot, 0.0) ** 2, valid)
+        return total, {"loss": total}
+
     def describe(self) -> str:
         s = self.settings
         return (
             f"{s.batch_size:,} episodes a batch, each in a window of {self._length:,} steps that later ones fill, "
             f"{s.updates_per_step:.3g} per row after {s.learning_starts:,} rows"
         )
+
+
+class IQL(QMIX):
+    """Independent Q-learning (Tan 1993): QMIX's code with no mixer."""
+
+
+class VDN(QMIX):
+    """Value-decomposition networks (Sunehag et al. 2018): QMIX's code with a sum for its mixer."""
+
+
+class SHAQ(QMIX):
+    """Shapley Q-learning (Wang et al. 2022): VDN with a learned weight on each action that is not greedy."""

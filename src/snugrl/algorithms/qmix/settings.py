@@ -26,8 +26,10 @@ Mixer = Annotated[str, AfterValidator(_check_mixer), BeforeValidator(lambda valu
 class QMIXSettings(QLearningSettings):
     """The hyperparameters of `qmix`, `iql`, `vdn` and `shaq`."""
 
-    abilities = Abilities(off_policy=True, multi_agent=True, actions="discrete")
+    abilities = Abilities(off_policy=True, multi_agent=True, critic=False, actions="discrete")
     fixed_settings = (*QLearningSettings.fixed_settings, "mixer", "mixer_hidden")
+    network_settings = (*QLearningSettings.network_settings, "mixer_hidden", "reward_scale")
+    constant_settings = (*QLearningSettings.constant_settings, "reward_scale")
     code_settings = ("mixer",)
 
     mixer: Mixer = "qmix"

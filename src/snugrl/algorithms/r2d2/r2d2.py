@@ -16,6 +16,7 @@ from snugrl.algorithms.common.q_learning import (
     epsilon_schedule,
     explore,
     greedy_action,
+    legal_values,
     periodic_update,
     select_action,
 )
@@ -89,6 +90,8 @@ class State(NamedTuple):
 class R2D2(OffPolicyAlgorithm[R2D2Settings]):
     """Recurrent replay distributed DQN."""
 
+    Settings = R2D2Settings
+
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         torso_key, head_key = jax.random.split(key)
         head = ActionValueHead(self.net.hidden[-1], spec.actions, head_key, dueling=self.settings.dueling)
@@ -112,6 +115,11 @@ class R2D2(OffPolicyAlgorithm[R2D2Settings]):
         head, q = weights.net.head, weights.forward(carry, step)[1]
         return head.marginals(epsilon_greedy_probs(q, head.joint_mask(step.legal), self.settings.epsilon_end))
 
+    def q_values(self, weights: Weights, carry: Carry, step: Step) -> Float[Array, "batch actions"]:
+        q = weights.forward(carry, step)[1]
+        q = weights.normalizer.unscale(signed_parabolic(q) if self.settings.rescale_values else q)
+        return legal_values(q, weights.net.head.joint_mask(step.legal))
+
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
         s, net, head = self.settings, state.weights.net, state.weights.net.head
         actions = head.ravel(batch.rows.action["discrete"])
@@ -131,22 +139,33 @@ class R2D2(OffPolicyAlgorithm[R2D2Settings]):
         hidden, target_q = burn_in(net), state.target(normalizer, burn_in(state.target), step, prev_action)[1]
         h, h_inverse = (signed_hyperbolic, signed_parabolic) if s.rescale_values else (jnp.asarray, jnp.asarray)
 
-        def loss(net: RecurrentQNetwork) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
-            """The squared TD error from the rescaled n-step target y (Kapturowski et al. 2019, Section 2.3)."""
+        def objective(net: RecurrentQNetwork) -> tuple[Float[Array, ""], tuple[Array, Arrays]]:
             all_q = net(normalizer, hidden, step, prev_action)[1]
             best = select_action(target_q, greedy_action(all_q if s.double else target_q, head.joint_mask(step.legal)))
             y = h(reward + discount * h_inverse(jnp.take_along_axis(best, next_row, 0)))
             q = select_action(all_q[:length], actions[s.burn_in : s.burn_in + length])
-            td_error = jnp.where(valid, q - y, 0.0)
-            total = masked_mean(0.5 * td_error**2 * (1.0 if batch.weight is None else batch.weight[None]), valid)
+            total, metrics = self.loss(q, y, valid, 1.0 if batch.weight is None else batch.weight[None])
             value = normalizer.in_env_units(masked_mean(h_inverse(q), valid))
-            return total, (jnp.abs(td_error), {"loss": total, "value": value})
+            return total, (jnp.where(valid, jnp.abs(q - y), 0.0), {**metrics, "value": value})
 
-        grads, (td_error, metrics) = jax.grad(loss, has_aux=True)(net)
+        grads, (td_error, metrics) = jax.grad(objective, has_aux=True)(net)
+        metrics |= {"grad_norm": self.optimizer.grad_norm(grads), "epsilon": epsilon_schedule(clock, s)}
         net, opt_state = self.optimizer.step(net, state.optimizer, grads, clock)
         target, age = periodic_update(net, state.target, state.target_age, s.target_every)
         priorities = _ETA * td_error.max(0) + (1 - _ETA) * jax.vmap(masked_mean, 1)(td_error, valid)
         return State(Weights(net, normalizer), target, opt_state, age), priorities, metrics
+
+    def loss(self, q: Array, y: Array, valid: Array, weight: Any) -> tuple[Float[Array, ""], Arrays]:
+        """Returns the squared TD error (Kapturowski et al. 2019, Section 2.3), and a dict of metrics.
+
+        Args:
+            q: The Q-value of each action that was taken, as [time, batch].
+            y: Its n-step target, rescaled as `q` is.
+            valid: Which rows start a transition.
+            weight: The importance-sampling weights of prioritized replay, or 1.
+        """
+        total = masked_mean(0.5 * jnp.where(valid, q - y, 0.0) ** 2 * weight, valid)
+        return total, {"loss": total}
 
     def describe_batch(self) -> str:
         s = self.settings

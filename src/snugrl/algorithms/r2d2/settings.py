@@ -12,8 +12,9 @@ from snugrl.config.fields import AutoCount, Count, NonNegative, PositiveCount
 class R2D2Settings(QLearningSettings):
     """The hyperparameters of `r2d2`."""
 
-    abilities = Abilities(off_policy=True, recurrence="required", actions="discrete")
+    abilities = Abilities(off_policy=True, critic=False, recurrence="required", actions="discrete")
     fixed_settings = (*QLearningSettings.fixed_settings, "burn_in", "stride", "rescale_values")
+    network_settings = (*QLearningSettings.network_settings, "rescale_values")
 
     sequence_length: PositiveCount = 40
     """Steps of a replayed sequence that are trained on."""

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from pydantic import Field
+
 from snugrl.algorithms.common.settings import ContinuousControlSettings
-from snugrl.config.fields import AutoNonNegative, AutoNumber
+from snugrl.config.fields import AutoNonNegative, AutoNumber, Number
 
 
 class SACSettings(ContinuousControlSettings):
     """The hyperparameters of `sac`."""
 
+    fixed_settings = (*ContinuousControlSettings.fixed_settings, "log_std_init")
+
+    log_std_init: Annotated[Number, Field(ge=-20, le=2)] = 0.0
+    """Initial log standard deviation of the actions, before they are squashed."""
     entropy_coef: AutoNonNegative = None
     """Temperature α of the entropy bonus. `auto` starts at 1 and is tuned towards `target_entropy`."""
     target_entropy: AutoNumber = None

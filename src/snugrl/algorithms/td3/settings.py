@@ -13,6 +13,8 @@ from snugrl.config.fields import NonNegative, PositiveCount
 class TD3Settings(ContinuousControlSettings):
     """The hyperparameters of `td3` and `ddpg`."""
 
+    acting_settings = ("action_noise",)
+
     action_noise: NonNegative = 0.1
     """Standard deviation of the exploration noise, where actions run from -1 to 1."""
     target_noise: NonNegative = 0.2

@@ -10,8 +10,8 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock
-from snugrl.algorithms.common.continuous_control import CriticState, Weights, update_critics, warm_up
-from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm
+from snugrl.algorithms.common.continuous_control import ContinuousControl, CriticState, Weights, warm_up
+from snugrl.algorithms.common.off_policy import Transitions
 from snugrl.algorithms.td3.settings import TD3Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
@@ -27,8 +27,10 @@ class State(NamedTuple):
     learning: CriticState
 
 
-class TD3(OffPolicyAlgorithm[TD3Settings]):
+class TD3(ContinuousControl[TD3Settings]):
     """Twin delayed DDPG. With one critic, no target noise and no delay it is DDPG (Lillicrap et al. 2016)."""
+
+    Settings = TD3Settings
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         actor_key, critics_key = jax.random.split(key)
@@ -38,11 +40,19 @@ class TD3(OffPolicyAlgorithm[TD3Settings]):
         return State(weights, actor, opt_state, CriticState(critics, critics, self.optimizer.init(critics)))
 
     def act(
-        self, weights: Weights, carry: tuple[()], step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
+        self,
+        weights: Weights,
+        carry: tuple[()],
+        step: Step,
+        clock: Clock,
+        key: PRNGKeyArray,
+        greedy: bool,
+        noise: Any = None,
     ) -> tuple[tuple[()], Arrays, Arrays]:
         action = jnp.tanh(weights.actor(weights.normalizer.observe(step.obs)))
         if not greedy:
-            action = jnp.clip(action + self.settings.action_noise * jax.random.normal(key, action.shape), -1, 1)
+            noise = jax.random.normal(key, action.shape) if noise is None else noise
+            action = jnp.clip(action + self.settings.action_noise * noise, -1, 1)
             action = warm_up(action, clock, key, self.settings.learning_starts)
         return carry, {"continuous": action}, {}
 
@@ -51,20 +61,12 @@ class TD3(OffPolicyAlgorithm[TD3Settings]):
         batch, normalizer = self.transitions(windows, state.weights.normalizer)
         batch = batch.normalize_obs(normalizer)
 
-        # The critics' target y has target policy smoothing (Section 5.3) and clipped double Q-learning (Section 4.2).
-        next_action = jnp.tanh(state.target(batch.next_obs))
-        noise = s.target_noise * jax.random.normal(key, next_action.shape)
-        next_action = jnp.clip(next_action + jnp.clip(noise, -s.target_noise_clip, s.target_noise_clip), -1, 1)
-        y = batch.reward + batch.discount * state.learning.target(batch.next_obs, next_action).min(0)
-        critic, priorities, metrics = update_critics(state.learning, self.optimizer, batch, y, clock)
-        metrics["value"] = normalizer.in_env_units(metrics["value"])
-
-        def actor_loss(actor: Actor) -> Float[Array, ""]:
-            """-Q1(s, π(s)), for the deterministic policy gradient (Fujimoto et al. 2018, Algorithm 1)."""
-            return -batch.mean(critic.critics.first()(batch.obs, jnp.tanh(actor(batch.obs)))[0])
+        y = self.target(state.target, state.learning.target, batch, key)
+        critic, priorities, metrics = self.update_critics(state.learning, normalizer, batch, y, clock)
 
         def delayed_update(actor: Actor, opt_state: Any, targets: tuple[Actor, Critics]) -> Any:
-            actor, opt_state = self.optimizer.step(actor, opt_state, jax.grad(actor_loss)(actor), clock)
+            grads = jax.grad(self.actor_loss)(actor, critic.critics, batch)
+            actor, opt_state = self.optimizer.step(actor, opt_state, grads, clock)
             return actor, opt_state, optax.incremental_update((actor, critic.critics), targets, s.tau)
 
         operands = state.weights.actor, state.optimizer, (state.target, critic.target)
@@ -72,3 +74,32 @@ class TD3(OffPolicyAlgorithm[TD3Settings]):
         actor, opt_state, targets = jax.lax.cond(due, delayed_update, lambda *same: same, *operands)
         critic = critic._replace(target=targets[1])
         return State(Weights(actor, normalizer), targets[0], opt_state, critic), priorities, metrics
+
+    def target(self, actor: Actor, critics: Critics, batch: Transitions, key: PRNGKeyArray) -> Float[Array, " batch"]:
+        """Returns each TD target y, with target policy smoothing and clipped double Q-learning (Sections 5.3 and 4.2).
+
+        Args:
+            actor: The target actor. `jnp.tanh(actor(obs))` is its action.
+            critics: The target networks. `critics(obs, action)` gives Q-values as [critics, batch].
+            batch: The minibatch of n-step transitions, whose observations are normalised.
+            key: A random key for the smoothing noise.
+        """
+        s, action = self.settings, jnp.tanh(actor(batch.next_obs))
+        noise = jnp.clip(
+            s.target_noise * jax.random.normal(key, action.shape), -s.target_noise_clip, s.target_noise_clip
+        )
+        return batch.reward + batch.discount * critics(batch.next_obs, jnp.clip(action + noise, -1, 1)).min(0)
+
+    def actor_loss(self, actor: Actor, critics: Critics, batch: Transitions) -> Float[Array, ""]:
+        """Returns -Q1(s, π(s)), for the deterministic policy gradient (Fujimoto et al. 2018, Algorithm 1).
+
+        Args:
+            actor: What is trained.
+            critics: The online Q-networks.
+            batch: As for `target`.
+        """
+        return -batch.mean(critics.first()(batch.obs, jnp.tanh(actor(batch.obs)))[0])
+
+
+class DDPG(TD3):
+    """DDPG (Lillicrap et al. 2016): TD3's code under the defaults of `ddpg`."""

@@ -167,7 +167,8 @@ class TupleParallelEnv:
         terminated, truncated = self._broadcast(terminated, "terminated"), self._broadcast(truncated, "truncated")
         self.agents = [agent for agent in self.agents if not terminated[agent] and not truncated[agent]]
         obs, rewards = self._by_agent(obs, "observation"), self._broadcast(rewards, "reward")
-        return obs, rewards, terminated, truncated, self._infos(info)
+        shared = info if isinstance(info, Mapping) and not self.agents else {}
+        return obs, rewards, terminated, truncated, {**self._infos(info), "__common__": shared}
 
     def render(self) -> Any:
         return self._single.frame()[0]

@@ -6,7 +6,8 @@ from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
 from snugrl.envs.host_env import step_limit
-from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation
+from snugrl.envs.info import numbers_in
+from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation, traced_number
 from snugrl.envs.lazy import jnp
 from snugrl.envs.observations import select_leaf
 from snugrl.envs.spaces import read_space
@@ -61,7 +62,9 @@ class GymnaxEnv(JaxEnv):
         _, state, reward, terminal, truncated, info = result
         # gymnax resets in the same step. The final observation gets its own row, and the next tick resets again.
         obs = info["final_observation"]
-        return self._output(state, obs, reward, first=False, terminal=terminal, truncated=truncated)
+        output = self._output(state, obs, reward, first=False, terminal=terminal, truncated=truncated)
+        own = {key: value for key, value in info.items() if key not in ("discount", "terminated", "truncated")}
+        return output._replace(info=numbers_in(own, traced_number))
 
     def _output(self, state: Any, raw: Any, reward: Any, *, first: bool, terminal: Any, truncated: Any) -> EnvOutput:
         obs, in_space = read_observation(self.spec, raw)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from snugrl.envs.adapter import Adapter, require_name
 from snugrl.envs.host_env import step_limit
 from snugrl.envs.importing import import_module
-from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation
+from snugrl.envs.info import team_numbers
+from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation, traced_number
 from snugrl.envs.lazy import jax, jnp, np
 from snugrl.envs.observations import naming_agent, select_leaf
 from snugrl.envs.spaces import Space, make_leaf, read_space
@@ -114,7 +116,9 @@ class JaxMarlEnv(JaxEnv):
             done = jnp.where(truncated, state.done, done)  # A time limit sets every flag.
         terminal = last & ~truncated
         flags = Step({}, reward, jnp.asarray(False), last, terminal, alive=~done & ~terminal, dead=done | terminal)
-        return self._output(JaxMarlState(inner, length, done), obs, flags, won)
+        numbers = team_numbers(info, agents, partial(traced_number, agents=len(agents)))
+        own = {key: value for key, value in numbers.items() if key.partition("/")[0] != "truncated"}
+        return self._output(JaxMarlState(inner, length, done), obs, flags, won)._replace(info=own)
 
     def _output(self, state: JaxMarlState, raw: Any, flags: Step, won: Any) -> EnvOutput:
         team, in_space, masks = self._team, jnp.asarray(True), self._masks(state.inner) if self._masks else {}

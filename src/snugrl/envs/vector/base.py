@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from snugrl.envs.step import Arrays, Episode, Step
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.seeding import Role
 
 
@@ -36,6 +37,9 @@ class VectorEnv(Protocol):
 
     def returns(self) -> Sequence[float]:
         """The return so far of each env's current episode."""
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """Calls a method of each env, between two ticks, and gives the results."""
 
     def snapshot(self) -> Arrays:
         """All that `restore` needs."""

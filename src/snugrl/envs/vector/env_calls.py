@@ -61,16 +61,18 @@ def closing_env(env: HostEnv, beat: Heartbeat, index: int) -> Iterator[HostEnv]:
                 env.close()
             raise
         with env_call(beat, heartbeat.CLOSE, index):
+            if not env.owns_env and not env.trained_on:  # A live env that was only probed or evaluated on.
+                env.kept_state.load(env.kept_state.initial)
             env.close()
 
 
 @contextmanager
 def open_envs(
-    settings: EnvSettings, code: UserCode, indices: Sequence[int], beat: Heartbeat
+    settings: EnvSettings, code: UserCode, indices: Sequence[int], beat: Heartbeat, others: Sequence[HostEnv] = ()
 ) -> Iterator[list[HostEnv]]:
-    """Builds copies of a host env, and closes them all afterwards."""
+    """Builds copies of a host env, and closes them all afterwards. None may be one of `others`, which are open."""
     with ExitStack() as stack:
-        envs, owners = [], dict[int, int]()
+        envs, owners = [], {id(layer): index for index, env in enumerate(others) for layer in wrapper_chain(env)}
         for index in indices:
             try:
                 with env_call(beat, heartbeat.BUILD, index):

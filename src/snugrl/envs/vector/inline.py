@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +18,14 @@ from snugrl.envs.spec import MaskSource, Spec
 from snugrl.envs.step import Arrays, Episode, step_columns, strip_prefix
 from snugrl.envs.vector.action_log import ActionLog
 from snugrl.envs.vector.env_calls import env_call, env_failure
+from snugrl.envs.vector.journal import BEFORE_RESET, EnvCall, Journal, journal_arrays, read_journals
 from snugrl.envs.vector.state import VectorEnvState
 from snugrl.errors import FaultError
 from snugrl.seeding import Role, reset_seed
-from snugrl.system.heartbeat import RESET, STEP, Heartbeat
+from snugrl.system.heartbeat import METHOD, RESET, STEP, Heartbeat
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_STATE_EVERY = 1000  # Steps of one episode. An env whose episodes never end has its state taken that often.
 
 
 class InlineVectorEnv:
@@ -64,14 +68,23 @@ class InlineVectorEnv:
         self._episodes = [0] * len(envs)
         self._lengths = [0] * len(envs)
         self._returns = [0.0] * len(envs)
+        self._stateful = any(env.kept_state for env in envs)
+        self.journals: dict[int, Journal] = {}
+        """By env number, for those that have a state or have been called."""
+        self._changed: set[int] = set()
 
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
         self._seed, self._role = seed, role
         self._episodes = [episode] * len(self._envs)
         for leaf in self._spec.actions.too_wide:
             self.rounded.add({"action": wide_action_message(leaf)})
-        for index in range(len(self._envs)):
+        self.journals = {}
+        for index, env in enumerate(self._envs):
             with env_call(self._beat, RESET, self._offset + index):
+                env.trained_on |= role == "env"
+                if env.kept_state:
+                    env.kept_state.load(b"" if role == "env" else env.kept_state.initial)
+                    self._note(index, Journal(env.kept_state.save()))
                 self._reset(index)
         self._check_finite()
 
@@ -86,7 +99,26 @@ class InlineVectorEnv:
         self._step_envs(*self._pending)
         self._check_finite()
         self._log.add(*self._last_action)  # Only now, so that a tick that fails can be taken back.
+        for index in self._pending[1] if self._stateful else ():
+            if self._lengths[index] % _STATE_EVERY == _STATE_EVERY - 1:
+                with env_call(self._beat, METHOD, self._offset + index):
+                    self._note(index, self._journal(index)._replace(latest=self._envs[index].kept_state.save()))
         return ()
+
+    def call(self, call: EnvCall) -> list[Any]:
+        results = []
+        for index, env in enumerate(self._envs):
+            with env_call(self._beat, METHOD, self._offset + index):
+                results.append(env.call(*call))
+                state = env.kept_state.save()
+            journal = self._journal(index).with_call(self._lengths[index], call, state)
+            self._note(index, journal.ended(state) if self._last[index] else journal)
+        return results
+
+    def changed_journals(self) -> dict[int, Journal]:
+        """Those that have changed since the last call."""
+        changed, self._changed = self._changed, set()
+        return {env: self.journals[env] for env in changed if env in self.journals}
 
     def returns(self) -> Sequence[float]:
         return self._returns
@@ -95,22 +127,36 @@ class InlineVectorEnv:
         return VectorEnvState(self.current, self._episodes, self._lengths, self._returns)
 
     def snapshot(self) -> Arrays:
-        return self.env_state().snapshot(self._log, self.steps)
+        return self.env_state().snapshot(self._log, self.steps) | journal_arrays(self.journals)
 
     def restore(self, seed: int, saved: Arrays, role: Role = "env") -> list[int]:
         self._seed, self._role = seed, role
         self._episodes = saved["episodes"].tolist()
         actions, step, columns = strip_prefix("actions", saved), strip_prefix("step", saved), step_columns(self.current)
         logged = self._log.refill(actions)
-        lost = []
+        lost, journals = [], read_journals(saved)
         for index, length in enumerate(saved["lengths"].tolist()):
-            if step["last"][index]:
-                continue
-            episode_actions = {name: column[logged - length :, index] for name, column in actions.items()}
-            same = length <= logged and self._replay(index, episode_actions)
-            same = same and self._returns[index] == saved["returns"][index]
-            if not (same and all(np.array_equal(columns[name][index], step[name][index]) for name in columns)):
-                lost.append(index)
+            env, journal, ended = self._envs[index], journals.get(self._offset + index, Journal()), step["last"][index]
+            # What a live env's owner has done to it stays, and an env with no state needs no call twice.
+            own = env.kept_state.save() if env.trained_on and not env.owns_env else b""
+            calls = deque(journal.calls if env.kept_state or not env.called else ())
+            with env_call(self._beat, METHOD, self._offset + index):
+                env.kept_state.load(journal.state)
+            self._repeat(index, calls, BEFORE_RESET)
+            if not ended:
+                episode_actions = {name: column[logged - length :, index] for name, column in actions.items()}
+                same = length <= logged and self._replay(index, episode_actions, calls)
+                same = same and self._returns[index] == saved["returns"][index]
+                if not (same and all(np.array_equal(columns[name][index], step[name][index]) for name in columns)):
+                    lost.append(index)
+            self._repeat(index, calls, math.inf)
+            with env_call(self._beat, METHOD, self._offset + index):
+                if lost[-1:] == [index] and (env.kept_state or journal.calls):
+                    env.kept_state.load(journal.latest or journal.state)
+                    journals[self._offset + index] = journal.ended(env.kept_state.save())
+                env.kept_state.load(own)
+            env.trained_on |= role == "env"
+        self.journals, self._changed = journals, set(journals)
         for name, column in columns.items():
             column[...] = step[name]
         self.steps, self.finished = int(saved["steps"]), []
@@ -119,7 +165,20 @@ class InlineVectorEnv:
         self.current.last[lost] = True
         return [self._offset + index for index in lost]
 
-    def _replay(self, index: int, episode_actions: Arrays) -> bool:
+    def _journal(self, index: int) -> Journal:
+        return self.journals.get(self._offset + index, Journal())
+
+    def _note(self, index: int, journal: Journal) -> None:
+        self.journals[self._offset + index] = journal
+        self._changed.add(self._offset + index)
+
+    def _repeat(self, index: int, calls: deque[tuple[int, str, bytes]], length: float) -> None:
+        """Makes the journal's next calls again, up to those that came after `length` steps of the episode."""
+        while calls and calls[0][0] <= length:
+            with env_call(self._beat, METHOD, self._offset + index):
+                self._envs[index].call(*EnvCall.read(calls.popleft()[2]))
+
+    def _replay(self, index: int, episode_actions: Arrays, calls: deque[tuple[int, str, bytes]]) -> bool:
         """Replays an episode from its seed. False as soon as it is seen to diverge."""
         with env_call(self._beat, RESET, self._offset + index):
             self._reset(index)
@@ -128,6 +187,7 @@ class InlineVectorEnv:
                 self.current.legal[index], episode_actions["discrete"][row]
             ):
                 return False
+            self._repeat(index, calls, row)
             self._step_envs({index: action}, [index])
             if self._last[index]:
                 return False
@@ -191,10 +251,14 @@ class InlineVectorEnv:
             # A truncated episode bootstraps from this row, so only what is legal here may count.
             mask = None if terminal else self._envs[index].final_mask(self._mask, obs, info)
             self.current.legal[index] = self._spec.actions.read_mask(mask, final=True)
-        result = self._games[index].result() if self._games else ()
+        env, number = self._envs[index], self._offset + index
+        won, drawn = self._games[index].result() if self._games else (None, False)
+        numbers = env.episode_info(info) if info or self._games else None
         self.finished.append(
-            Episode(self.steps, self._offset + index, self._returns[index], self._lengths[index], *result)
+            Episode(self.steps, number, self._returns[index], self._lengths[index], won, drawn, numbers)
         )
+        if self._stateful or number in self.journals:
+            self._note(index, self._journal(index).ended(env.kept_state.save()))
 
     def _write_mask(self, index: int, source: MaskSource, obs: Any, info: Any) -> None:
         self.current.legal[index] = self._spec.actions.read_mask(self._envs[index].mask(source, obs, info))

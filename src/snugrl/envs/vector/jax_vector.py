@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, tree_bytes
+from snugrl.envs.info import numbers_in
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, InputError
 from snugrl.seeding import Role, key_words
 
@@ -28,6 +30,8 @@ class EpisodeStats(NamedTuple):
     fault: Any
     won: Any
     """None for an env that has no wins."""
+    info: Any = None
+    """The numbers in each env's `info`. An `EnvBatch` does not keep them."""
 
 
 class EnvBatch(NamedTuple):
@@ -41,20 +45,25 @@ class EnvBatch(NamedTuple):
 
 def start_envs(env: JaxEnv, count: int, key_data: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(key_data), count + 1)
-    state, step, in_space, won = env.reset(keys[1:])
+    state, step, in_space, won, _ = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
     stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, in_space, {}), won)
     return EnvBatch(state, step, stats, jax.random.key_data(keys[0]))
 
 
-def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> EnvBatch:
+def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
     moved = ~batch.step.last
     keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    state, step, in_space, won = env.tick(batch.state, batch.step.last, action, keys[1:])
+    state, step, in_space, won, info = env.tick(batch.state, batch.step.last, action, keys[1:])
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     length = jnp.where(moved, batch.tally.length + 1, 0)
     stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won)
-    return EnvBatch(state, step, stats, jax.random.key_data(keys[0]))
+    return EnvBatch(state, step, stats, jax.random.key_data(keys[0])), stats._replace(info=info)
+
+
+def refuse_call(call: EnvCall) -> NoReturn:
+    message = f"A JAX env is compiled in, so {call.method} cannot be called on it. Keep what changes in its state."
+    raise InputError(message, code="jax_env_call")
 
 
 def read_episodes(stats: EpisodeStats, steps: int) -> tuple[int, list[Episode]]:
@@ -82,9 +91,12 @@ def read_episodes(stats: EpisodeStats, steps: int) -> tuple[int, list[Episode]]:
     ended = np.nonzero(stats.ended)
     columns = (reached[ended], ended[1], stats.total_reward[ended], stats.length[ended])
     won = () if stats.won is None else (stats.won[ended],)
-    return int(reached[-1, -1]), [
-        Episode(*row) for row in zip(*(column.tolist() for column in columns + won), strict=True)
-    ]
+    episodes = [Episode(*row) for row in zip(*(column.tolist() for column in columns + won), strict=True)]
+    if stats.info:
+        rows = zip(*(column[ended].tolist() for column in stats.info.values()), strict=True)
+        infos = (numbers_in(dict(zip(stats.info, row, strict=True))) for row in rows)
+        episodes = [episode._replace(info=info) for episode, info in zip(episodes, infos, strict=True)]
+    return int(reached[-1, -1]), episodes
 
 
 def read_episode_stats(stats: EpisodeStats, steps: int) -> tuple[int, list[Episode]]:
@@ -131,16 +143,19 @@ class JaxVectorEnv:
         read_episode_stats(self._batch.tally, 0)
 
     def step_async(self, action: Arrays, active: Sequence[int] | None = None) -> None:
-        self._batch = self._tick.run(self._batch, action)
+        self._batch, self._stats = self._tick.run(self._batch, action)
 
     def step_wait(self) -> Sequence[int]:
         self._set_batch(self._batch)
-        self.steps, episodes = read_episode_stats(self._batch.tally, self.steps)
+        self.steps, episodes = read_episode_stats(self._stats, self.steps)
         self.finished += episodes
         return ()
 
     def returns(self) -> Sequence[float]:
         return np.asarray(self._batch.tally.total_reward).tolist()  # type: ignore[no-any-return]
+
+    def call(self, call: EnvCall) -> list[Any]:
+        refuse_call(call)
 
     def snapshot(self) -> Arrays:
         return {**add_prefix("batch", named_arrays(self._batch)), "steps": np.array(self.steps)}

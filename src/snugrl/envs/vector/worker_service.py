@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,10 +14,13 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode
+from snugrl.envs.tracebacks import user_errors
 from snugrl.envs.vector.base import step_envs
 from snugrl.envs.vector.env_calls import open_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.journal import EnvCall, Journal
 from snugrl.envs.vector.state import shared_columns
+from snugrl.errors import InputError
 from snugrl.seeding import Role
 from snugrl.system.cuda import confirm_visible_gpu
 from snugrl.system.heartbeat import Heartbeat
@@ -60,6 +64,10 @@ class WorkerReply(NamedTuple):
     lost: Sequence[int]
     seconds: float = 0.0
     rounded: dict[str, str] | None = None
+    journals: dict[int, Journal] | None = None
+    """Those that have changed."""
+    results: list[Any] | InputError | None = None
+    """Of a call to each env."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class EnvService:
     code: UserCode
     spec: Spec
     env_slice: EnvSlice
+    eval_spec: Spec
 
     @contextmanager
     def open(self, beat: Heartbeat, shared: Any) -> Iterator[WorkerEnvs]:
@@ -77,14 +86,17 @@ class EnvService:
         with ExitStack() as stack:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The probe has shown them once.
-                numbers = [*training, *(settings.envs + number for number in evaluation if separate)]
-                copies = stack.enter_context(open_envs(settings, self.code, numbers, beat))
-            envs = copies[: len(training)]
-            others = copies[len(training) :] or envs
+                envs = stack.enter_context(open_envs(settings, self.code, training, beat))
+                numbers = [settings.envs + number for number in evaluation if separate]
+                others = (
+                    stack.enter_context(open_envs(settings.for_evaluation(), self.code, numbers, beat, envs)) or envs
+                )
             confirm_visible_gpu()
             vector_envs = {
                 TRAINING: InlineVectorEnv(envs, self.spec, beat, training.start, settings.envs),
-                EVALUATION: InlineVectorEnv(others[: len(evaluation)], self.spec, beat, training.start, settings.envs),
+                EVALUATION: InlineVectorEnv(
+                    others[: len(evaluation)], self.eval_spec, beat, training.start, settings.envs
+                ),
             }
             yield self.serve(vector_envs, shared_columns(self.spec, len(training), shared))
 
@@ -114,6 +126,16 @@ class WorkerEnvs:
         seconds, rounded = perf_counter() - began, vector_env.rounded.messages or None
         return self._publish(name, WorkerReply(vector_env.steps, vector_env.finished, lost, seconds, rounded))
 
+    def call_envs(self, name: str, call: EnvCall, restore_point: RestorePoint | None) -> WorkerReply:
+        reply = WorkerReply(0, [], self.maybe_restore(name, restore_point))
+        try:
+            results = self.vector_envs[name].call(call)
+            with user_errors(f"Sending what {call.method} returned from a worker", "not_picklable"):
+                pickle.dumps(results)
+        except InputError as error:  # The caller's mistake, which leaves the worker sound.
+            return self._publish(name, reply._replace(results=error))
+        return self._publish(name, reply._replace(results=results))
+
     def maybe_restore(self, name: str, restore_point: RestorePoint | None) -> Sequence[int]:
         if restore_point is None:
             return ()
@@ -122,4 +144,5 @@ class WorkerEnvs:
     def _publish(self, name: str, reply: WorkerReply) -> WorkerReply:
         for key, column in self.vector_envs[name].env_state().columns().items():
             self._shared[key][: len(column)] = column
-        return reply
+        changed = self.vector_envs[name].changed_journals()
+        return reply._replace(journals=changed) if changed else reply

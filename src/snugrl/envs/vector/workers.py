@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from time import perf_counter
@@ -10,9 +11,12 @@ from typing import Any, Protocol
 from snugrl.envs.precision import RoundedLeaves
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode, strip_prefix
+from snugrl.envs.tracebacks import user_errors
 from snugrl.envs.vector.action_log import ActionLog
+from snugrl.envs.vector.journal import EnvCall, Journal, journal_arrays, read_journals
 from snugrl.envs.vector.state import VectorEnvState, drop_long_episodes, shared_columns
 from snugrl.envs.vector.worker_service import TRAINING, EnvSlice, RestorePoint, WorkerReply
+from snugrl.errors import InputError
 from snugrl.seeding import Role
 
 Request = Callable[[int], tuple[Any, ...]]
@@ -59,6 +63,8 @@ class WorkerVectorEnv:
         self.log = ActionLog(spec, envs)
         self.current = self.env_state.step
         self.rounded = RoundedLeaves()
+        self.journals: dict[int, Journal] = {}
+        self._replies: dict[int, WorkerReply] = {}
         self.steps = 0
         self.finished: list[Episode] = []
         self.seconds = {"transport": 0.0, "saved": 0.0}
@@ -71,7 +77,7 @@ class WorkerVectorEnv:
         self._request: Request = lambda number: ()
 
     def start(self, seed: int, role: Role, episode: int = 0) -> None:
-        self._seed, self._role = seed, role
+        self._seed, self._role, self.journals = seed, role, {}
         self._send(lambda number: ("start", self._name, seed, role, episode))
         self._collect()
 
@@ -98,6 +104,18 @@ class WorkerVectorEnv:
         self.report(lost)
         return lost
 
+    def call(self, call: EnvCall) -> list[Any]:
+        with user_errors(f"Sending the arguments of {call.method} to a worker", "not_picklable"):
+            pickle.dumps(call)
+        self._send(lambda number: ("call_envs", self._name, call, self.restore_point(number)))
+        self.report(self._collect())
+        results: list[Any] = []
+        for number in self.parts:
+            if isinstance(answer := self._replies[number].results, InputError):
+                raise answer
+            results += answer or []
+        return results
+
     def report(self, lost: Sequence[int]) -> None:
         if lost:
             self._on_loss(lost)
@@ -106,10 +124,11 @@ class WorkerVectorEnv:
         return self.env_state.returns.tolist()  # type: ignore[no-any-return]
 
     def snapshot(self) -> Arrays:
-        return self.env_state.snapshot(self.log, self.steps)
+        return self.env_state.snapshot(self.log, self.steps) | journal_arrays(self.journals)
 
     def restore(self, seed: int, saved: Arrays) -> list[int]:
         self._seed, self._role, self.steps, self.finished = seed, "env", int(saved["steps"]), []
+        self.journals = read_journals(saved)
         self.log.refill(strip_prefix("actions", saved))
         for name, column in self.env_state.columns().items():
             column[...] = saved[name]
@@ -125,7 +144,9 @@ class WorkerVectorEnv:
         return self._handover(number)
 
     def _handover(self, number: int) -> RestorePoint:
-        saved = self.env_state.snapshot(self.log, 0, self.parts[number])
+        part = self.parts[number]
+        journals = {env: journal for env, journal in self.journals.items() if part.start <= env < part.stop}
+        saved = self.env_state.snapshot(self.log, 0, part) | journal_arrays(journals)
         if self._name == TRAINING and (calls := self.worker_group.leaked_calls.pop(number, None)) is not None:
             saved = drop_long_episodes(saved, calls, len(self._slices[number].training))
         return RestorePoint(self._seed, self._role, saved)
@@ -142,13 +163,15 @@ class WorkerVectorEnv:
             self._send(self._request, replaced)
             replies |= self.worker_group.collect(replaced)
         lost: list[int] = []
-        self._busy = [reply.seconds for reply in replies.values()]
+        self._replies, self._busy = replies, [reply.seconds for reply in replies.values()]
         for number, reply in replies.items():
             for own, shared in self._columns(number):
                 own[...] = shared
             self.finished += [episode._replace(step=self.steps + episode.step) for episode in reply.finished]
             self.steps += reply.steps
             lost += reply.lost
+            if reply.journals:
+                self.journals |= reply.journals
             if reply.rounded:
                 self.rounded.add(reply.rounded)
         return lost

@@ -175,7 +175,7 @@ class Scheduler:
         wants_gpu = device != "cpu" or settings.env_gpu_memory
         gpu = gpu_bytes if gpu_bytes is not None else freest if wants_gpu else 0.0
         changes = self._sweep.changes | {"cores": cores, "memory": max(1, budget), "device": device if gpu else "cpu"}
-        service, packaged = RunService(folder.path, self._run_folders.consent, settings.env_args), None
+        service, packaged = RunService(folder.path, self._run_folders.consent, settings.env_inputs), None
         if self._limits.cluster:
             # A node has neither this process's pinned path nor the key by which the code has been checked here.
             service = replace(service, folder=folder.path.resolve(), consent=replace(service.consent, trust_code=True))

@@ -24,12 +24,12 @@ class RunService:
 
     folder: Path
     consent: Consent
-    env_args: Mapping[str, Any]
+    env_inputs: list[Any]
     """For the secrets among them, which an error may quote."""
 
     def open(self, beat: Heartbeat, shared_memory: object) -> nullcontext[RunService]:
         with open_to_append(self.folder / "log.txt") as log:
-            if holds_secret(self.env_args) or "${env:" in str(self.env_args):
+            if holds_secret(self.env_inputs) or "${env:" in str(self.env_inputs):
                 os.fchmod(log.fileno(), 0o600)  # An env may print what it was given.
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -49,7 +49,7 @@ class RunService:
         try:
             return dict(command())
         except SnugError as error:
-            print(message := scrub_secrets(unpin_paths(str(error)), self.env_args))
+            print(message := scrub_secrets(unpin_paths(str(error)), self.env_inputs))
             return error_json(error) | {"error": message}
 
 

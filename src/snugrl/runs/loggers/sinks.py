@@ -15,7 +15,9 @@ from snugrl.runs.folder import RunFolder
 
 
 def _scalars(row: dict[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in row.items() if name not in ("seed", "step") and value is not None}
+    return {
+        name: value for name, value in row.items() if name not in ("seed", "step") and isinstance(value, int | float)
+    }
 
 
 class TensorBoard:

@@ -39,6 +39,7 @@ def progress_text(progress: Progress) -> str:
         parts.append("evaluating")
     elif evaluated is not None:
         parts.append(f"eval {format_score(evaluated)}")
+        parts += [f"success {rate:.0%}"] if (rate := progress.scores.get("success_rate")) is not None else []
     return "  ".join(parts)
 
 
@@ -61,6 +62,8 @@ def summary_text(summary: Summary) -> str:
         rows["eval return"] = format_score(summary["eval_return"]) + listed
         rows |= _aggregate_rows(summary)
         rows |= {f"seed {seed['seed']}": "; ".join(_game_rows(seed).values()) for seed in seeds if "rating" in seed}
+    if summary.get("stopped_by"):
+        rows["stopped by"] = str(summary["stopped_by"])
     rows["speed"] = f"{summary['steps_per_second']:,.0f} steps/s"
     if verdict := summary["verdict"]:
         rows |= {"time": _time_text(summary["seconds"]), "verdict": verdict["message"]}
@@ -71,7 +74,9 @@ def summary_text(summary: Summary) -> str:
     if summary["findings"]:
         rows["findings"] = f"{_finding_kinds(summary['findings'])} (see report.html)"
     rows["run folder"] = summary["out"]
-    steps = f"{summary['steps']:,} steps{each}."
+    most = max(seed["steps"] for seed in seeds)
+    up_to = f" to {most:,}" if summary.get("stopped_by") and most > summary["steps"] else ""
+    steps = f"{summary['steps']:,}{up_to} steps{each}."
     return _table(f"Saved at {steps} It can be resumed." if summary["status"] == "saved" else f"Finished {steps}", rows)
 
 
@@ -108,9 +113,11 @@ def _aggregate_rows(result: Summary | EvalResult) -> dict[str, str]:
     if result["eval_interval"]:
         low, high = map(format_score, result["eval_interval"])
         rows["over seeds"] = f"interquartile mean {format_score(result['eval_iqm'])}, 95% interval {low} to {high}"
-    if result["win_rate"] is not None:
-        listed = ", ".join(f"{seed['win_rate']:.0%}" for seed in result["seeds"])
-        rows["wins"] = f"{result['win_rate']:.0%}" + (f" (by seed: {listed})" if len(result["seeds"]) > 1 else "")
+    scores: Mapping[str, Any] = result
+    for title, key in (("wins", "win_rate"), ("successes", "success_rate")):
+        if scores.get(key) is not None:
+            listed = ", ".join(f"{seed[key] or 0:.0%}" for seed in scores["seeds"])
+            rows[title] = f"{scores[key]:.0%}" + (f" (by seed: {listed})" if len(result["seeds"]) > 1 else "")
     return rows
 
 

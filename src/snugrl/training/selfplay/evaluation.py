@@ -137,6 +137,5 @@ def _scores(
     if exact:
         metrics = {**metrics, "exploitability": exact(player.weights)}
     truncated = sum(game.truncated for game in games)
-    return Scores(
-        returns, lengths, truncated, match_record(games)["win_rate"], {**metrics, **cut_metrics(truncated, limit)}
-    )
+    more, infos = {**metrics, **cut_metrics(truncated, limit)}, [game.episode.info for game in games]
+    return Scores(returns, lengths, truncated, match_record(games)["win_rate"], more, infos)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode, add_prefix, step_columns, strip_prefix
 from snugrl.envs.vector.base import VectorEnv
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import InputError
 from snugrl.seeding import Role, derive_seed
 from snugrl.training.selfplay.league import League
@@ -53,6 +55,9 @@ class SeatVectorEnv:
 
     def returns(self) -> Sequence[float]:
         return self._games.returns()
+
+    def call(self, call: EnvCall) -> list[Any]:
+        return self._games.call(call)
 
     def snapshot(self) -> Arrays:
         counts = np.array([self.steps, self._ticks, self._batch.rounds])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+
 from snugrl.config.references import CURRENT, POOL, UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
@@ -39,7 +41,8 @@ class SelfPlay:
 
     def seat_env(self, games: VectorEnv, programs: Programs, seed: int, archive: SnapshotStore) -> SeatVectorEnv:
         assert isinstance(programs.training, HostPrograms)
-        network = ActingNetwork(programs.training.act.run, programs.train_spec.carry, self._seats)
+        act, table = programs.training.act.run, jax.device_put(programs.training.table)
+        network = ActingNetwork(lambda *arguments: act(*arguments, table), programs.train_spec.carry, self._seats)
         league = League(self._settings, seed, programs.train_spec.settings.envs, network, self._fixed, archive)
         return SeatVectorEnv(games, self._spec, league, seed)
 

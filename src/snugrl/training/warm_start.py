@@ -1,0 +1,145 @@
+"""Starts a new run from another's weights and normalisers, with a fresh optimiser."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from snugrl.compiling import leaf_names
+from snugrl.config.keys import flatten
+from snugrl.envs.step import Arrays, strip_prefix
+from snugrl.errors import InputError
+from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, Checkpoints
+from snugrl.runs.init_from import SourceRun
+from snugrl.runs.stored_weights import find_policy
+from snugrl.training.train_spec import TrainSpec
+
+INIT = "init"
+"""The kind of checkpoint in which a run keeps what it starts from, since the other run may go on or go away."""
+_ALWAYS_FRESH = re.compile(r"optimizer|opt_state|running_return|reward_pairs")
+_REWARD_SCALE = "normalizer/returns"
+# If the weights still fit under another value of these, they act the same.
+_MAY_DIFFER = (
+    *("algo.normalize_obs", "algo.normalize_reward", "algo.clip_reward", "algo.reward_scale", "algo.critics"),
+    *("algo.mixer_hidden", "net.shared", "net.critic_hidden", "net.cnn"),
+)
+
+
+class WarmStart:
+    """Maps a stored run's arrays onto a new run's state, by their names."""
+
+    def __init__(self, train_spec: TrainSpec, note: Callable[[str], None]) -> None:
+        self._train_spec, self._note, algorithm = train_spec, note, train_spec.algorithm
+        self._source = SourceRun.named(str(train_spec.settings.init_from))
+        self._names, (self._shapes, structure) = leaf_names(train_spec.state), jax.tree.flatten(train_spec.state)
+        indices = algorithm.weights(jax.tree.unflatten(structure, range(len(self._shapes))))
+        self._weights = dict(zip(leaf_names(indices), jax.tree.leaves(indices), strict=True))
+        """The place in the state of each of the policy's arrays."""
+        self._originals: list[int] = []
+        """For each leaf, the first that `init` gives the same array: a target network begins as a copy."""
+
+        def find_copies(key: Any) -> None:
+            leaves, first = jax.tree.leaves(algorithm.init(key, train_spec.spec)), dict[int, int]()
+            self._originals = [first.setdefault(id(leaf), index) for index, leaf in enumerate(leaves)]
+
+        jax.eval_shape(find_copies, jax.random.key(0))
+
+    def read(self, seed: int) -> tuple[Arrays, str]:
+        """The arrays that a seed starts from, by their names in its state, and an account of them."""
+        source, checkpoint = self._source, self._checkpoint(seed)
+        policy, has_state = checkpoint.read(POLICY), f"{STATE}.safetensors" in checkpoint.manifest["files"]
+        if has_state and (damage := checkpoint.damage(only=STATE)):
+            raise InputError(f"init_from: {damage} Pick another step.", code="damaged_checkpoint")
+        state = strip_prefix("state", checkpoint.read(STATE)) if has_state else {}
+        for name in sorted(self._weights.keys() | policy.keys(), key=lambda name: (name not in policy, name)):
+            if _REWARD_SCALE not in name:
+                self._require_fit(name, policy.get(name), self._weights.get(name))
+        self._require_same_meaning()
+
+        loaded = {index: policy[name] for name, index in self._weights.items() if name in policy}
+        for index, (name, shape) in enumerate(zip(self._names, self._shapes, strict=True)):
+            if name in state and index not in loaded and shape.dtype.kind == "f" and not _ALWAYS_FRESH.search(name):
+                loaded[index] = self._require_fit(name, state[name], index)
+        copied = {self._originals[index]: array for index, array in loaded.items()}
+        for index, original in enumerate(self._originals):
+            if original in copied and not _ALWAYS_FRESH.search(self._names[index]):
+                loaded.setdefault(index, copied[original])
+
+        arrays = {self._names[index]: array for index, array in sorted(loaded.items())}
+        fresh = [
+            name for name, shape in zip(self._names, self._shapes, strict=True) if name not in arrays and shape.size
+        ]
+        account = (
+            f"init_from: {source.folder.path}, seed {checkpoint.manifest['seed']} at step {checkpoint.step:,}. "
+            f"Loaded {sum(array.size for array in arrays.values()):,} values: {_parts(arrays, fresh)}. "
+            f"Fresh: {_parts(fresh, arrays) or 'nothing'}."
+        )
+        return arrays, account
+
+    def store(self, seed: int, checkpoints: Checkpoints) -> None:
+        arrays, account = self.read(seed)
+        checkpoints.write(INIT, {"seed": seed, "step": 0, "tick": 0, "account": account}, [(POLICY, arrays)], 1)
+
+    def _checkpoint(self, seed: int) -> Checkpoint:
+        """Of the same seed if the source has it. Otherwise its seeds take turns."""
+        folder, step, settings = self._source
+        started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()] or [settings.seed]
+        chosen = seed if seed in started else started[(seed - self._train_spec.settings.seed) % len(started)]
+        try:
+            return find_policy(folder, settings, chosen, step, self._note)
+        except InputError as error:
+            raise InputError(f"init_from: {error}", code=error.code) from None
+
+    def _require_fit(self, name: str, array: Any, index: int | None) -> Any:
+        shapes = None if array is None else array.shape, None if index is None else self._shapes[index].shape
+        if shapes[0] != shapes[1]:
+            there, here = ("is missing" if shape is None else f"has shape {shape}" for shape in shapes)
+            raise InputError(
+                f"init_from: {name} {there} in {self._source.folder.path}, and {here} in this run. Start from a run "
+                "whose env has spaces of the same sizes and whose algorithm has the same networks, and leave the "
+                "settings under net. and algo.normalize_obs to be taken from it.",
+                code="weights_do_not_fit",
+            )
+        return array
+
+    def _require_same_meaning(self) -> None:
+        own = flatten(self._train_spec.settings.as_dict())
+        for key, value in self._source.network_settings().items():
+            if own.get(key, value) != value and key not in _MAY_DIFFER:
+                raise InputError(
+                    f"init_from: {self._source.folder.path} has {key}={value}, and under {own[key]} its weights would "
+                    f"compute something else. Give {key}={value}.",
+                    code="weights_do_not_fit",
+                )
+
+
+def initial_weights(checkpoints: Checkpoints) -> Callable[[Any], Any] | None:
+    """A function that puts what `WarmStart` has stored for a seed into its initial state, if anything was stored."""
+    if not (stored := checkpoints.newest_first(INIT)):
+        return None
+    if damage := stored[0].damage(only=POLICY):
+        message = f"{damage} Delete {stored[0].path}, and init_from is read again."
+        raise InputError(message, code="damaged_checkpoint")
+    arrays = stored[0].read(POLICY)
+
+    def edit(state: Any) -> Any:
+        leaves, structure = jax.tree.flatten(state)
+        named = zip(leaf_names(state), leaves, strict=True)
+        return jax.tree.unflatten(structure, [jnp.array(arrays[n], x.dtype) if n in arrays else x for n, x in named])
+
+    return edit
+
+
+def _parts(names: Iterable[str], others: Iterable[str]) -> str:
+    """The names, each cut to as few levels as tell it from all `others`."""
+    taken = {"/".join(parts[:n]) for parts in (other.split("/") for other in others) for n in range(1, len(parts) + 1)}
+    found = []
+    for parts in (name.split("/") for name in names):
+        least = 2 if parts[0] in ("weights", "learning") else 1
+        prefixes = ("/".join(parts[:n]) for n in range(min(least, len(parts)), len(parts) + 1))
+        found.append(next(prefix for prefix in prefixes if prefix not in taken))
+    return ", ".join(dict.fromkeys(found))
