@@ -63,6 +63,7 @@ nav:
       - logging.md
       - seeds.md
       - sweeps.md
+      - publishing.md
       - teams.md
       - selfplay.md
       - export.md

@@ -10,7 +10,7 @@ import pytest
 
 import snugrl
 from snugrl.config.yaml_file import read_yaml
-from snugrl.experiments import commands
+from snugrl.experiments import reporting
 from snugrl.system.files import read_json, read_rows, to_json
 from tests.errors import raises
 from tests.helpers import HERE, contents
@@ -52,7 +52,7 @@ def mangle(path, rng):
 
 RESUME_OPTIONS = {"steps": 130, "supervise": False, "eval": {"episodes": 0}, "trust_code": True}
 READERS = {
-    "report": (60, lambda: commands.report([Path("run")], Path("report.html"))),
+    "report": (60, lambda: reporting.report([Path("run")], Path("report.html"))),
     "load": (40, lambda: snugrl.load("run", trust_code=True).act([0.0] * 4)),
     "resume": (12, lambda: snugrl.resume("run", **RESUME_OPTIONS)),
     "branch": (6, lambda: snugrl.resume("run", out="branch", **RESUME_OPTIONS)),

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import snugrl
-from snugrl.experiments import commands
+from snugrl.experiments import reporting
 from snugrl.replay import Buffer
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import new_provenance
@@ -44,7 +44,7 @@ def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
     run = Path(shutil.copytree(stored, stored.name))
     assert behaviour(run) == pytest.approx(json.loads(stored.with_suffix(".json").read_text()), abs=1e-4)
     before, logged = read_json(run / "summary.json"), rows(run)
-    assert "Learning" in commands.report([run], None).read_text()
+    assert "Learning" in reporting.report([run], None).read_text()
 
     assert math.isfinite(snugrl.evaluate(run, episodes=2, supervise=False, trust_code=True)["eval_return"])
 

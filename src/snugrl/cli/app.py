@@ -226,17 +226,26 @@ def doctor(
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR [DIR ...]", help="Runs, or a sweep.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR [DIR ...]", help="Runs, sweeps or folders of them.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default report.html, in DIR if there is one.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A page (.html), learning curves (.png, .svg, .pdf), their numbers (.csv) or a table of final scores "
+            "(.tex). By default report.html, in DIR if there is one.",
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A metric to show. Give it once for each. By default the return."),
     ] = None,
     json: Json = False,
     debug: Debug = False,
 ) -> CommandResult:
-    """Write one HTML page on a run, or compare several."""
-    from snugrl.experiments import commands
+    """Write a page, a figure or a table on one run, or compare several."""
+    from snugrl.experiments import reporting
 
-    path = str(commands.report(folders, out))
+    path = str(reporting.report(folders, out, metric or ()))
     return CommandResult({"status": "finished", "report": path}, path)
 
 

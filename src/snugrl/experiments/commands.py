@@ -27,7 +27,6 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.init_from import with_inherited
 from snugrl.runs.objects import named_opponent, pack_objects
 from snugrl.runs.reopening import reopen
-from snugrl.runs.report.page import write_report
 from snugrl.runs.results import EvalResult, ExportResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
@@ -197,23 +196,3 @@ def check(given: Mapping[str, Any]) -> CheckResult:
     environment = variables.for_worker(machine.cores.amount, gpu, share, actor=False)
     with Session().opened() as session:
         return session.answer(CheckJob(settings, collect_sources(settings.code_names, code)), environment)
-
-
-def report(paths: Sequence[Path], out: Path | None) -> Path:
-    """A folder of runs, such as a sweep's, stands for those in it."""
-    runs = []
-    for path in paths:
-        inside = (
-            [] if RunFolder(path).config.exists() else sorted(each.parent for each in path.glob("[!.]*/config.yaml"))
-        )
-        if not inside and not RunFolder(path).usage.exists():
-            RunFolder(path).read_settings()
-        runs += inside or [path]
-    target = out or (RunFolder(paths[0]).report if len(paths) == 1 else Path("report.html"))
-    try:
-        write_report(runs, target)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {target}: {error.strerror}. Give another file with --out.", code="bad_output_file"
-        ) from None
-    return target

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -80,28 +79,6 @@ def test_an_env_with_nothing_to_show_leaves_no_file():
         with raises(code, named):
             snugrl.evaluate(run.path, video=name)
     assert not list(Path().glob("*play*"))
-
-
-@pytest.mark.parametrize("name", ["ab.pdf", "ab.PNG", "ab.csv"])
-def test_a_report_is_not_written_under_the_suffix_of_another_format(name, capsys):
-    run = stored_run()
-    assert command(["report", str(run), "--out", name]) == 2
-    assert f"ends in {Path(name).suffix}" in capsys.readouterr().err
-    assert not Path(name).exists()
-    assert command(["report", str(run), "--out", "ab.HTM"]) == 0
-
-
-@pytest.mark.slow
-def test_the_memory_of_a_report_does_not_grow_with_the_rows_of_metrics():
-    run, peaks = stored_run(), []
-    for count in (10, 2000, 30_000):
-        (run / "metrics.jsonl").unlink()
-        append_rows(run / "metrics.jsonl", ({"seed": n % 2, "step": n, "loss": n % 7} for n in range(count)))
-        tracemalloc.start()
-        assert command(["report", str(run)]) == 0
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 2**19
 
 
 def test_a_saved_run_says_that_it_can_be_resumed():

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from snugrl.config.secrets import redact, scrub_secrets
 from snugrl.config.units import format_duration, format_size
 from snugrl.config.yaml_file import dump_yaml, read_yaml
-from snugrl.errors import InputError
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.plan import Plan
-from snugrl.runs.records import read_metrics
 from snugrl.runs.report.charts import HEIGHT, WIDTH, Chart, Line, chart
-from snugrl.runs.report.curves import lines_by_metric, points_per_line
+from snugrl.runs.report.curves import Curve, RunGroup, damage_explained, points_per_line, read_curves, require_metrics
 from snugrl.runs.report.text import escape_controls, format_score
 from snugrl.runs.statistics import interval
 from snugrl.runs.summary import build_summary
@@ -29,7 +27,12 @@ if TYPE_CHECKING:
 
 _MAX_PROCESSES = 8
 _MIB = 2**20
-_LEADING_METRICS = ("episode_return", "eval_return", "win_rate", "past_win_rate", "rating", "exploitability")
+_MAX_SEEDS_SHOWN = 10
+_LEADING_METRICS = (
+    *("episode_return", "eval_return", "episode_success_rate", "success_rate"),
+    *("win_rate", "past_win_rate", "rating", "exploitability"),
+)
+_LEADING_PREFIXES = ("episode_return/", "info/", "eval_info/")
 
 
 class _RunView(NamedTuple):
@@ -47,30 +50,31 @@ class _RunView(NamedTuple):
     memory: Chart | None
 
 
-def write_report(paths: Sequence[Path], target: Path) -> None:
-    """Writes the report on the runs in `paths` to the file `target`."""
+def write_report(
+    paths: Sequence[Path], target: Path, groups: Sequence[RunGroup] | None = None, metrics: Sequence[str] = ()
+) -> None:
+    """Writes the page on the runs in `paths` to the file `target`.
+
+    Args:
+        groups: The lines of the learning curves. By default each run is one.
+        metrics: The curves to draw. By default, all.
+    """
     import jinja2
 
-    if target.suffix.lower() not in ("", ".html", ".htm"):
-        raise InputError(
-            f"A report is written as HTML, and {target} ends in {target.suffix}. "
-            f"Give --out {target.with_suffix('.html')}, which a browser can print.",
-            code="bad_output_file",
-        )
-    folders = list(map(RunFolder, paths))
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
-    template = _template()
-    try:
-        runs = [
-            _run_view(folder, name, points_per_line(len(paths))) for folder, name in zip(folders, names, strict=True)
-        ]
-        page = template.generate(runs=runs, curves=list(_learning_curves(folders, runs)), size=(WIDTH, HEIGHT))
+    template, max_points = _template(), points_per_line(len(paths))
+    with damage_explained(paths, jinja2.UndefinedError):
+        runs = [_run_view(RunFolder(path), name, max_points) for path, name in zip(paths, names, strict=True)]
+        if groups is None:
+            groups = [_alone(path, run.name) for path, run in zip(paths, runs, strict=True) if run.config]
+        page = template.generate(runs=runs, curves=list(_learning_curves(groups, metrics)), size=(WIDTH, HEIGHT))
         write_atomically(target, (text.encode(errors="backslashreplace") for text in page))
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, jinja2.UndefinedError) as error:
-        where = " or ".join(map(str, paths))
-        message = f"The records in {where} are damaged ({error!r:.200}). Restore them from a copy."
-        raise InputError(message, code="damaged_record") from error
+
+
+def _alone(path: Path, label: str) -> RunGroup:
+    settings = RunFolder(path).read_settings()
+    return RunGroup(label, {path: settings.seed_list}, settings.steps)
 
 
 @cache
@@ -140,13 +144,26 @@ def _memory_chart(usage: list[dict[str, Any]], summary: dict[str, Any], max_poin
     return chart("memory, MiB", unit, lines, restarts)
 
 
-def _learning_curves(folders: Sequence[RunFolder], runs: Sequence[_RunView]) -> Iterator[Chart]:
-    lines: dict[str, list[Line]] = {metric: [] for metric in _LEADING_METRICS}
-    for colour, (folder, run) in enumerate(zip(folders, runs, strict=True)):
-        max_points = points_per_line(max(len(runs), len(run.summary.get("seeds", ()))))
-        label = run.name if len(runs) > 1 else ""
-        for metric, run_lines in lines_by_metric(read_metrics(folder.metrics), max_points, label, colour).items():
-            lines.setdefault(metric, []).extend(run_lines)
-    for metric, metric_lines in lines.items():
-        if any(len(line.points) > 1 and line.style != "band" for line in metric_lines):
-            yield from filter(None, [chart(metric, "steps", metric_lines)])
+def _learning_curves(groups: Sequence[RunGroup], metrics: Sequence[str]) -> Iterator[Chart]:
+    curves = [(group, read_curves(group, points_per_line(max(len(groups), group.seeds)), metrics)) for group in groups]
+    require_metrics(metrics, curves)
+    logged = [name for _, own in curves for name in own]
+    of_the_env = [name for prefix in _LEADING_PREFIXES for name in logged if name.startswith(prefix)]
+    for metric in metrics or dict.fromkeys([*_LEADING_METRICS, *of_the_env, *logged]):
+        lines = [
+            line
+            for colour, (group, own) in enumerate(curves)
+            if metric in own
+            for line in _lines(own[metric], group.label if len(groups) > 1 else "", colour)
+        ]
+        if metrics or any(len(line.points) > 1 and line.style != "band" for line in lines):
+            yield from filter(None, [chart(metric, "steps", lines)])
+
+
+def _lines(curve: Curve, label: str, colour: int) -> list[Line]:
+    """Where there is one group, and so no label, its first seeds are drawn too."""
+    low = [(point.step, point.low) for point in curve.points if point.low is not None]
+    high = [(point.step, point.high) for point in curve.points if point.high is not None]
+    faint = [Line(each.points(), colour, "faint") for each in curve.seeds[:_MAX_SEEDS_SHOWN] if low and not label]
+    iqm = [(point.step, point.iqm) for point in curve.points]
+    return [Line(low + high[::-1], colour, "band"), *faint, Line(iqm, colour, label=label)]
