@@ -42,7 +42,9 @@ Envs:
   live_env: a live env instance was given where a name or a function is needed
   missing_mask: an action mask is needed and is absent
   missing_observation: an agent that can act got no observation
+  not_playable: a game given to `play` has actions that are not `Discrete`
   nothing_to_record: a video was asked of an env with no frames
+  nothing_to_show: an env given to `play` has no text rendering, and no window or no screen for it
   observation_mismatch: the env's observation does not fit its declared space
   render_failed: the env raised while rendering
   shared_env: two copies of the env are one object

@@ -2,24 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
-
+from snugrl.algorithms.catalog import GROUP_CLASSES, algorithm_defaults, as_typed, group_settings
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.config.algorithms import AlgoSettings, NetSettings, OffPolicySettings
+from snugrl.config.algorithms import AlgoSettings, OffPolicySettings
+from snugrl.config.fields import Group
 from snugrl.config.keys import flatten
-from snugrl.config.settings import EvalSettings, ReplaySettings, SelfPlaySettings, Settings, WandbSettings
 
-GROUPS = {
-    "": Settings,
-    "net": NetSettings,
-    "eval": EvalSettings,
-    "algo": AlgoSettings,
-    "replay": ReplaySettings,
-    "selfplay": SelfPlaySettings,
-    "wandb": WandbSettings,
-}
 ACTIONS = {"any": "any", "bounded": "any that are bounded", "discrete": "discrete", "continuous": "bounded Box"}
 RECURRENCE = {"optional": "optional", "required": "always", "never": "no", "built-in": "built in"}
 SETTING_COLUMNS = ("key", "default", "meaning")
@@ -29,45 +18,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def as_typed(value: object) -> str:
-    """A value as it is written on the command line."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {as_typed(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(as_typed, value))}]"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
 def assignments(values: dict[str, object]) -> str:
     return " ".join(f"`{key}={as_typed(value)}`" for key, value in values.items())
 
 
-def default_of(field: FieldInfo) -> str:
-    if field.is_required():
-        return ""
-    value = field.get_default(call_default_factory=True)
-    return "`auto`" if value is None and "`auto`" in field.description else f"`{as_typed(value)}`"
-
-
-def setting_rows(prefix: str, group: type[BaseModel], defaults: dict[str, object]) -> list[tuple[str, str, str]]:
-    rows = []
-    for name, field in group.model_fields.items():
-        key = f"{prefix}.{name}" if prefix else name
-        if field.description and key not in GROUPS:
-            default = f"`{as_typed(defaults[key])}`" if key in defaults else default_of(field)
-            rows.append((f"`{key}`", default, " ".join(field.description.split())))
-    return rows
+def setting_rows(prefix: str, group: type[Group], defaults: dict[str, object]) -> list[tuple[str, str, str]]:
+    return [
+        (f"`{key}`", "" if default is None else f"`{default}`", description)
+        for key, default, description in group_settings(prefix, group, defaults)
+        if description
+    ]
 
 
 def settings(group: str = "") -> str:
     if group != "off_policy":
-        return table(SETTING_COLUMNS, setting_rows(group, GROUPS[group], {}))
+        return table(SETTING_COLUMNS, setting_rows(group, GROUP_CLASSES[group], {}))
     inherited = setting_rows("algo", AlgoSettings, {})
     return table(SETTING_COLUMNS, [row for row in setting_rows("algo", OffPolicySettings, {}) if row not in inherited])
 
 
 def hyperparameters(algo: str) -> str:
-    defaults, _ = read_presets(algo)
+    defaults = algorithm_defaults(algo)
     rows = [row for row in setting_rows("algo", ALGORITHMS[algo], defaults) if row[0] != "`algo.name`"]
     text = "These are the defaults, before any [preset](#presets). [Settings](../settings.md) has the other keys."
     if others := {key: value for key, value in defaults.items() if not key.startswith("algo.")}:

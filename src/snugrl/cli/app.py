@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 import snugrl
+from snugrl.cli import completion
 from snugrl.errors import InputError, RefusedError
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ class CommandResult(NamedTuple):
 
 app = typer.Typer(
     help="Deep reinforcement learning that fits the machine it runs on.",
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -41,9 +41,14 @@ Experiment = Annotated[
         "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
         "openspiel/NAME or file.py:name. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
+        autocompletion=completion.experiment,
     ),
 ]
 Changes = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="Settings to change.")]
+AnyChanges = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE ...]", help="Settings to change.", autocompletion=completion.keys),
+]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Arguments override it.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The new run folder.")]
@@ -108,7 +113,7 @@ def plan(
 @app.command()
 def resume(
     folder: Folder,
-    arguments: Changes = None,
+    arguments: AnyChanges = None,
     step: Annotated[str | None, typer.Option("--from", metavar="STEP", help="Branch from this checkpoint.")] = None,
     out: Out = None,
     trust_code: TrustCode = False,
@@ -175,6 +180,26 @@ def evaluate(
     changes = _parse_settings(arguments) | ({} if episodes is None else {"eval.episodes": episodes})
     result = commands.evaluate(folder, changes, seed, step, opponent, video, _consent(trust_code))
     return CommandResult(result, eval_text(result))
+
+
+@app.command()
+def play(
+    folder: Folder,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="By default 3, or in a game until you quit.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Whose policy. By default the first seed's.")] = None,
+    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+    debug: Debug = False,
+) -> CommandResult:
+    """Watch the trained agent, or in a game play against it."""
+    from snugrl.cli.text import play_text
+    from snugrl.experiments.play.command import play
+
+    result = play(folder, seed, step, episodes, _consent(trust_code))
+    return CommandResult(result, play_text(result))
 
 
 @app.command()
@@ -247,6 +272,41 @@ def report(
 
     path = str(reporting.report(folders, out, metric or ()))
     return CommandResult({"status": "finished", "report": path}, path)
+
+
+@app.command()
+def ls(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default runs/.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> CommandResult:
+    """List the runs and sweeps in a folder."""
+    from snugrl.cli.text import listing_text
+    from snugrl.experiments.listing import list_runs
+
+    path = folder or Path("runs")
+    entries = list_runs(path) if folder or path.exists() else []
+    return CommandResult({"status": "finished", "runs": entries}, listing_text(path, entries))
+
+
+@app.command()
+def settings(
+    algo: Annotated[
+        str | None,
+        typer.Argument(metavar="[ALGO]", help="By default every algorithm.", autocompletion=completion.algorithms),
+    ] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="WORD", help="Look in keys, descriptions and other libraries' names.")
+    ] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> CommandResult:
+    """List an algorithm's settings, with their defaults."""
+    from snugrl.algorithms.catalog import find_settings
+    from snugrl.cli.text import settings_text
+
+    result = find_settings(algo, search)
+    return CommandResult(result, settings_text(result, algo))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -1,0 +1,1 @@
+"""`snugrl play`: watching a trained agent, or playing a game against it."""
