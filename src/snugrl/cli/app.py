@@ -81,6 +81,9 @@ def train(
     arguments: Experiment = None,
     config: Config = None,
     out: Out = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out if there is one, even a finished one.")
+    ] = False,
     trust_code: TrustCode = False,
     json: Json = False,
     debug: Debug = False,
@@ -89,7 +92,9 @@ def train(
     from snugrl.experiments import commands
     from snugrl.runs.report.text import summary_text
 
-    summary = commands.train(_parse_settings(arguments, "algo.name", "env"), config, out, _consent(trust_code))
+    given = _parse_settings(arguments, "algo.name", "env")
+    options: dict[str, Any] = {"resume": True} if resume else {}
+    summary = commands.train(given, config, out, _consent(trust_code), **options)
     return CommandResult(summary, summary_text(summary))
 
 
