@@ -53,12 +53,15 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
+      - curriculum.md
       - concepts.md
       - migrating.md
   - How-to:
       - envs.md
       - python.md
       - agent.md
+      - steering.md
+      - reuse.md
       - runs.md
       - logging.md
       - seeds.md
@@ -100,6 +103,7 @@ nav:
       - errors.md
       - API:
           - api/snugrl.md
+          - api/algorithms.md
           - api/extend.md
           - api/replay.md
       - examples.md

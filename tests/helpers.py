@@ -5,20 +5,23 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import psutil
 import pytest
 
 import snugrl
 from snugrl.algorithms.resolve import resolve
+from snugrl.compiling import named_arrays
 from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
 from snugrl.envs.factory import build_env
 from snugrl.envs.vector.inline import InlineVectorEnv
 from snugrl.resources.storage import loops_for
+from snugrl.runs.checkpoints import weights_sha256
 from snugrl.system.files import read_rows
 from snugrl.system.heartbeat import Heartbeat
 from snugrl.training.programs import Programs
@@ -61,6 +64,28 @@ def game(name):
 
 def odd(name):
     return f"{HERE / 'odd_envs.py'}:{name}"
+
+
+def steering(name):
+    return f"{HERE / 'steering_envs.py'}:{name}"
+
+
+LEVELS = {"host": steering("Levels"), "fused": steering("jax_levels")}
+
+
+def weights_of(agent):
+    return weights_sha256(named_arrays(agent.policy._parts[1]))
+
+
+@contextmanager
+def compilations():
+    """What JAX reports that it has traced, lowered or compiled."""
+    events, active = [], [True]
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda name, *_, **__: events.append(name) if active and "/compile/" in name else None
+    )
+    yield events
+    active.clear()
 
 
 def small(algo, /, **settings):

@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 
 import snugrl
-from snugrl.compiling import named_arrays
-from snugrl.runs.checkpoints import weights_sha256
 from snugrl.system.files import read_json
 from tests.errors import raises
 from tests.helpers import (
@@ -27,6 +25,7 @@ from tests.helpers import (
     small,
     team,
     train_here,
+    weights_of,
     without_time,
 )
 
@@ -35,10 +34,6 @@ CONTINUOUS = {"host": "Pendulum-v1", "fused": "gymnax/Pendulum-v1"}
 OBS = np.array([0.1, -0.2, 0.05, 0.3], np.float32)
 TEAMS = ("iql", "vdn", "qmix", "shaq", "ippo", "mappo")
 OTHERS = ("a2c", "pg", "impala", "rainbow", "r2d2", "ddpg", "td3", "sac", "dreamer", *TEAMS)
-
-
-def weights_of(agent):
-    return weights_sha256(named_arrays(agent.policy._parts[1]))
 
 
 def cases(algos, loops, **marks):

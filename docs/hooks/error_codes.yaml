@@ -16,6 +16,7 @@ Settings and arguments:
   missing_env: no env is named
   missing_extra: a library is not installed. The message names the extra
   no_episodes: an evaluation has no episodes to play
+  not_settable: that setting cannot be changed by `Agent.set`
   replay_too_small: the replay buffer's capacity cannot hold a sample for each env
   setting_conflict: two settings contradict each other
   setting_does_not_apply: a setting belongs to another algorithm or command
@@ -27,6 +28,10 @@ Settings and arguments:
   variable_not_set: an environment variable that `env_args` reads is not set
 Envs:
   constant_changed: a part of the observation that no network can read, such as text, has changed
+  eval_env_mismatch: the evaluation's env has other spaces than the policy's
+  jax_env_call: a JAX env takes no `call_envs`
+  unknown_method: the env has no method of the name given to `call_envs`
+  state_not_plain: the `state_dict` of an env or a callback holds more than plain data and arrays
   empty_mask: an action mask has no legal action
   endless_game: a game goes on without giving the learner a turn
   env_build_failed: the env's constructor raised
@@ -68,6 +73,7 @@ Your code:
   file_not_found: a file that a setting or an argument names does not exist
   illegal_action: your opponent function chose an illegal action
   import_failed: importing your file or module raised
+  invalid_callback: a `Callback` logs something that is no number, or has only one of its two methods of state
   invalid_algorithm: your algorithm does not follow the interface
   invalid_network: your encoder or mixer does not follow the interface
   invalid_reference: a name is not `file.py:name` or `package.module:name`
@@ -105,6 +111,7 @@ Clusters:
   node_version_mismatch: a node has another snugrl, or none
   ray_already_connected: this process has joined a Ray cluster already
 Run folders and resuming:
+  weights_do_not_fit: the run that `init_from` names has other networks
   checkpoint_mismatch: a checkpoint's arrays do not fit the settings
   damaged_checkpoint: a checkpoint is damaged, and no other can be used
   damaged_record: one of the run's JSON files is damaged
@@ -138,6 +145,8 @@ Agents, policies and export:
   bad_state: a state assigned to an agent has another structure or shape, or is not finite
   bad_steps: the argument of `learn` is not a count
   export_mismatch: the ONNX model does not act as the policy does
+  not_in_policy: the policy's algorithm has no such value or log-probability
+  invalid_action: the action given to `log_prob` is not in the action space
   no_probabilities: the algorithm gives no action probabilities
   not_exportable: the policy has no ONNX form
   not_for_agent: the setting needs `train`, as several seeds and supervision do

@@ -73,7 +73,9 @@ def test_priorities_weigh_the_loss_and_come_back_as_a_power_of_the_error():
     for steps, weight in ((0, 1 / 4), (10**6, 1 / 16)):
         counts[counters.STEPS] = steps
         batch, words = one_transition(train_spec, 3), counters.as_words(counts.copy())
-        _, sums, priorities = update(state, SUMS, batch, jnp.float32([16, 1]), words)
+        _, sums, priorities = update(
+            state, SUMS, batch, jnp.float32([16, 1]), words, train_spec.hyperparameters.table()
+        )
         assert train_spec.means(sums)["loss"] == pytest.approx(3.5 * weight)
         assert priorities.tolist() == pytest.approx([2, 0.001], rel=1e-4)
 

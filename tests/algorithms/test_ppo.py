@@ -23,6 +23,9 @@ def test_policy_gradient_losses():
     state, _, metrics = jax.jit(train_spec.algorithm.update)(state, one_transition(train_spec, 4), clock(), KEY)
     # The advantage is 4 + 2/2 - 2, under a uniform policy.
     expected = {"policy_loss": -3, "value_loss": 9, "entropy": np.log(2), "approx_kl": 0, "value": 2}
+    # The value's bias has a gradient of 0.5 x 2 x (2 - 5), and the two logits' of ±3/2.
+    expected |= {"clip_fraction": 0, "explained_variance": 0}
+    assert metrics.pop("grad_norm") >= np.sqrt(9 + 2 * 1.5**2) - 1e-5
     assert jax.tree.map(float, metrics) == pytest.approx(expected)
     taken, other = state.weights.net.policy.logits.bias
     assert taken > 0 > other

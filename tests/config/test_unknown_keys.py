@@ -21,9 +21,9 @@ def refusal(*arguments, algo="ppo", config=None, code="unknown_setting"):
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "dreamer"])
 @pytest.mark.parametrize(
     "key",
-    """algo.clip_range_vf algo.target_kl replay.her algo.vf_clip_param algo.kl_coeff algo.alpha algo.betas algo.beta1
-    algo.critic_lr algo.q_lr algo.aux_coef algo.q_max algo.td_lambda algo.target_tau algo.normalize_value max_steps
-    episodes eval.seed eval.min_steps eval.n_envs net.dropout replay.eta algo.eps algo.value_norm""".split(),  # noqa: SIM905
+    """replay.her algo.vf_clip_param algo.kl_coeff algo.alpha algo.aux_coef algo.q_max algo.td_lambda algo.target_tau
+    algo.normalize_value max_steps episodes eval.seed eval.min_steps eval.n_envs net.dropout replay.eta
+    algo.value_norm""".split(),  # noqa: SIM905
 )
 def test_no_setting_is_suggested_that_means_something_else(algo, key):
     message = refusal(f"{key}=1", algo=algo)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from snugrl.algorithms.resolve import merge_config, resolve
@@ -22,9 +23,15 @@ Acrobot-v1: &acrobot
 Pendulum-v1:
   <<: *acrobot
   use_sde: True
+  frame_stack: 4
+  policy_kwargs: "dict(ortho_init=False)"
+Smooth-v0:
+  <<: *acrobot
+  clip_range_vf: 0.5
   clip_range: lin_0.2
   target_kl: 0.01
-  policy_kwargs: "dict(log_std_init=-2, net_arch=dict(pi=[16], vf=[8]))"
+  policy_kwargs: "dict(log_std_init=-2, net_arch=dict(pi=[16], vf=[8]), activation_fn=nn.ELU,
+                       optimizer_class=th.optim.AdamW, optimizer_kwargs=dict(eps=1e-8, weight_decay=0.1))"
 """
 
 
@@ -44,7 +51,25 @@ def test_one_message_names_all_that_has_no_faithful_equivalent():
     with raises("unsupported_zoo_setting") as error:
         read(PPO, algo="ppo", env="Pendulum-v1")
     named = {line.split()[0].rstrip(":") for line in str(error.value).splitlines()[1:]}
-    assert named == {"use_sde", "clip_range", "target_kl", "policy_kwargs.log_std_init", "policy_kwargs.net_arch"}
+    assert named == {"use_sde", "frame_stack", "policy_kwargs.ortho_init"}
+
+
+def test_the_settings_of_the_networks_and_the_optimiser_are_read():
+    expected = {"algo.clip": "linear(0.2,0)", "algo.value_clip": 0.5, "algo.target_kl": 0.01, "algo.log_std_init": -2}
+    expected |= {"net.hidden": [16], "net.critic_hidden": [8], "net.activation": "elu", "algo.optimizer": "adamw"}
+    expected |= {"algo.adam_eps": 1e-8, "algo.weight_decay": 0.1}
+    assert read(PPO, "ppo.yml", env="Smooth-v0").items() >= expected.items()
+
+
+def test_ornstein_uhlenbeck_noise_has_the_spread_that_stable_baselines3_reaches():
+    from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+
+    made = read("Pendulum-v1: {n_timesteps: 9, noise_type: ornstein-uhlenbeck, noise_std: 0.5}", algo="td3")
+    np.random.seed(0)
+    noise = OrnsteinUhlenbeckActionNoise(np.zeros(2000), np.full(2000, 0.5))
+    *_, before, last = (noise() for _ in range(2500))
+    assert made["algo.action_noise"] == pytest.approx(last.std(), rel=0.05)
+    assert made["algo.noise_correlation"] == pytest.approx(np.corrcoef(before, last)[0, 1], abs=3e-4)
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,8 @@ def test_a_mistake_is_reported_with_its_file_and_line(name, code, named):
     }.get(name, lambda: resolved(own))()
     with raises(code, named, f"{FLAWED}:{line_of(name)}") as raised:
         train_spec = train_spec_of(settings)
-        jax.eval_shape(
-            train_spec.update, train_spec.state, np.zeros(32), train_spec.batch, None, np.zeros((6, 2), "u4")
-        )
+        clock = np.zeros((6, 2), "u4"), train_spec.hyperparameters.table()
+        jax.eval_shape(train_spec.update, train_spec.state, np.zeros(32), train_spec.batch, None, *clock)
     assert "site-packages" not in str(raised.value)
 
 

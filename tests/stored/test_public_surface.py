@@ -14,8 +14,8 @@ from snugrl.cli.app import app
 
 PINNED = Path(__file__).with_name("public.txt")
 REFERENCE = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs" / "api").glob("*.md"))
-MODULES = ("snugrl", "snugrl.extend", "snugrl.replay", "snugrl.sb3")
-MADE_BY_SNUGRL = ("Run", "Policy", "Spec", "Algorithm", "Conformance")
+MODULES = ("snugrl", "snugrl.algorithms", "snugrl.extend", "snugrl.replay", "snugrl.sb3")
+MADE_BY_SNUGRL = ("Policy", "Spec", "Algorithm", "Conformance")
 
 
 def arguments(name, function):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.dqn.dqn import Rainbow as Rainbow
     from snugrl.algorithms.dreamer.dreamer import Dreamer as Dreamer
     from snugrl.algorithms.impala.impala import IMPALA as IMPALA
-    from snugrl.algorithms.mappo.mappo import IPPO as IPPO
+    from snugrl.algorithms.ippo.ippo import IPPO as IPPO
     from snugrl.algorithms.mappo.mappo import MAPPO as MAPPO
     from snugrl.algorithms.ppo.ppo import A2C as A2C
     from snugrl.algorithms.ppo.ppo import PG as PG

@@ -28,7 +28,7 @@ _BUILT_IN = {
     "vdn": ("qmix.settings:QMIXSettings", "qmix.qmix:VDN"),
     "qmix": ("qmix.settings:QMIXSettings", "qmix.qmix:QMIX"),
     "shaq": ("qmix.settings:QMIXSettings", "qmix.qmix:SHAQ"),
-    "ippo": ("ippo.settings:IPPOSettings", "mappo.mappo:IPPO"),
+    "ippo": ("ippo.settings:IPPOSettings", "ippo.ippo:IPPO"),
     "mappo": ("mappo.settings:MAPPOSettings", "mappo.mappo:MAPPO"),
 }
 _NOT_FIXED = {"sequence_length", "log_std_init", "noise_correlation"}

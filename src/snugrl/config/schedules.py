@@ -44,6 +44,9 @@ class Schedule(float):
     def __eq__(self, other: object) -> bool:
         return self.text == other.text if isinstance(other, Schedule) else float(self) == other
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(float(self))
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
-from snugrl.envs import spaces
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.jax_env import JaxEnv
+from snugrl.envs.spaces import leaves
 from snugrl.envs.spec import Spec
 from snugrl.envs.vector.env_calls import closing_env, env_call
 from snugrl.errors import InputError
@@ -55,4 +55,5 @@ def _layout(spec: Spec) -> Any:
         kinds = replace(group, apart=False).obs_groups
         return bool(spec.team), group.state_size, kinds, list(map(_layout, group.members))
     obs = {name: (leaf.shape, leaf.stored_dtype, leaf.kind == "Box" or str(leaf)) for name, leaf in spec.obs.items()}
-    return obs, spaces.to_json(spec.action_space), bool(spec.mask)
+    actions = [(path, leaf.kind, leaf.low.tolist(), leaf.high.tolist()) for path, leaf in leaves(spec.action_space)]
+    return obs, actions, bool(spec.mask)

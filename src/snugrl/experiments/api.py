@@ -38,9 +38,11 @@ class Run:
         path: The run folder.
     """
 
+    path: Path
+    """The run folder."""
+
     def __init__(self, path: Location) -> None:
         self.path = Path(path).expanduser().resolve()
-        """The run folder."""
         self._settings = RunFolder(self.path).read_settings()
 
     def __repr__(self) -> str:

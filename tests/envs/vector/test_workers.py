@@ -31,7 +31,7 @@ def inline_and_workers(env, envs=3, workers=2, restarts=3, timeout=300, **argume
     link = Link(lambda event: events.append(event.finding), Heartbeat(), lambda: False)
     posts = [WorkerPlacement(share, 1, None, 0) for share in split_envs(envs, 2, workers, separate=False)]
     with WorkerFactory(settings, UserCode(), allocate_resources(settings, Path()), link, restarts).vector_envs(
-        inline._spec, posts
+        inline._spec, inline._spec, posts
     ) as vector_envs:
         inline.start(5, "env")
         vector_envs[0].start(5, "env")

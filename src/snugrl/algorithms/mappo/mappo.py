@@ -1,4 +1,4 @@
-"""MAPPO (Yu et al. 2022) and IPPO (de Witt et al. 2020). The loss is PPO's, in ppo/ppo.py."""
+"""MAPPO (Yu et al. 2022). The loss is PPO's, in ppo/ppo.py."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock
 from snugrl.algorithms.common.multi_agent import Agents, per_agent_episodes, with_team_reward
 from snugrl.algorithms.common.on_policy import Weights
-from snugrl.algorithms.ippo.settings import IPPOSettings
 from snugrl.algorithms.mappo.settings import MAPPOSettings
 from snugrl.algorithms.ppo.ppo import PPO, State
 from snugrl.config.algorithms import NetSettings
@@ -77,9 +76,3 @@ class MAPPO(PPO):
         step = step if self._team_reward else per_agent_episodes(step)
         rows = Row(step, agents.fold(batch.rows.action, 2), {})
         return super().update(state, batch._replace(rows=rows), clock, key)
-
-
-class IPPO(MAPPO):
-    """Independent PPO: MAPPO with a critic that sees only the agent's own observation."""
-
-    Settings = IPPOSettings
