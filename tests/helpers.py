@@ -31,6 +31,7 @@ HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
 OFFLINE = HERE.parent / "benchmarks" / "offline"
 LOOPS = ("host", "fused")
+FUSED_IS_SLOW = ("host", pytest.param("fused", marks=[pytest.mark.slow, pytest.mark.every_case]))
 # Small, and the same wherever it can be, so that tests share compiled programs.
 SMALL = {
     "ppo": {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16, "algo.epochs": 1, "algo.minibatches": 1},

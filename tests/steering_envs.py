@@ -36,7 +36,7 @@ class Levels(gymnasium.Env):
     def step(self, action):
         self.left -= 1
         info = {"level": self.level, "left": np.int64(self.left), "name": "text", "cost": {"fuel": np.array([2.5])}}
-        info |= {"is_success": action == 1} if action == 1 or not self.silent else {}
+        info |= {"is_success": action == 1} if self.silent is False or (self.silent and action == 1) else {}
         reward = float(self.level + self.bonus * action)
         return np.array([self.left, self.level], np.float32), reward, self.left == 0, False, info
 

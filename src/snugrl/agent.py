@@ -25,7 +25,7 @@ from snugrl.runtime.local_run import LocalRun
 
 if TYPE_CHECKING:
     from snugrl.runs.policy import Policy
-    from snugrl.runtime.setup import SeedGroup
+    from snugrl.runtime.seed_group import SeedGroup
     from snugrl.training.seed_run import SeedRun
 
 T = TypeVar("T")
@@ -175,7 +175,7 @@ class Agent:
 
     def stop(self) -> None:
         """From a callback or another thread: has the seed finish after this update, with a final evaluation."""
-        self._run.stop("callback")
+        self._run.ask_to_stop()
 
     def evaluate(
         self, episodes: int | None = None, *, opponent: Any = None, video: Location | None = None, **settings: Any

@@ -63,6 +63,8 @@ def test_explained_variance_counts_only_valid_rows():
     assert explained_variance(returns, jnp.ones(4), valid) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_target_kl_ends_a_rollouts_updates():
     def after(epochs, target_kl):
         algo = {"lr": 0.05, "epochs": epochs, "target_kl": target_kl, "clip": 0.001}
@@ -76,6 +78,8 @@ def test_target_kl_ends_a_rollouts_updates():
 
 
 @pytest.mark.parametrize(("algo", "critic"), [("ppo", ("torsos/1", "net/value")), ("sac", ("learning/critics",))])
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_a_critic_has_its_own_size_and_rate(algo, critic):
     settings = {"net": {"critic_hidden": [5, 3], "layer_norm": True}, **QUIET}
     rates = {"lr": 1e-30, "critic_lr": 0.01, "log_std_init": -2}
@@ -101,6 +105,8 @@ def test_a_setting_that_an_algorithm_would_ignore_is_refused():
 
 
 @pytest.mark.parametrize(("algo", "rho"), [("ppo", 0), ("ppo", 0.8), ("td3", 0.8), ("sac", 0.8)])
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_exploration_noise_is_correlated_within_an_episode_and_keeps_its_size(algo, rho):
     actions = []
 

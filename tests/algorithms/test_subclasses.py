@@ -1,6 +1,7 @@
 """Users' subclasses of the built-in algorithms."""
 
 import pickle
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -23,7 +24,8 @@ def test_the_example_is_short_and_has_only_public_imports():
     assert {line.split()[1] for line in lines if "import" in line} == {"jax", "snugrl.algorithms", "snugrl.extend"}
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", pytest.param("gymnax/CartPole-v1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/CartPole-v1"])
+@pytest.mark.slow
 @pytest.mark.every_case
 def test_ppo_with_another_loss_term_keeps_the_preset_and_resumes(env):
     settings = {"supervise": False, "algo": {"schedule_steps": 1000}, "eval": {"episodes": 0}, "log_every": 500}
@@ -77,7 +79,7 @@ def test_a_subclasss_own_defaults_come_before_the_presets_and_its_floats_take_sc
         defaults = {"net": {"hidden": [5]}}  # noqa: RUF012
 
         class Settings(algorithms.PPO.Settings):
-            epochs: int = 2
+            epochs: int = 4
             bonus: float = 1.0
             note: str = "linear(1,0,100)"
 
@@ -88,7 +90,7 @@ def test_a_subclasss_own_defaults_come_before_the_presets_and_its_floats_take_sc
     with snugrl.Agent(Mine, "CartPole-v1", steps=600, algo={"bonus": "steps(0:2,400:3)"}, out="run") as agent:
         assert [row["bonus"] for row in agent.learn().metrics] == [2, 3, 3]
     settings = RunFolder(snugrl.Run("run").path).read_settings()
-    assert (settings.algo.epochs, settings.algo.gae_lambda, settings.net.hidden) == (2, 0.8, (5,))
+    assert (settings.algo.epochs, settings.algo.gae_lambda, settings.net.hidden) == (4, 0.8, (5,))
     with raises("unknown_setting", "algo.bonus"):
         snugrl.Agent(Mine, "CartPole-v1", algo={"bonsu": 1})
 
@@ -99,3 +101,19 @@ def test_settings_of_another_family_are_refused():
 
     with raises("invalid_algorithm", "DQN.Settings"):
         train_here(Mixed, "CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "settings"),
+    [
+        ("PPO", f"{EXAMPLES / 'own_env.py'}:Reach", {"net.encoder": f"{EXAMPLES / 'own_network.py'}:InEquinox"}),
+        ("SHAQ", team("host"), {"algo.mixer": f"{EXAMPLES / 'own_mixer.py'}:Shapley"}),
+        ("MAPPO", team("host"), {"net.recurrent": "gru"}),
+    ],
+)
+def test_a_subclass_takes_a_users_networks_and_a_teams_hidden_state(name, env, settings):
+    Path("sub.py").write_text(f"from snugrl.algorithms import {name}\nclass Mine({name}): pass")
+    algo, mine = CLASS_NAMES[name], f"{Path('sub.py').resolve()}:Mine"
+    train_spec = train_spec_of(settings_of(mine, env, **small(algo, **settings), **{"algo.extends": algo}))
+    assert train_spec._traces(train_spec.hyperparameters)
+    assert "algo.lr" in train_spec.hyperparameters.values

@@ -69,3 +69,9 @@ def test_an_unset_variable_is_named_with_its_setting(monkeypatch):
     monkeypatch.delenv("PIN", raising=False)
     with raises("variable_not_set", "env_args.token", "export PIN="):
         expand_variables("${env:PIN}", "env_args.token")
+
+
+def test_a_wrappers_arguments_are_redacted_as_settings_are():
+    text = "w.py:W(4, password='correct horse, battery', auth=('me', 'hunter2'), api_key=b'bytes123', size=(2, 2))"
+    assert redact([text]) == ["w.py:W(4, password='***', auth=['***', '***'], api_key='***', size=[2, 2])"]
+    assert redact(["w.py:W(size=(2,2), token='${env:T}')"]) == ["w.py:W(size=(2,2), token='${env:T}')"]

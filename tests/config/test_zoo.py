@@ -111,3 +111,9 @@ def test_no_code_in_a_zoo_file_runs():
     with raises("unsupported_zoo_setting", "policy_kwargs"):
         read("""A-v0: {n_timesteps: 9, policy_kwargs: "dict(net_arch=open('ran', 'w'))"}""", algo="ppo")
     assert not Path("ran").exists()
+
+
+def test_a2cs_own_optimiser_gives_way_to_one_that_is_named():
+    entry = "policy_kwargs: 'dict(optimizer_class=torch.optim.AdamW, optimizer_kwargs=dict(eps=1e-8))'"
+    made = read(f"CartPole-v1: {{n_timesteps: 9, {entry}}}", algo="a2c")
+    assert (made["algo.optimizer"], made["algo.adam_eps"]) == ("adamw", 1e-8)

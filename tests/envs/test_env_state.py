@@ -5,7 +5,9 @@ import pickle
 import random
 import signal
 from collections import Counter, defaultdict, deque
+from fractions import Fraction
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -119,3 +121,25 @@ def test_a_call_that_fails_says_why_and_leaves_the_agent_usable():
         assert agent.learn(1000).metrics[-1]["episode_return"] == 2 * 4
     with agent_here("ppo", LEVELS["fused"]) as agent, raises("jax_env_call", "set_level"):
         agent.call_envs("set_level", 2)
+
+
+def test_calls_to_a_layer_without_a_state_are_kept_beside_one_that_has_a_state():
+    class Counting(gymnasium.Wrapper):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    agent = agent_here("ppo", LEVELS["host"], wrappers=[Counting], **SETTINGS)
+    for name, value in (("level", 5), ("bonus", 2)):
+        agent.call_envs("set_wrapper_attr", name, value)
+    with saved_and_loaded(agent.learn(100)) as loaded:
+        assert loaded.call_envs("level") + loaded.call_envs("bonus") == [5, 5, 2, 2]
+
+
+def test_a_call_that_cannot_be_stored_is_a_finding():
+    with agent_here("ppo", LEVELS["host"], out="run") as agent:
+        for _ in range(2):
+            agent.call_envs("set_level", Fraction(2))
+    assert [each["kind"] for each in snugrl.Run("run").summary["findings"]] == ["inexact_resume"]

@@ -6,7 +6,7 @@ import pytest
 import snugrl
 from snugrl.envs.info import numbers_in, success_rate, team_numbers
 from snugrl.system.files import read_rows
-from tests.helpers import LEVELS, LOOPS, rows, small, train_here
+from tests.helpers import FUSED_IS_SLOW, LEVELS, rows, small, train_here
 
 SETTINGS = {"steps": 300, "log_every": 100, "log_episodes": True, "env_args": {"level": 3}}
 
@@ -28,7 +28,7 @@ def test_an_episode_that_does_not_say_has_failed_unless_none_says():
     assert success_rate([{"other": 1}, None]) is None
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
 def test_the_last_steps_info_reaches_the_metrics_and_every_evaluation(loop):
     run = train_here("ppo", LEVELS[loop], **SETTINGS, eval={"episodes": 8, "greedy": False})
     episodes, before = list(read_rows(run.path / "episodes.jsonl")), 0

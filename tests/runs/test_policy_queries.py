@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 
 import snugrl
 from tests.errors import raises
@@ -76,6 +76,8 @@ def test_a_batch_of_dicts_with_masks_may_be_a_dict_of_arrays_or_a_list():
 
 
 @pytest.mark.parametrize(("algo", "steps"), [("ppo", 4000), ("dqn", 1500)])
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_values_are_in_the_envs_units(algo, steps):
     own = {"gamma": 0.5, "lr": 0.02, "normalize_reward": True} | ({"target_every": 10} if algo == "dqn" else {})
     wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: 1000 * reward)]
@@ -90,6 +92,7 @@ def test_a_continuous_density_is_that_of_the_samples_in_the_envs_units(algo):
     mass = np.trapezoid(np.exp(policy.log_prob(np.ones((301, 3)), grid)), grid[:, 0])
     samples = policy.act(np.ones((4000, 3)), greedy=False)
     assert mass == pytest.approx(((samples > -1) & (samples < 0.5)).mean(), abs=0.03)
+    policy.reset()
     with raises("not_in_policy", "q_values", "log_prob"):
         policy.q_values(np.ones(3))
 
@@ -98,8 +101,8 @@ def test_a_continuous_density_is_that_of_the_samples_in_the_envs_units(algo):
 @pytest.mark.every_case
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
 def test_a_team_answers_by_agent(algo):
-    env = simple_spread_v3.parallel_env()
-    policy, (obs, _) = policy_of(algo, simple_spread_v3.parallel_env, 1), env.reset(seed=0)
+    env = simple_spread_v4.parallel_env()
+    policy, (obs, _) = policy_of(algo, simple_spread_v4.parallel_env, 1), env.reset(seed=0)
     batch = {agent: np.stack([own, own]) for agent, own in obs.items()}
     chances = policy.probabilities(obs)
     log_probs = policy.log_prob(batch, {agent: np.array([0, 3]) for agent in obs})

@@ -52,3 +52,8 @@ def test_a_curve_lines_up_seeds_that_logged_at_other_steps():
     assert points[0]["interval"] == interval([1, 4])
     late = curve([{"seed": seed, "step": step, "x": step} for seed, step in [(0, 1), (0, 9), (1, 5), (1, 9)]], "x")
     assert [(point["step"], point["iqm"]) for point in late] == [(5, 5), (9, 9)]
+
+
+def test_a_rates_interval_stays_between_0_and_1():
+    assert interval([0.1, 0.9], "success_rate") == [0, 1]
+    assert interval([0.1, 0.9], "episode_return")[1] > 1

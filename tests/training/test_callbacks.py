@@ -12,8 +12,8 @@ from snugrl.training import seed_run
 from snugrl.training.early_stopping import score_of, with_score
 from tests.errors import raises
 from tests.helpers import (
+    FUSED_IS_SLOW,
     LEVELS,
-    LOOPS,
     agent_here,
     game,
     hashes,
@@ -50,7 +50,7 @@ class Watch(snugrl.Callback):
         self.maybe_stop(agent, "evaluation")
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
 def test_steering_gives_the_same_run_whatever_the_chunks_pauses_and_saves(loop, monkeypatch):
     def steer():
         return {"callbacks": [Steer(envs=loop == "host")]}
@@ -97,6 +97,8 @@ def test_a_callback_stops_the_run_with_one_final_evaluation(hook):
 
 
 @pytest.mark.parametrize("held", [True, False])
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_a_callback_may_use_the_agent_and_that_changes_nothing(held):
     class Uses:
         def on_metrics(self, agent, row):
@@ -153,7 +155,9 @@ def test_a_run_does_not_go_on_unnoticed_without_its_callback():
     assert (found["kind"], "Steer" in found["message"]) == ("inexact_resume", True)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_each_seed_stops_at_its_own_success_and_stays_finished_until_the_rule_changes(loop):
     settings = {
         "steps": 3000,
@@ -227,3 +231,85 @@ def test_a_game_takes_callbacks_and_stop_rules():
     run = train_here("ppo", game("Pennies"), steps=400, stop={"eval_return": -9}, callbacks=[watch])
     assert run.summary["stopped_by"] == "stop.eval_return"
     assert {episode["won"] for episode in watch.episodes} == {True, False}
+
+
+class Counts(snugrl.Callback):
+    """It fails once, in the hook that it is told to."""
+
+    def __init__(self, fails_in=None):
+        self.seen, self.fails_in = {"episode": 0, "evaluation": 0, "metrics": 0}, fails_in
+
+    def count(self, agent, hook):
+        if agent.steps >= 600 and self.fails_in == hook:
+            raise KeyError(hook)
+        if agent.steps >= 600 and self.fails_in == "state":
+            self.seen["path"] = Path()
+        self.seen[hook] += 1
+
+    def on_episode(self, agent, episode):
+        self.count(agent, "episode")
+
+    def on_evaluation(self, agent, result):
+        self.count(agent, "evaluation")
+
+    def on_metrics(self, agent, row):
+        self.count(agent, "metrics")
+
+    def state_dict(self):
+        return self.seen
+
+    def load_state_dict(self, state):
+        self.seen = state
+
+
+@pytest.mark.parametrize("hook", ["episode", "evaluation", "metrics"])
+def test_after_a_callback_has_failed_a_resume_misses_no_call_and_repeats_none(hook):
+    settings, whole, again = {**SETTINGS, "eval": {"every": 300}}, Counts(), Counts()
+    expected = train_here("ppo", LEVELS["host"], **settings, callbacks=[whole])
+    with raises("callback_crash", kind=snugrl.RunError):
+        train_here("ppo", LEVELS["host"], **settings, callbacks=[Counts(hook)], out="run")
+    assert snugrl.load("run").step >= 600
+    snugrl.resume("run", callbacks=[again])
+    assert again.seen == whole.seen
+    assert rows("run") == rows(expected.path)
+
+
+def test_a_state_that_cannot_be_stored_loses_no_training():
+    with raises("state_not_plain", "Counts"):
+        train_here("ppo", LEVELS["host"], **SETTINGS, callbacks=[Counts("state")], out="run")
+    assert snugrl.load("run").step >= 600
+
+
+def test_a_stop_from_outside_a_callback_gets_its_final_evaluation():
+    def stops(row):
+        if row["step"] >= 400:
+            agent.stop()
+
+    with agent_here("ppo", LEVELS["host"], **SETTINGS, eval={"every": 300}, callbacks=[stops]) as agent:
+        assert (agent.learn().steps // 100, agent.stopped_by) == (4, "callback")
+        assert agent.metrics[-1]["step"] == agent.steps
+        assert "eval_return" in agent.metrics[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+def test_a_run_that_has_stopped_trains_again_in_a_new_call_a_branch_or_a_job_without_the_rule():
+    with agent_here("ppo", LEVELS["host"], steps=10**9, stop={"time": "0.05s"}) as agent:
+        assert agent.learn().steps < agent.learn().steps
+    job = {"steps": 500, "out": "run", "resume": True}
+    stopped = train_here("ppo", LEVELS["host"], **job, stop={"eval_return": 0}).summary["steps"]
+    assert snugrl.resume("run", out="branch", algo={"lr": 0.1}).summary["steps"] > stopped
+    assert train_here("ppo", LEVELS["host"], **job).summary["steps"] >= 500
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+def test_a_callback_saves_over_its_own_earlier_save_after_a_resume_and_over_no_other_run():
+    class Saves(snugrl.Callback):
+        def on_metrics(self, agent, row):
+            agent.save("latest")
+
+    run = train_here("ppo", LEVELS["host"], steps=200, log_every=100, callbacks=[Saves()])
+    assert snugrl.resume(run, steps=300).summary["steps"] == snugrl.load("latest").step
+    with raises("folder_taken"):
+        train_here("ppo", LEVELS["host"], steps=200, callbacks=[Saves()])

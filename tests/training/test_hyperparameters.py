@@ -13,8 +13,8 @@ from snugrl.compiling import named_arrays
 from tests.errors import raises
 from tests.helpers import (
     EXAMPLES,
+    FUSED_IS_SLOW,
     LEVELS,
-    LOOPS,
     agent_here,
     compilations,
     hashes,
@@ -48,7 +48,7 @@ def test_a_schedule_has_its_values(schedule, expected, xp):
     assert found == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
 def test_setting_a_rate_or_a_schedule_compiles_nothing_and_trains_as_that_schedule_does(loop):
     with compilations() as at_the_start, agent_here("ppo", LEVELS[loop], **QUIET) as agent:
         switch = agent.learn(100).steps
@@ -88,6 +88,8 @@ def test_a_change_that_cannot_be_made_changes_nothing():
     assert hashes(train_here("ppo", LEVELS["host"], **QUIET).summary) == [weights_of(agent)]
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_an_optax_schedule_counts_env_steps_and_is_stored_with_the_run():
     stairs = optax.piecewise_constant_schedule(2**-6, {150: 0.25})
     run = train_here("ppo", LEVELS["host"], algo={"lr": stairs}, **QUIET | {"steps": 200})
@@ -102,6 +104,8 @@ def test_an_optax_schedule_counts_env_steps_and_is_stored_with_the_run():
         agent_here("ppo", LEVELS["host"], algo={"lr": lambda step: 0.1 if step < 5 else 0.01})
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_a_run_is_not_extended_past_a_rate_that_has_reached_zero():
     run = train_here("ppo", LEVELS["host"], algo={"lr": "linear(1e-3,0)", "schedule_steps": 400}, **QUIET)
     with raises("schedule_ended", "algo.schedule_steps=600"):
@@ -127,6 +131,8 @@ def test_a_users_algorithm_takes_changes_to_the_floats_that_it_lets_jax_trace():
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_every_float_of_an_algorithm_is_an_argument_or_is_declared_constant(algo):
     abilities = ALGORITHMS[algo].abilities
     env = "Pendulum-v1" if abilities.actions == "continuous" else LEVELS["host"]

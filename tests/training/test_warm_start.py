@@ -1,15 +1,29 @@
 """`init_from`."""
 
+import re
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import snugrl
+from snugrl.algorithms import DQN
 from snugrl.compiling import named_arrays
 from tests.errors import raises
-from tests.helpers import LEVELS, LOOPS, agent_here, hashes, small, steering, team, train_here, weights_of
+from tests.helpers import (
+    EXAMPLES,
+    FUSED_IS_SLOW,
+    LEVELS,
+    agent_here,
+    hashes,
+    small,
+    steering,
+    team,
+    train_here,
+    weights_of,
+)
 
 NORMALISED = {"normalize_obs": True, "normalize_reward": True}
 
@@ -41,6 +55,8 @@ def test_the_best_policy_gives_the_target_network_too():
         assert jax.tree.all(jax.tree.map(np.array_equal, agent.state.target, agent.state.weights.net))
 
 
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_critics_and_the_temperature_come_from_a_whole_checkpoint():
     with agent_here("sac", "Pendulum-v1", eval={"episodes": 0}) as source:
         source.learn(100).save("source")
@@ -67,7 +83,9 @@ def test_what_does_not_fit_is_refused_by_name():
         warm("ppo", LEVELS["host"], "nowhere")
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
+@pytest.mark.slow
+@pytest.mark.every_case
 def test_each_seed_takes_its_own_and_needs_the_source_only_at_the_start(loop):
     source = train_here("ppo", LEVELS[loop], steps=50, seeds=2)
     still = {"steps": 1, "algo": {"lr": 1e-30}}
@@ -89,3 +107,31 @@ def test_a_teams_q_network_carries_over_to_another_mixer():
     with warm("qmix", team("host"), source) as agent:
         loaded, fresh = agent.plan.notes[-1].split("Fresh")
         assert ("weights/net" in loaded, "mixer" in fresh) == (True, True)
+
+
+def test_a_subclass_takes_its_parents_network_settings_and_a_variant_keeps_its_own():
+    source = train_here("dqn", LEVELS["host"], steps=30, algo={"dueling": True})
+    with snugrl.Agent(type("Mine", (DQN,), {}), LEVELS["host"], **small("dqn"), init_from=source) as agent:
+        assert [weights_of(agent)] == hashes(source.summary)
+    with raises("weights_do_not_fit", "net/head/output"):
+        warm("rainbow", LEVELS["host"], source)
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+def test_a_job_script_goes_on_once_the_source_is_gone():
+    source = train_here("ppo", LEVELS["host"], steps=30, net={"activation": "elu"})
+    train_here("ppo", LEVELS["host"], steps=30, init_from=source, out="run", resume=True)
+    shutil.rmtree(source.path)
+    assert train_here("ppo", LEVELS["host"], steps=90, init_from=source, out="run", resume=True).summary["steps"] >= 90
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+def test_a_users_optimiser_starts_afresh_under_any_name():
+    Path("own.py").write_text(
+        re.sub(r"(state\.|\n    )optimizer\b(?! =)", r"\1moments", (EXAMPLES / "own_algorithm.py").read_text())
+    )
+    source = train_here("own.py:Munchausen", LEVELS["host"], steps=60)
+    with warm("own.py:Munchausen", LEVELS["host"], source) as agent:
+        assert not any(np.any(leaf) for leaf in jax.tree.leaves(agent.state.moments))

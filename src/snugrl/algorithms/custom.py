@@ -94,12 +94,13 @@ def complete_settings(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = absolute_paths(defaults, Path(file).parent)
     typed = typed_settings(cls, {**defaults, **without_decay(given)})
     defaults = {key: value for key, value in defaults.items() if key not in without_decay(given)}
-    parent, fields = ALGORITHMS.get(built_in_parent(cls) or ""), type(typed).model_fields
-    # Those whose default it leaves as its parent has it are the presets' to choose.
-    inherited = (
-        {name for name, each in parent.model_fields.items() if each.default == fields[name].default} if parent else ()
-    )
-    algo = {name: value for name, value in dump_group(typed).items() if name not in inherited}
+    algo = dump_group(typed)
+    if parent := ALGORITHMS.get(built_in_parent(cls) or ""):
+        # The fields that it does not declare itself are the presets' to choose.
+        own = {
+            name for base in type(typed).__mro__ if base not in parent.__mro__ for name in inspect.get_annotations(base)
+        }
+        algo = {name: value for name, value in algo.items() if name in own}
     return defaults | flatten({"algo": algo}) | _recorded_abilities(cls)
 
 
@@ -169,7 +170,8 @@ class CheckedAlgorithm:
             return ()
         carry = self._as_arrays("initial_carry", "carry", self._call("initial_carry", batch))
         for path, leaf in jax.tree.leaves_with_path(carry):
-            if leaf.shape[:1] != (batch,):
+            # A built-in algorithm may lay a team's agents along the batch.
+            if leaf.shape[:1] != (batch,) and not built_in_parent(type(self._inner)):
                 problem = f"gave carry{jax.tree_util.keystr(path)} the shape {leaf.shape} for a batch of {batch}"
                 raise self._error("initial_carry", f"{problem}. Every leaf must begin with the batch")
         return carry

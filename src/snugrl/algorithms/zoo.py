@@ -135,6 +135,8 @@ class _Translator:
                 return {SYNONYMS[name]: parts.get(name, True) for name in ("norm_obs", "norm_reward")}
             case "n_steps":
                 return {"algo.n_step" if off_policy else "algo.rollout_steps": value}
+            case "use_rms_prop" | "rms_prop_eps" if "optimizer_class" in _mapping(self._entry["policy_kwargs"]):
+                return {}
             case "use_rms_prop":
                 return {"algo.optimizer": "rmsprop" if value else "adam"}
             case "noise_type" if value not in (None, "normal", "ornstein-uhlenbeck"):

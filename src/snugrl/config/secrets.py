@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from snugrl.config.calls import parse_call
 from snugrl.config.yaml_file import parse_value
 from snugrl.errors import InputError
 
@@ -118,9 +119,21 @@ def _redact_value(value: Any, name: str, hide: Callable[[str], str]) -> Any:
             _redact_value(item, f"{name}.{flag}" if flag and not str(item).startswith("--") else name, hide)
             for flag, item in zip(flags, value, strict=False)
         ]
-    if _is_secret(name, value):
-        return hide(str(value))
-    return _redact_text(value, hide) if isinstance(value, str) else value
+    if _is_secret(name, text := value.decode(errors="replace") if isinstance(value, bytes) else value):
+        return hide(str(text))
+    return _redact_call(value, hide) or _redact_text(value, hide) if isinstance(value, str) else value
+
+
+def _redact_call(text: str, hide: Callable[[str], str]) -> str | None:
+    """A wrapper with arguments, whose keywords are read as settings are. None for any other text."""
+    try:
+        call = parse_call(text)
+    except ValueError:
+        return None
+    if not holds_secret([call.arguments, call.keywords]):
+        return None
+    arguments, keywords = _redact_value([call.arguments, call.keywords], "", hide)
+    return f"{call.name}({', '.join([*map(repr, arguments), *(f'{key}={item!r}' for key, item in keywords.items())])})"
 
 
 def _redact_text(text: str, hide: Callable[[str], str]) -> str:

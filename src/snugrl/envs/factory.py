@@ -73,7 +73,8 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
             built = build(config) if build else instance
             env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
             for wrapper, call in wrappers:
-                env = wrapper(env, *call.arguments, **call.keywords)
+                keywords = {key: _expanded(value) for key, value in call.keywords.items()}
+                env = wrapper(env, *map(_expanded, call.arguments), **keywords)
     except SnugError as error:
         error.args = (scrub_secrets(str(error), settings.env_inputs),)
         raise
@@ -88,6 +89,11 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
         with user_errors("The env's state_dict, which is first called before any reset,", "user_code_failed"):
             adapted.kept_state = EnvState(wrapper_chain(adapted)[1:])
     return adapted
+
+
+def _expanded(argument: Any) -> Any:
+    """A wrapper's argument with its variables read. Any other keeps its tuples."""
+    return expand_variables(argument, "wrappers") if "${env:" in repr(argument) else argument
 
 
 def _fill_index(text: str, index: int) -> str | int:

@@ -21,12 +21,12 @@ from snugrl.experiments.supervised_run import SupervisedRun
 from snugrl.resources import variables
 from snugrl.resources.budget import CUDA_CONTEXT, allocate_resources, gpu_for_envs, gpu_share_bytes
 from snugrl.runs.branching import checkpoint_step, parse_step
-from snugrl.runs.code import code_notes, read_stored_code, require_objects
+from snugrl.runs.code import read_stored_code
 from snugrl.runs.edits import network_code
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.init_from import with_inherited
 from snugrl.runs.objects import named_opponent, pack_objects
-from snugrl.runs.reopening import reopen
+from snugrl.runs.reopening import code_to_play, reopen
 from snugrl.runs.results import EvalResult, ExportResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
@@ -51,9 +51,9 @@ def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAU
         return session.answer(job, resources.environment())
 
 
-def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode) -> list[dict[str, Any]]:
+def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode, out: Path | None = None) -> list[dict[str, Any]]:
     """Each set of dotted keys, completed by any run that it starts from, and by any algorithm of the user's."""
-    flats = with_inherited(flats)
+    flats = with_inherited(flats, out)
     own = [flat for flat in flats if ":" in str(flat.get("algo.name"))]
     if not own:
         return list(flats)
@@ -63,7 +63,8 @@ def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode) -> list[d
     environment = variables.on_cpu(1, None) if asking.supervise else {}
     with Session().opened() as session:
         added = iter(session.answer(SettingsJob(asking, code, own), environment)["added"])
-    return [flat | next(added) if flat in own else flat for flat in flats]
+    # Again, now that the parent of a subclass is known.
+    return with_inherited([flat | next(added) if flat in own else flat for flat in flats], out)
 
 
 def require_resumable(
@@ -97,7 +98,7 @@ def train(
     if resume and not out:
         raise InputError("--resume needs the folder to start or go on in. Add --out DIR.", code="invalid_argument")
     given, code = pack_objects(given, config, consent)
-    (flat,) = with_own_settings([merge_config(given, config)], code)
+    (flat,) = with_own_settings([merge_config(given, config)], code, out)
     if config and "steps" in given and "algo.schedule_steps" not in given:
         require_learning_anew(resolve(flat))
     with Session().opened() as session, new_run(flat, code, out, consent, resume=resume) as run:
@@ -133,9 +134,8 @@ def evaluate(
     folder = RunFolder(path)
     stored = folder.read_settings()
     # An object that could not be pickled is given again.
-    stored_code = read_stored_code(folder.code)
     lacking = {name for name in stored.code_names if name.startswith(OBJECT_PREFIX)}
-    lacking -= {OBJECT_PREFIX + name for name in stored_code.code.objects}
+    lacking -= {OBJECT_PREFIX + name for name in read_stored_code(folder.code).code.objects}
     flat = flatten(stored.as_dict())
     again = [key for key in CODE_KEYS if lacking & {*code_references({key: flat.get(key)})}]
     changes = eval_changes(changes, ("device", "env_gpu_memory", "timeout", "supervise", *again))
@@ -145,13 +145,7 @@ def evaluate(
     settings = eval_settings(stored, {**anywhere, **changes, "envs": stored.envs}, video)
     names = [*settings.for_evaluation().env_code, *network_code(stored)]
     typed = code_references(absolute_paths(changes, Path.cwd()))
-    kept = stored_code.trusted([name for name in names if name not in typed], path, consent)
-    code = kept.edited(moved_too=False)
-    code = replace(
-        code, objects=code.objects | given.objects, imports=code.imports | given.imports, unsaved=given.unsaved
-    )
-    code = collect_sources(names, code) if typed else code
-    require_objects(names, code, "evaluate")
+    code, notes = code_to_play(folder, names, consent, given, typed)
     resources = allocate_resources(settings, path)
     if resources.env_gpu:
         # All copies are on one card here, so fewer may play side by side than in training.
@@ -163,9 +157,7 @@ def evaluate(
     if opponent is not None:
         opponent = anchor_opponent(named_opponent(opponent, code, in_this_process=not settings.supervise), Path.cwd())
     with Session().opened(settings.cores) as session:
-        for file in (file for file, new in kept.edits.items() if code.sources[file] is new):
-            session.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
-        for note in code_notes(code):
+        for note in notes:
             session.display.say(f"Note: {note}")
         job = EvalJob(settings, code, resources, path, seed, parse_step(step), opponent, video and video.absolute())
         return session.answer(job, resources.environment() | (variables.for_recording() if video else {}))

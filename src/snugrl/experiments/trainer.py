@@ -6,20 +6,13 @@ from contextlib import closing
 
 from snugrl.agent import Agent, learn_together
 from snugrl.runs.summary import seed_result
-from snugrl.runtime.setup import SeedGroup, Setup
+from snugrl.runtime.seed_group import SeedGroup
+from snugrl.runtime.setup import Setup
 from snugrl.system.usage import release_freed_memory
 
 
 def train(setup: Setup) -> bool:
     """Whether the seeds have all finished. If not, a signal stopped them, and they have checkpoints."""
-    try:
-        return _train_waves(setup)
-    finally:
-        if setup.settings.supervise and setup.settings.seed in setup.seeds:
-            setup.callbacks.send_attributes()
-
-
-def _train_waves(setup: Setup) -> bool:
     starts = setup.start(setup.seeds)
     waiting = [seed for seed in setup.seeds if seed_result(setup.folder, setup.settings, seed) is None]
     for first in range(0, len(waiting), setup.width):
@@ -28,7 +21,11 @@ def _train_waves(setup: Setup) -> bool:
         with closing(SeedGroup(setup, {seed: starts[seed] for seed in waiting[first : first + setup.width]})) as group:
             for run in group.runs.values():
                 run.aim_at(setup.settings.steps, 0)  # What an Agent's `learn` was asked for no longer counts.
-            if not learn_together(Agent._of_group(group)):
-                return False
+            try:
+                if not learn_together(Agent._of_group(group)):
+                    return False
+            finally:
+                if setup.settings.supervise and setup.settings.seed in group.seeds:
+                    setup.callbacks.send_attributes()
         release_freed_memory()
     return True

@@ -31,12 +31,21 @@ class _Static:
 
 def wrap_static(tree: Any, kinds: Any = str) -> Any:
     """Takes functions, and leaves of these `kinds`, out of a pytree's leaves."""
-    return jax.tree.map(lambda leaf: _Static(leaf) if callable(leaf) or isinstance(leaf, kinds) else leaf, tree)
+
+    def wrap(leaf: Any) -> Any:
+        return _Static(leaf) if not _is_opaque(leaf) and (callable(leaf) or isinstance(leaf, kinds)) else leaf
+
+    return jax.tree.map(wrap, tree, is_leaf=_is_opaque)
 
 
 def unwrap_static(tree: Any) -> Any:
     """The inverse of `wrap_static`."""
-    return jax.tree.map(lambda x: x.value if type(x) is _Static else x, tree, is_leaf=lambda x: type(x) is _Static)
+    return jax.tree.map(lambda x: x.value if type(x) is _Static else x, tree, is_leaf=_is_opaque)
+
+
+def _is_opaque(node: Any) -> bool:
+    """A CustomNetwork, as in a user's algorithm with a user's encoder, unwraps its own parts."""
+    return isinstance(node, _Static | CustomNetwork)
 
 
 class CustomNetwork(eqx.Module):

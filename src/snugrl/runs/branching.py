@@ -10,7 +10,6 @@ from dataclasses import replace
 from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
 from snugrl.errors import InputError
-from snugrl.replay.shards import prune
 from snugrl.runs.checkpoints import SNAPSHOTS, Checkpoint, Checkpoints
 from snugrl.runs.folder import RunFolder
 from snugrl.system.files import as_lines, copy_file, read_rows, sync, write_atomically
@@ -62,18 +61,20 @@ def copy_past(source: RunFolder, target: RunFolder, points: Mapping[int, Checkpo
             if best.tick <= point.tick:
                 _copy_checkpoint(best, checkpoints)
         _copy_checkpoint(point, checkpoints)
-        for old in checkpoints.newest_first()[keep:] + checkpoints.newest_first("best")[1:]:
-            checkpoints.drop(old)
-        with suppress(InputError):  # Without a manifest it is not known which shards a checkpoint needs.
-            prune(shards, [entry for each in checkpoints.newest_first() for entry in each.store.entries])
+        # A trainer that has gone back to a checkpoint may have saved later steps here before.
+        for kind, count in (("step", keep), ("best", 1)):
+            kept = [each for each in checkpoints.newest_first(kind) if each.tick <= point.tick][:count]
+            for outdated in (each for each in checkpoints.newest_first(kind) if each not in kept):
+                checkpoints.drop(outdated)
+        checkpoints.prune_store()
 
 
-def forget_changes(folder: RunFolder, seeds: Iterable[int], keys: Collection[str]) -> None:
-    """Has a branch's own settings take the place of what `Agent.set` made of these keys in the run that it copies."""
+def apply_changes(folder: RunFolder, seeds: Iterable[int], keys: Collection[str]) -> None:
+    """Has a branch's new hyperparameters replace what `Agent.set` made of them, and undo an early stop."""
     for checkpoint in (each for seed in seeds for each in folder.checkpoints(seed).newest_first()):
-        changes = checkpoint.manifest.get("changes", {})
-        if (kept := {key: value for key, value in changes.items() if key not in keys}) != changes:
-            checkpoint.amend({"changes": kept})
+        if any(key.startswith("algo.") for key in keys) or {*checkpoint.manifest.get("changes", ())} & {*keys}:
+            kept = {key: value for key, value in checkpoint.manifest.get("changes", {}).items() if key not in keys}
+            checkpoint.amend({"changes": kept, "stopped": None, "history": {}})
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, into: Checkpoints) -> None:

@@ -247,11 +247,13 @@ class Checkpoints:
             ) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-            # Without a manifest it is not known which shards a checkpoint needs, so then all stay.
-            with suppress(InputError, OSError):
-                needed = [entry for checkpoint in self.newest_first() for entry in checkpoint.manifest["pieces"]]
-                prune(self.folder / _STORE, needed)
+            self.prune_store()
         return store
+
+    def prune_store(self) -> None:
+        """Deletes the shards that no checkpoint lists. If a manifest cannot be read, all stay."""
+        with suppress(InputError, OSError):
+            prune(self.folder / _STORE, [entry for each in self.newest_first() for entry in each.store.entries])
 
     def drop(self, checkpoint: Checkpoint) -> None:
         """Deletes a checkpoint. It is renamed first, so that a kill leaves no part of one under a real name."""

@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings
 from snugrl.config.keys import flatten
+from snugrl.config.schedules import is_schedule
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.runs.branching import parse_step
@@ -40,19 +42,31 @@ class SourceRun(NamedTuple):
         own = {f"algo.{name}" for name in self.settings.algo.network_settings}
         flat = flatten(self.settings.as_dict())
         del flat["net.encoder"]
+        own -= {key for key in own if key not in flat or is_schedule(flat[key])}
         return {key: value for key, value in flat.items() if key in own or key.startswith("net.")}
 
 
-def with_inherited(flats: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Each set of dotted keys, over the network settings of the run that it starts from, if it names one."""
-    source = cache(SourceRun.named)
+def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) -> list[dict[str, Any]]:
+    """Each set of dotted keys, over the network settings of the run that it starts from, if it names one.
+
+    A run that has begun in `out` has taken them already, and stands in for one that may be gone.
+    """
+    named = cache(SourceRun.named)
 
     def inherited(flat: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(text := flat.get("init_from"), str) or text.strip().lower() in ("", "none"):
             return {}
-        # A user's class is not loaded yet, and has at least the settings that all algorithms have.
-        fields = ALGORITHMS.get(str(flat.get("algo.name")).strip().lower(), AlgoSettings).model_fields
-        theirs = source(text).network_settings()
-        return {key: value for key, value in theirs.items() if key.startswith("net.") or key[5:] in fields}
+        source = named(str(out) if out and RunFolder(out).config.exists() else text)
+        name, theirs = (
+            str(flat.get("algo.extends", flat.get("algo.name"))).strip().lower(),
+            source.settings.algo.built_in,
+        )
+        # A user's class that is not loaded yet has at least the settings that all algorithms have.
+        own = {f"algo.{field}" for field in ALGORITHMS.get(name, AlgoSettings).model_fields}
+        if name != theirs:  # What sets two variants apart, such as Rainbow's noise, stays each one's own.
+            own -= {key for each in (name, theirs) if each in ALGORITHMS for key in read_presets(str(each))[0]}
+            own |= {f"algo.{field}" for field in AlgoSettings.network_settings}
+            own -= set() if source.settings.algo.normalize_reward else {"algo.normalize_reward"}  # Some need it.
+        return {key: value for key, value in source.network_settings().items() if key.startswith("net.") or key in own}
 
     return [inherited(flat) | dict(flat) for flat in flats]

@@ -1,8 +1,8 @@
-"""Decides whether a stored run may resume, and with which settings and code. It changes nothing and runs no code."""
+"""Decides with which settings and code a stored run may resume or play. It changes nothing and runs no code."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from snugrl.config.pickles import same_pickle
 from snugrl.config.references import OBJECT_PREFIX, UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
-from snugrl.runs.code import read_stored_code, require_objects
+from snugrl.runs.code import code_notes, read_stored_code, require_objects
 from snugrl.runs.edits import (
     changed_secrets,
     edited_files,
@@ -40,6 +40,21 @@ class Reopened:
     """A message for each edit that the user has allowed."""
     given: list[str]
     """The keys that the user set, if the run has no checkpoint yet. The others change if its env is a game."""
+
+
+def code_to_play(
+    folder: RunFolder, names: Sequence[str], consent: Consent, given: UserCode, typed: Collection[str] = ()
+) -> tuple[UserCode, list[str]]:
+    """The code that `names` need, and notes on it. The user has just `typed` some, and `given` came with those."""
+    kept = read_stored_code(folder.code).trusted([name for name in names if name not in typed], folder.path, consent)
+    code = kept.edited(moved_too=False)
+    edited = [file for file, new in kept.edits.items() if code.sources[file] is new]
+    objects, imports = code.objects | given.objects, code.imports | given.imports
+    code = replace(code, objects=objects, imports=imports, unsaved=given.unsaved)
+    code = collect_sources(names, code) if typed else code
+    require_objects(names, code, "evaluate")
+    notes = [f"{file} has changed since the run began. The changed file is used." for file in edited]
+    return code, notes + code_notes(code)
 
 
 def reopen(

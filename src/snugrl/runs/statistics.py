@@ -43,10 +43,11 @@ def interquartile_mean(scores: Iterable[float]) -> float:
     return math.fsum(trimmed) / len(trimmed)
 
 
-def interval(scores: Sequence[float]) -> list[float] | None:
+def interval(scores: Sequence[float], metric: str = "") -> list[float] | None:
     """Student's 95% interval for the interquartile mean of a sample of seeds. None for a single seed.
 
-    A bootstrap never reaches past the scores, and so covers 50% with two seeds and 89% with five.
+    A bootstrap never reaches past the scores, and so covers 50% with two seeds and 89% with five. If the
+    `metric` is a success rate or a win rate, the interval is cut at 0 and 1.
     """
     if (count := len(scores)) < 2:
         return None
@@ -55,7 +56,8 @@ def interval(scores: Sequence[float]) -> list[float] | None:
     # Yuen's standard error of a trimmed mean is too small when the few middle seeds agree by chance.
     error = max(_root_squares(winsorized) / _root_pairs(len(trimmed)), _root_squares(scores) / _root_pairs(count))
     middle, radius = interquartile_mean(scores), t_95(count - 1) * error
-    return [middle - radius, middle + radius]
+    low, high = (0.0, 1.0) if metric.endswith(("success_rate", "win_rate")) else (-math.inf, math.inf)
+    return [max(low, middle - radius), min(high, middle + radius)]
 
 
 def curve(rows: Iterable[dict[str, Any]], name: str) -> list[CurvePoint]:
@@ -64,17 +66,19 @@ def curve(rows: Iterable[dict[str, Any]], name: str) -> list[CurvePoint]:
     for row in rows:
         if row.get(name) is not None:
             logged.setdefault(row["seed"], {})[row["step"]] = row[name]
-    return aggregate_curves({seed: sorted(logged[seed].items()) for seed in sorted(logged)})
+    return aggregate_curves({seed: sorted(logged[seed].items()) for seed in sorted(logged)}, name)
 
 
-def aggregate_curves(series: Mapping[int, Sequence[tuple[float, float]]]) -> list[CurvePoint]:
+def aggregate_curves(series: Mapping[int, Sequence[tuple[float, float]]], metric: str = "") -> list[CurvePoint]:
     """The curve of each seed's sorted (step, value) pairs, from the first step at which every seed has a value."""
     start = max((points[0][0] for points in series.values()), default=0)
     steps = sorted({max(step, start) for step, _ in next(iter(series.values()), ())})
     table = ({seed: _value_at(points, step) for seed, points in series.items()} for step in steps)
     return [
-        CurvePoint(step=step, iqm=interquartile_mean(seeds.values()), interval=interval([*seeds.values()]), seeds=seeds)
-        for step, seeds in zip(steps, table, strict=True)
+        CurvePoint(
+            step=step, iqm=interquartile_mean(own.values()), interval=interval([*own.values()], metric), seeds=own
+        )
+        for step, own in zip(steps, table, strict=True)
     ]
 
 

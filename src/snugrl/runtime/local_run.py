@@ -46,7 +46,7 @@ from snugrl.system.heartbeat import Heartbeat
 
 if TYPE_CHECKING:
     from snugrl.runs.policy import Policy
-    from snugrl.runtime.setup import SeedGroup
+    from snugrl.runtime.seed_group import SeedGroup
 
 
 @dataclass
@@ -100,6 +100,7 @@ class LocalRun:
 
             with imports_restored():
                 flat |= complete_settings(load_class(name, collect_sources([name], code)), flat)
+            (flat,) = with_inherited([flat])
         return cls(lambda path: new_run(flat, code, path, consent), out)
 
     @classmethod
@@ -118,7 +119,8 @@ class LocalRun:
         def opener(copy: Path) -> Iterator[OpenRun]:
             nonlocal whole
             with branched_run(path, changes, code, consent, start, copy, seed) as run:
-                if whole := stored.seeds == 1 and newest == run.folder.checkpoints(seed).newest_manifest():
+                copied = run.folder.checkpoints(seed).newest_manifest()
+                if whole := stored.seeds == 1 and newest.get("files") == copied.get("files"):
                     copy_records(source, run.folder, seed)
                 yield run
 
@@ -138,7 +140,8 @@ class LocalRun:
             session.display.say("Note: JAX is already imported here, so it keeps its own threads and options.")
         try:
             with self.working(saves_first=False), recorder.guarded():
-                from snugrl.runtime.setup import SeedGroup, Setup
+                from snugrl.runtime.seed_group import SeedGroup
+                from snugrl.runtime.setup import Setup
 
                 recorder.prepare()
                 link = session.link(recorder.handle, self._beat, recorder.monitor)

@@ -13,11 +13,12 @@ from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons, without_d
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
+from snugrl.config.secrets import redact
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.errors import Finding, InputError, finding
 from snugrl.resources.budget import Resources, allocate_resources
-from snugrl.runs.branching import branch_points, copy_past, forget_changes
+from snugrl.runs.branching import apply_changes, branch_points, copy_past
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import begin_run
 from snugrl.runs.records import validate_records
@@ -25,6 +26,8 @@ from snugrl.runs.reopening import reopen
 from snugrl.runs.resuming import may_change
 from snugrl.runs.trust import CODE_KEYS, Consent
 from snugrl.system.files import read_json
+
+_SET_AT_THE_START = ("algo.schedule_steps", "log_every", "selfplay.snapshot_every")
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ def branched_run(
     settings = with_changes(settings, {"threads": resources.threads})
     with folder.staging() as draft:
         copy_past(source, draft, points)
-        forget_changes(draft, points, without_decay(changes))
+        apply_changes(draft, points, without_decay(changes))
         begin_run(draft, settings, run.code, resources.machine, branched_from=origin)
     found = [finding("damaged_checkpoint", "learner", message) for message in passed_over] + _edits(run.edits)
     with folder.locked() as lock:
@@ -153,25 +156,16 @@ def _same_run(
     """A scheduler that starts a killed job again gives the command that began it."""
     _require_same_run(folder, settings, flat, origin, resume=resume)
     with folder.locked() as lock:
-        _require_same_run(folder, settings, flat, origin, resume=resume)
+        changes = _require_same_run(folder, settings, flat, origin, resume=resume)
         # The user has just named all of the code, but the folder's copies of it are still the folder's.
         named = {key: value for key, value in flatten(folder.read_settings().as_dict()).items() if key in CODE_KEYS}
-        changes = {key: value for key, value in flat.items() if resume and _may_differ(key, flat)}
         yield _resumed(folder, lock, named | changes, code, consent)
-
-
-def _may_differ(key: str, flat: Mapping[str, Any]) -> bool:
-    """Whether `train --resume` takes another value than the run has. Two follow `steps` unless they are given."""
-    return (
-        key == "algo.schedule_steps"
-        or (key == "selfplay.snapshot_every" and key not in flat)
-        or may_change(key, {}, {})
-    )
 
 
 def _require_same_run(
     folder: RunFolder, settings: Settings, flat: Mapping[str, Any], origin: Mapping[str, object] | None, *, resume: bool
-) -> None:
+) -> dict[str, Any]:
+    """Gives the settings that differ, which only with `resume` may be any."""
     why = ""
     with suppress(InputError):
         stored = folder.read_settings()
@@ -179,12 +173,16 @@ def _require_same_run(
             settings = resolve_with_reasons({**flat, **AS_A_GAME})[0]
         chosen = {key: getattr(stored, key) for key in ("threads", "workers") if getattr(settings, key) is None}
         asked, kept = flatten(settings.as_dict()) | chosen, flatten(stored.as_dict())
-        others = [key for key in asked | kept if asked.get(key) != kept.get(key)]
-        if others := [key for key in others if not (resume and _may_differ(key, flat))]:
+        if resume:  # These follow the first `steps` unless they are given.
+            asked |= {key: kept[key] for key in _SET_AT_THE_START if key in kept and key not in flat}
+        differing = [key for key in asked | kept if asked.get(key) != kept.get(key)]
+        if others := [
+            key for key in differing if not (resume and key in asked and may_change(key, redact(kept), asked))
+        ]:
             why = f", with another {others[0]}"
         elif not resume and folder.summary.exists() and read_json(folder.summary).get("status") == "finished":
             why = ", which has finished"
         elif read_json(folder.provenance).get("branched_from") == origin:
-            return
+            return {key: asked[key] for key in differing}
     message = f"{folder.path} already holds a run{why}. Go on with it by `snugrl resume`, or pick another."
     raise InputError(message, code="folder_taken")

@@ -6,8 +6,8 @@ import copy
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -26,19 +26,24 @@ from snugrl.system.usage import child_pids
 
 
 @contextmanager
-def _calling(link: Link, index: int, name: str, *, building: bool = False) -> Iterator[None]:
-    """The supervisor would take a process that a callback starts for an env's."""
-    before = child_pids()
+def _calling(link: Link, index: int, name: str) -> Iterator[None]:
     link.beat.enter(CALLBACK, index)
     try:
         yield
+    except SnugError:  # Such as a setting that `agent.set` has refused.
+        raise
     except (Exception, SystemExit) as error:
-        if building or isinstance(error, SnugError):  # Such as a setting that `agent.set` has refused.
-            raise
         message = f"The callback {name} raised {type(error).__name__}.\n{user_traceback(error)}"
         raise FaultError(message, kind="crash", source="callback", retry=True) from error
     finally:
         link.beat.leave()
+
+
+@contextmanager
+def _reporting_processes(link: Link) -> Iterator[None]:
+    """The supervisor would take a process that a callback starts for an env's."""
+    before = child_pids()
+    yield
     if started := child_pids() - before:
         link.emit(ProcessesStarted(sorted(started)))
 
@@ -52,7 +57,11 @@ class Callbacks:
         self._functions: dict[int, tuple[str, Any]] = {}
         self._objects: dict[int, tuple[str, Any]] = {}
         for index, name in enumerate(names):
-            with _calling(link, index, name, building=True), user_errors(f"Building {name}", "user_code_failed"):
+            with (
+                _reporting_processes(link),
+                _calling(link, index, name),
+                user_errors(f"Building {name}", "user_code_failed"),
+            ):
                 if has_hooks(found := load_object(name, code)):
                     self._objects[index] = name, found() if isinstance(found, type) else found
                 else:
@@ -66,7 +75,7 @@ class Callbacks:
         if self._sends_rows and not self._link.ask(MetricsRow(row)):
             raise FaultError("A callback has failed in the calling process.", kind="crash", source="callback")
         for index, (name, function) in self._functions.items():
-            with _calling(self._link, index, name):
+            with _reporting_processes(self._link), _calling(self._link, index, name):
                 function(dict(row))
 
     def hooks(self, seed: int, *, again: bool) -> Hooks:
@@ -96,6 +105,7 @@ class Hooks:
         self.wants_episodes = any(overrides(callback, "on_episode") for _, callback in objects.values())
         self._agent: Any = lambda: None
         self._thread: int | None = None
+        self.last_snapshot: Arrays = {}
 
     def __bool__(self) -> bool:
         return bool(self._objects)
@@ -109,15 +119,15 @@ class Hooks:
         """The reference is weak, so that an agent which its user drops is closed."""
         self._agent = weakref.ref(agent)
 
-    def call(self, hook: str, values: Sequence[Any]) -> None:
-        """Calls this method of each callback, with each of the values."""
+    def call(self, hook: str, values: Iterable[Any]) -> None:
+        """Calls this method of each callback, with one value after another."""
+        callbacks = [(index, each) for index, (_, each) in self._objects.items() if overrides(each, hook)]
         self._thread = threading.get_ident()
         try:
-            for index, (_, callback) in self._objects.items():
-                if values and overrides(callback, hook):
-                    with _calling(self._link, index, type(callback).__qualname__):
-                        for value in values:
-                            self._link.beat.enter(CALLBACK, index)
+            with _reporting_processes(self._link) if callbacks else nullcontext():
+                for value in values:
+                    for index, callback in callbacks:
+                        with _calling(self._link, index, type(callback).__qualname__):
                             getattr(callback, hook)(self._agent(), value)
         finally:
             self._thread = None
@@ -133,11 +143,12 @@ class Hooks:
         for key, index, callback in self._stateful():
             with _calling(self._link, index, key):
                 saved[key] = np.frombuffer(dump_state(callback.state_dict(), f"The state_dict of {key}"), np.uint8)
+        self.last_snapshot = saved
         return saved
 
     def restore(self, saved: Arrays) -> list[str]:
         """Gives the names of the states that no callback has taken."""
-        left = dict(saved)
+        left, self.last_snapshot = dict(saved), saved
         for key, index, callback in self._stateful():
             if key in left:
                 with _calling(self._link, index, key):

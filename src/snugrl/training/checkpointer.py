@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ import numpy as np
 from snugrl.compiling import named_arrays
 from snugrl.config.references import Source
 from snugrl.config.settings import Settings
-from snugrl.envs.step import add_prefix, strip_prefix
+from snugrl.envs.step import Arrays, add_prefix, strip_prefix
 from snugrl.envs.vector.state import NOT_REPLAYED, drop_long_episodes
-from snugrl.errors import FaultError
+from snugrl.errors import FaultError, SnugError
 from snugrl.replay.layout import Layout
 from snugrl.replay.shards import SavedStore, Shard
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
@@ -92,6 +93,7 @@ class Checkpointer:
         self.outdated = False
         """Whether a checkpoint of this same tick would lack something."""
         self.hooks = Hooks({}, link)
+        self._before_hooks: tuple[SeedProgress, Arrays] | None = None
         self.last_healthy: LastHealthy | None = None
         """Set by a fault that has spoilt the loop."""
         self.until: LastHealthy | None = None
@@ -149,17 +151,37 @@ class Checkpointer:
             if "eval_return" in row:
                 self.progress.evaluated_step = start.step
 
+    @contextmanager
+    def handling_row(self) -> Iterator[None]:
+        """Around a row's evaluation and callbacks. A checkpoint from inside, or after a fault, is of before them."""
+        if self.hooks:
+            self._before_hooks = replace(self.progress, changes=dict(self.progress.changes)), self.hooks.snapshot()
+        yield
+        self._before_hooks = None
+
+    def keep_last_callback_state(self) -> None:
+        """For the checkpoint after a fault, which a state that cannot be stored must not cost."""
+        try:
+            self._before_hooks = self._before_hooks or (self.progress, self.hooks.snapshot())
+        except SnugError:
+            self._before_hooks = self.progress, self.hooks.last_snapshot
+            message = (
+                f"Seed {self.seed} is saved with an earlier state of its callbacks, since the last one has failed."
+            )
+            self._link.finding("inexact_resume", "callback", message)
+
     def save(self, programs: Programs, loop: Loop, marks: Sequence[int], *, provisional: bool = False) -> None:
         """`marks` are the round step numbers that it also answers to. `provisional` is as in the manifest."""
         if not all(np.isfinite(array).all() for array in named_arrays(loop.state).values()):
             raise diverged("weights")
         policy = named_arrays(programs.train_spec.algorithm.weights(loop.state))
         usage = loop.replay_usage
+        progress, callbacks = self._before_hooks or (self.progress, self.hooks.snapshot())
         for same in (each for each in self._checkpoints.newest_first() if each.tick == loop.position.ticks):
             marks = list(dict.fromkeys([*same.marks, *marks]))
         manifest = {
             **self._header(loop, policy),
-            **asdict(self.progress),
+            **asdict(progress),
             "marks": list(marks),
             "provisional": provisional,
             "metric_names": programs.train_spec.metric_names,
@@ -173,13 +195,13 @@ class Checkpointer:
         self.log.sync()
         if self.state_replaced:
             self.folder.result(self.seed).unlink(missing_ok=True)
-        state = loop.snapshot() | add_prefix("callbacks", self.hooks.snapshot())
+        state = loop.snapshot() | add_prefix("callbacks", callbacks)
         files, keep = [(POLICY, policy), (STATE, state)], self._settings.checkpoint_keep
         # Weights that were about to diverge must not push out an earlier checkpoint, which is better to branch from.
         keep += bool(self.until and self.until.diverged)
         save_store = partial(self._store.continued, usage.oldest, lambda since: self._pulsing(loop.shards(since)))
-        replace = self.outdated or self.state_replaced
-        self._store = self._checkpoints.write("step", manifest, files, keep, save_store, replace=replace) or self._store
+        anew = self.outdated or self.state_replaced
+        self._store = self._checkpoints.write("step", manifest, files, keep, save_store, replace=anew) or self._store
         self.outdated, self.state_replaced = provisional, False
 
     def keep_if_best(self, loop: Loop, weights: Any, score: float, eval_return: float) -> None:

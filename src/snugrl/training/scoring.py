@@ -63,11 +63,12 @@ class Scorer:
             policies: The seed, step and weights of each.
             lent: Envs to play on, in place of fresh ones for each policy.
             first_copy: The number of the first fresh one. Training envs that are open may hold the ports before it.
-            reports_success: As in `Scores`.
+            reports_success: Whether the training env is known to.
         """
         settings, code, link, spec, evaluator = self._settings, self._code, self._link, self._spec, self.evaluator
         versus, stopping, results = self._opponent_evaluator(opponent), EvalProgress(link), list[Any]()
         fresh = 0 if evaluator.jax_envs or lent else evaluator.envs
+        reports_success &= settings.for_evaluation().env == settings.env
         numbers, settings = range(first_copy, first_copy + fresh), settings.for_evaluation()
         if self._video and fresh:
             settings = with_rendering(settings, code, link.beat, first_copy)

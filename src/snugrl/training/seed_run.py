@@ -8,7 +8,6 @@ env: it waits for the episode's end, where borrowing costs training nothing.
 from __future__ import annotations
 
 import math
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from time import perf_counter
@@ -17,8 +16,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from snugrl.algorithms.common.diagnostics import has_diagnostics, require_no_rivals, spike_messages
-from snugrl.config.units import format_size
 from snugrl.envs.step import Episode
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.journal import EnvCall
@@ -30,6 +27,7 @@ from snugrl.runs.policy import Policy
 from snugrl.runs.summary import seed_result, stop_settings
 from snugrl.training.callbacks import episode_record
 from snugrl.training.checkpointer import Checkpointer, LastHealthy, diverged
+from snugrl.training.data_checks import DataChecks
 from snugrl.training.early_stopping import missing_scores, rule_met, score_of, with_score
 from snugrl.training.evaluation import EvalProgress, Scores, eval_result
 from snugrl.training.host_loop import HostLoop
@@ -87,7 +85,9 @@ class SeedRun:
         self._programs, self._train_spec, self._evaluator = programs, programs.train_spec, programs.evaluator
         self._settings = programs.train_spec.settings
         self.loop, self._checkpointer, self._link, self._score, self._lent = loop, checkpointer, link, score, lent
-        self._stopwatch, self._eval_progress, self._seconds = stopwatch, eval_progress, seconds
+        self._stopwatch, self._eval_progress = stopwatch, eval_progress
+        self._seconds = self._deadline = seconds
+        self._stop_asked = False
         self.seed, self.hooks = checkpointer.seed, checkpointer.hooks
         self.film: Callable[[], None] = lambda: None
         """Records the current policy, for `eval.video`."""
@@ -103,14 +103,10 @@ class SeedRun:
         """Whether an evaluation, or the owner of a live env, has left the training envs in other episodes."""
         self._finished, self._assignments = False, 0
         self._scores: Scores | None = None
-        self._spills = programs.storage_mode.storage == "disk"
         self._intact = True
         """Whether the loop stands at a state that may be saved."""
         self._last_finite_tick = 0
         """The last tick whose weights are known to have given finite losses."""
-        self._checks_data = has_diagnostics(programs.train_spec.state)
-        self._spikes: set[str] = set()
-        """The reward and the leaves in which a spike has been reported."""
         self._saved_at = self._shown_at = perf_counter()
 
     @contextmanager
@@ -128,7 +124,7 @@ class SeedRun:
         self._hyperparameters = LiveHyperparameters(self._train_spec, progress.changes)
         if progress.stopped and progress.stopped["stop"] != stop_settings(self._settings, self.total_steps):
             progress.stopped = None
-        self._spikes = set(spike_messages(self.loop.state))
+        self._data = DataChecks(self._programs, self.loop, self._link, self.seed, self._checkpointer.folder.path)
         self._finished = bool(seed_result(self._checkpointer.folder, self._settings, self.seed))
         self._saved_at = perf_counter()
 
@@ -145,7 +141,14 @@ class SeedRun:
     def reports_success(self) -> bool:
         return self._checkpointer.log.totals.reports_success
 
-    def stop(self, reason: str) -> None:
+    def ask_to_stop(self) -> None:
+        """For `Agent.stop`. From anywhere but a `Callback`, it is heeded where the loop next looks."""
+        if self.hooks.running:
+            self._stop("callback")
+        else:
+            self._stop_asked = True
+
+    def _stop(self, reason: str) -> None:
         """Has it finish at the end of this round, unless it does so anyway."""
         if not self.stopped_by and self.loop.position.steps < self.total_steps:
             terms = stop_settings(self._settings, self.total_steps)
@@ -174,6 +177,9 @@ class SeedRun:
         self._take_envs_back()
         if self._goal > self.loop.position.steps:
             self._checkpointer.progress.stopped, self._finished = None, False
+        self._stop_asked = False
+        if self._seconds_spent >= self._deadline:
+            self._deadline = self._seconds_spent + self._seconds
         if self._edited:  # After a fault, training goes back to the last checkpoint.
             self.save_now()
 
@@ -185,7 +191,7 @@ class SeedRun:
             self.save()
         # A round adds at most one step a row, so this many never run past what is due next.
         rows = self._train_spec.schedule.ticks * settings.envs
-        rounds = 1 if self.stopped_by else max(1, int(min(self._goal, *due) - steps) // rows)
+        rounds = 1 if self.stopped_by or self._stop_asked else max(1, int(min(self._goal, *due) - steps) // rows)
         if until := self._checkpointer.until:
             rounds = min(rounds, self._rounds_to(until))
         # With no time the host loop makes one tick, so an episode's end that an evaluation waits for is not missed.
@@ -202,12 +208,8 @@ class SeedRun:
         for name, value in loop.metrics().items():
             if not math.isfinite(value):
                 raise diverged(name)
-        if self._checks_data:
-            self._check_data()
+        self._data.check()
         self._intact, self._last_finite_tick = True, loop.position.ticks - self._train_spec.schedule.ticks
-        if not self._spills and loop.replay_usage.spilled_bytes:
-            self._spills = True
-            self._warn_of_spilling()
         if self._count_time() - self._shown_at > _CHUNK_SECONDS / 2:
             self._show("training")
 
@@ -219,8 +221,8 @@ class SeedRun:
             self.loop.between_rounds,
             self._settings.checkpoint_every,
         )
-        if progress.time + progress.seconds.get("evaluation", 0.0) >= self._seconds:
-            self.stop("stop.time")
+        if self._stop_asked or self._seconds_spent >= self._deadline:
+            self._stop("callback" if self._stop_asked else "stop.time")
         # The checkpoint comes first, so that a fault while evaluating loses no training.
         marks = [steps - steps % every] if every and between_rounds and steps >= due.checkpoint else []
         if marks := marks + self._final_marks():
@@ -277,8 +279,9 @@ class SeedRun:
             if not (self._intact or rollback):
                 return False
             self._count(rollback.episodes or [] if rollback else [])
+            self._checkpointer.keep_last_callback_state()
             with suppress(FaultError):  # The weights have diverged too.
-                self.save()
+                self.save(provisional=self._steered)
                 return True
         self._checkpointer.last_healthy = LastHealthy(self._last_finite_tick, diverged=True)
         return False
@@ -300,6 +303,12 @@ class SeedRun:
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         self._take_envs_back()
+        if not call.stored():
+            self._report_once(
+                "inexact_resume",
+                f"The arguments of {call.method} are not plain data, so the call cannot be made again. "
+                "A resume or a new worker keeps its effect only if the env's state_dict holds that.",
+            )
         try:
             return self.loop.call_envs(call)
         finally:
@@ -313,6 +322,10 @@ class SeedRun:
             return like._with_weights(weights, steps)
         parts = self._settings, train_spec.code, train_spec.spec, train_spec.algorithm
         return Policy(*parts, weights, self.seed, steps)
+
+    @property
+    def _seconds_spent(self) -> float:
+        return self._checkpointer.progress.time + self._checkpointer.progress.seconds.get("evaluation", 0.0)
 
     @property
     def _ending(self) -> bool:
@@ -339,26 +352,32 @@ class SeedRun:
 
     def _hand_over_episodes(self) -> None:
         progress, began = self._checkpointer.progress, perf_counter()
-        episodes, progress.pending_episodes = progress.pending_episodes, []
-        if self.hooks.wants_episodes:
+
+        def episodes() -> Iterator[dict[str, Any]]:
+            while progress.pending_episodes:
+                yield progress.pending_episodes[0]
+                del progress.pending_episodes[0]  # Only now, so that one at which a callback fails comes again.
+
+        if self.hooks.wants_episodes or progress.pending_episodes:
+            self.hooks.call("on_episode", episodes())
             progress.episodes_step = self.loop.position.steps
-            self.hooks.call("on_episode", episodes)
             self._count_time(logging_since=began)
 
     def _evaluate_and_log(self, *, evaluates: bool) -> bool:
         """Writes a row, after an evaluation if one is due or the seed ends here. False if a signal came first."""
         log, (_, steps, updates) = self._checkpointer.log, self.loop.position
         evaluates = bool(self._evaluator) and (evaluates or self._ending)
-        if evaluates and not self._evaluate():
-            return False
-        began, scores = perf_counter(), self._latest_scores() if evaluates else {}
-        metrics = {"updates": updates, **self._hyperparameters.as_metrics(steps), **self.loop.metrics(), **scores}
-        row = self.hooks.edited(log.next_row(steps, self._checkpointer.progress.time, metrics))
-        if self._evaluator and self._ending and not evaluates:  # A callback has stopped it on seeing this row.
-            self._count_time(logging_since=began)
-            if not self._evaluate():
+        with self._checkpointer.handling_row():
+            if evaluates and not self._evaluate():
                 return False
-            began, row = perf_counter(), row | self._latest_scores()
+            began, scores = perf_counter(), self._latest_scores() if evaluates else {}
+            metrics = {"updates": updates, **self._hyperparameters.as_metrics(steps), **self.loop.metrics(), **scores}
+            row = self.hooks.edited(log.next_row(steps, self._checkpointer.progress.time, metrics))
+            if self._evaluator and self._ending and not evaluates:  # A callback has stopped it on seeing this row.
+                self._count_time(logging_since=began)
+                if not self._evaluate():
+                    return False
+                began, row = perf_counter(), row | self._latest_scores()
         self.loop.metrics(reset=True)
         self._checkpointer.outdated |= self._steered
         log.write(row)
@@ -385,8 +404,9 @@ class SeedRun:
         self._show("evaluating")
         self._eval_progress.begin(self.seed)
         self.envs_lent |= self._lent is not None
+        same_env = self._settings.eval.env in (None, self._settings.env)
         if scores := self._score(weights, self.loop.position):
-            self._scores = scores = scores._replace(reports_success=self.reports_success)
+            self._scores = scores = scores._replace(reports_success=self.reports_success and same_env)
             progress.evaluated_step = self.loop.position.steps
             self._rank(weights, scores)
             self.film()
@@ -404,32 +424,17 @@ class SeedRun:
             self._checkpointer.keep_if_best(self.loop, weights, score, scores.mean)
         progress.history = with_score(progress.history, score, settings)
         if rule := rule_met(settings.stop, metrics, progress.history):
-            self.stop(rule)
-        if not self._said:
-            self._said = set(missing_scores(settings, metrics))
-            for message in sorted(self._said):
-                self._link.finding("missing_score", "env", message)
+            self._stop(rule)
+        for message in missing_scores(settings, metrics):
+            self._report_once("missing_score", message)
+
+    def _report_once(self, kind: str, message: str) -> None:
+        if (cause := message.partition(",")[0]) not in self._said:
+            self._said.add(cause)
+            self._link.finding(kind, "env", message)
 
     def _latest_scores(self) -> dict[str, Any]:
         return self._scores.as_metrics() if self._scores else {"eval_return": None}
-
-    def _check_data(self) -> None:
-        state = self.loop.state
-        require_no_rivals(state, self._train_spec.spec, self._settings.algo.name)
-        for name, message in spike_messages(state).items():
-            if name not in self._spikes:
-                self._spikes.add(name)
-                where = f"Seed {self.seed}, by step {self.loop.position.steps:,}"
-                self._link.finding("spike", "env", f"{where}: {message}")
-
-    def _warn_of_spilling(self) -> None:
-        most, free = self._train_spec.layout.total_bytes, shutil.disk_usage(self._checkpointer.folder.path).free
-        message = (
-            "The replay buffer takes more than the env's first steps suggested, so its oldest part now spills to the "
-            "disk, where it may pass the plan. At the very most, the spill and each checkpoint take "
-            f"{format_size(most)}; {format_size(free)} is free."
-        )
-        self._link.finding("spill", "env", message)
 
     def _count_time(self, logging_since: float | None = None) -> float:
         """Moves the time since the last call into the seed's totals, and gives the present."""

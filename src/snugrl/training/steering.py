@@ -46,12 +46,10 @@ class LiveHyperparameters:
         self._changes |= changes
 
     def as_metrics(self, steps: int) -> dict[str, float]:
-        """The learning rate, and each other that has a schedule or has been set."""
+        """The learning rate, and each other that has a schedule or has been set. Rates are those after their decay."""
         values = {key: float(value) for key, value in self._all.at(self.table, np.float32(steps), np).items()}
-        shown = {key: values[key] for key in (*self._all.scheduled, *self._changes) if not key.startswith("algo.lr")}
-        if "algo.lr" not in values:
-            return shown
         done = min(steps / (self._algo.schedule_steps or steps), 1)
-        return {
-            "lr": values["algo.lr"] * (1 - done + done * values.get("algo.lr_decay_to", self._algo.lr_decay_to))
-        } | shown
+        decay = 1 - done + done * values.get("algo.lr_decay_to", self._algo.lr_decay_to)
+        keys = (key for key in ("algo.lr", *self._all.scheduled, *self._changes) if key in values)
+        shown = {key: values[key] * (decay if key.endswith((".lr", "_lr")) else 1) for key in keys}
+        return {("lr" if key == "algo.lr" else key): value for key, value in shown.items() if key != "algo.lr_decay_to"}

@@ -39,6 +39,9 @@ class WarmStart:
         indices = algorithm.weights(jax.tree.unflatten(structure, range(len(self._shapes))))
         self._weights = dict(zip(leaf_names(indices), jax.tree.leaves(indices), strict=True))
         """The place in the state of each of the policy's arrays."""
+        parts = jax.tree.leaves(jax.tree.unflatten(structure, range(len(self._shapes))), is_leaf=_is_optimizer_state)
+        self._fresh = {*jax.tree.leaves(list(filter(_is_optimizer_state, parts)))}
+        self._fresh |= {index for index, name in enumerate(self._names) if _ALWAYS_FRESH.search(name)}
         self._originals: list[int] = []
         """For each leaf, the first that `init` gives the same array: a target network begins as a copy."""
 
@@ -62,11 +65,11 @@ class WarmStart:
 
         loaded = {index: policy[name] for name, index in self._weights.items() if name in policy}
         for index, (name, shape) in enumerate(zip(self._names, self._shapes, strict=True)):
-            if name in state and index not in loaded and shape.dtype.kind == "f" and not _ALWAYS_FRESH.search(name):
+            if name in state and index not in loaded and shape.dtype.kind == "f" and index not in self._fresh:
                 loaded[index] = self._require_fit(name, state[name], index)
         copied = {self._originals[index]: array for index, array in loaded.items()}
         for index, original in enumerate(self._originals):
-            if original in copied and not _ALWAYS_FRESH.search(self._names[index]):
+            if original in copied and index not in self._fresh:
                 loaded.setdefault(index, copied[original])
 
         arrays = {self._names[index]: array for index, array in sorted(loaded.items())}
@@ -132,6 +135,10 @@ def initial_weights(checkpoints: Checkpoints) -> Callable[[Any], Any] | None:
         return jax.tree.unflatten(structure, [jnp.array(arrays[n], x.dtype) if n in arrays else x for n, x in named])
 
     return edit
+
+
+def _is_optimizer_state(node: Any) -> bool:
+    return type(node).__module__.startswith("optax")
 
 
 def _parts(names: Iterable[str], others: Iterable[str]) -> str:

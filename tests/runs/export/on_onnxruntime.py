@@ -92,9 +92,12 @@ class SideBySide:
         ("ppo", odd("Masked"), {"env_args": {"where": "info", "actions": 9}, "net.recurrent": "gru"}, "obs mask carry"),
         ("r2d2", odd("Plain"), {}, "obs carry"),
         ("dreamer", REACH, {"env_args.limit": 9}, "obs.camera obs.speed carry"),
+        ("ppo", "CartPole-v1", {"net.activation": "gelu", "net.layer_norm": True}, "obs"),
+        ("sac", "Pendulum-v1", {"net.activation": "elu", "algo.noise_correlation": 0.5}, "obs"),
+        ("dqn", "CartPole-v1", {"net.activation": "silu"}, "obs"),
         ("td3", REACH, {"net.encoder": f"{NETWORKS}:InFlax", "env_args.limit": 9}, "obs.camera obs.speed"),
     ],
-    ids=["mlp", "cnn", "dict", "masked", "continuous", "gru", "lstm", "dreamer", "own encoder"],
+    ids=["mlp", "cnn", "dict", "masked", "continuous", "gru", "lstm", "dreamer", "gelu", "elu", "silu", "own encoder"],
 )
 def test_a_single_agents_model_acts_as_its_policy(algo, env, settings, inputs):
     env, pair = store_random_run(algo, env, **settings), SideBySide()

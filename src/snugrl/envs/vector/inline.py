@@ -137,12 +137,13 @@ class InlineVectorEnv:
         lost, journals = [], read_journals(saved)
         for index, length in enumerate(saved["lengths"].tolist()):
             env, journal, ended = self._envs[index], journals.get(self._offset + index, Journal()), step["last"][index]
-            # What a live env's owner has done to it stays, and an env with no state needs no call twice.
-            own = env.kept_state.save() if env.trained_on and not env.owns_env else b""
-            calls = deque(journal.calls if env.kept_state or not env.called else ())
+            own = env.kept_state.save() if env.trained_on and not env.owns_env else b""  # Its owner may have set it.
+            # A copy that has had a call is given it again only if its state can take it back to before that.
+            repeats = (call for call in journal.calls if not env.called or (env.kept_state and call[0] != BEFORE_RESET))
+            calls = deque(call for call in repeats if call[2])
+            self._repeat(index, calls, BEFORE_RESET)
             with env_call(self._beat, METHOD, self._offset + index):
                 env.kept_state.load(journal.state)
-            self._repeat(index, calls, BEFORE_RESET)
             if not ended:
                 episode_actions = {name: column[logged - length :, index] for name, column in actions.items()}
                 same = length <= logged and self._replay(index, episode_actions, calls)

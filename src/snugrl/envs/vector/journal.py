@@ -23,11 +23,17 @@ class EnvCall(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
-    def stored(self) -> bytes | None:
-        """None if its arguments are not plain data."""
+    @property
+    def target(self) -> str:
+        """What a later call overrides: the method, with a first argument that is a name, as for `set_wrapper_attr`."""
+        named = self.arguments[:1] if len(self.arguments) > 1 and isinstance(self.arguments[0], str) else ()
+        return " ".join((self.method, *named))
+
+    def stored(self) -> bytes:
+        """Empty if its arguments are not plain data."""
         with suppress(InputError):
             return dump_state(tuple(self), self.method)
-        return None
+        return b""
 
     @classmethod
     def read(cls, stored: bytes) -> EnvCall:
@@ -39,19 +45,18 @@ class Journal(NamedTuple):
 
     state: bytes = b""
     calls: tuple[tuple[int, str, bytes], ...] = ()
-    """For each, the steps that the episode had made, the method, and the stored call."""
+    """For each, the steps that the episode had made, its target, and the stored call."""
     latest: bytes = b""
     """A later state, if one was taken, to go on from if the episode cannot be played again."""
 
     def ended(self, state: bytes) -> Journal:
-        """The journal once the episode is over. An env with no state keeps the last call of each method instead."""
-        last = {method: index for index, (_, method, _) in enumerate(() if state else self.calls)}
+        """The journal once the episode is over. It keeps each target's last call, for what no state covers."""
+        last = {target: index for index, (_, target, _) in enumerate(self.calls)}
         return Journal(state, tuple((BEFORE_RESET, *self.calls[index][1:]) for index in sorted(last.values())))
 
     def with_call(self, length: int, call: EnvCall, state: bytes) -> Journal:
         """`state` is the env's after the call."""
-        stored = call.stored()
-        return Journal(self.state, (*self.calls, (length, call.method, stored)) if stored else self.calls, state)
+        return Journal(self.state, (*self.calls, (length, call.target, call.stored())), state)
 
 
 def journal_arrays(journals: Mapping[int, Journal]) -> Arrays:

@@ -13,10 +13,10 @@ from snugrl.envs.importing import imports_restored
 from snugrl.resources import variables
 from snugrl.resources.budget import Resources, allocate_resources
 from snugrl.runs.branching import parse_step
-from snugrl.runs.code import code_notes, read_stored_code, require_objects
 from snugrl.runs.edits import network_code
 from snugrl.runs.events import Link
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.reopening import code_to_play
 from snugrl.runs.trust import Consent
 from snugrl.runtime.session import Session
 
@@ -62,16 +62,11 @@ def play(path: Path, seed: int | None, step: object, episodes: int | None, conse
     """By default with the latest policy of the run's first seed."""
     folder = RunFolder(path)
     stored = folder.read_settings()
-    names = [stored.env, *stored.wrappers, *network_code(stored)]
-    kept = read_stored_code(folder.code).trusted(names, path, consent)
-    code = kept.edited(moved_too=False)
-    require_objects(names, code, "evaluate")
+    code, notes = code_to_play(folder, [*stored.env_code, *network_code(stored)], consent, UserCode())
     settings = with_changes(stored, _HERE)
     resources = allocate_resources(settings, path)
     job = PlayJob(settings, code, resources, folder, stored.seed if seed is None else seed, parse_step(step), episodes)
     with Session().opened(settings.cores) as session:
-        for file in (file for file, new in kept.edits.items() if code.sources[file] is new):
-            session.display.say(f"Note: {file} has changed since the run began. The changed file is used.")
-        for note in code_notes(code):
+        for note in notes:
             session.display.say(f"Note: {note}")
         return session.answer(job, resources.environment() | variables.for_recording())

@@ -39,6 +39,9 @@ def parse_grid(arguments: Sequence[str], fixed: Mapping[str, Any]) -> list[dict[
         if not isinstance(values, list) or not values:
             message = f"--vary {key} needs a list of values, without spaces: --vary {key}=[A,B]."
             raise InputError(message, code="invalid_grid")
+        if any(isinstance(value, str) and value.count("(") != value.count(")") for value in values):
+            message = f'--vary {key}: put each value that holds a comma in quotes, as in ["linear(1e-3,0)",1e-4].'
+            raise InputError(message, code="invalid_grid")
         if key in axes or key in fixed:
             raise InputError(f"{key} is given twice. Keep one.", code="duplicate_key")
         if key in SWEEP_LIMITS:

@@ -120,7 +120,7 @@ def read_curves(group: RunGroup, max_points: int, metrics: Collection[str] = ())
                     downsampled = series.setdefault(metric, {})[seed] = DownsampledSeries(max_points)
                 downsampled.add(step, value)
     short, finished = {seed: step for seed, step in reached.items() if step < group.steps}, group.finished_seeds()
-    return {metric: _curve(by_seed, short, finished) for metric, by_seed in series.items()}
+    return {metric: _curve(metric, by_seed, short, finished) for metric, by_seed in series.items()}
 
 
 def require_metrics(metrics: Sequence[str], curves: GroupCurves) -> None:
@@ -152,7 +152,9 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _curve(by_seed: Mapping[int, DownsampledSeries], short: Mapping[int, int], finished: Collection[int]) -> Curve:
+def _curve(
+    metric: str, by_seed: Mapping[int, DownsampledSeries], short: Mapping[int, int], finished: Collection[int]
+) -> Curve:
     """`short` has the last step of each seed that did not train for all its steps.
 
     One that is `finished` was ended by a stop rule, and keeps its last value: to drop it would leave only the slow
@@ -162,7 +164,7 @@ def _curve(by_seed: Mapping[int, DownsampledSeries], short: Mapping[int, int], f
     stops = [short[seed] for seed in seeds if seed in short and seed in finished]
     end = min((short[seed] for seed in seeds if seed in short and seed not in finished), default=math.inf)
     points: list[Point] = []
-    for point in aggregate_curves({seed: sorted(by_seed[seed].points()) for seed in seeds}):
+    for point in aggregate_curves({seed: sorted(by_seed[seed].points()) for seed in seeds}, metric):
         step, (low, high) = int(point["step"]), point["interval"] or (None, None)
         if step <= end or not points:
             points.append(Point(step, point["iqm"], low, high, sum(stop < step for stop in stops)))

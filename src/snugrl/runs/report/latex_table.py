@@ -35,7 +35,7 @@ def latex_table(curves: GroupCurves, metrics: Sequence[str]) -> Iterator[bytes]:
     ]
     for group, own in curves:
         label = f"{group.label} ({caveats})" if (caveats := ", ".join(group.caveats())) else group.label
-        scores = (_score(own[metric], group.seeds) if metric in own else "--" for metric in metrics)
+        scores = (_score(metric, own[metric], group.seeds) if metric in own else "--" for metric in metrics)
         lines.append(_row(_escape(label), str(group.seeds), *scores))
     return (f"{line}\n".encode(errors="replace") for line in (*lines, r"\hline", r"\end{tabular}"))
 
@@ -48,10 +48,10 @@ def _escape(text: str) -> str:
     return re.sub("-(?=-)", "-{}", text.translate(_ESCAPES))  # Two hyphens would be set as a dash.
 
 
-def _score(curve: Curve, seeds: int) -> str:
+def _score(metric: str, curve: Curve, seeds: int) -> str:
     """With at least three significant digits. It says so if fewer than all `seeds` have a value."""
     finals = [series.last for series in curve.seeds]
-    numbers = [interquartile_mean(finals), *(interval(finals) or ())]
+    numbers = [interquartile_mean(finals), *(interval(finals, metric) or ())]
     decimals = max(1, 2 - math.floor(math.log10(max(map(abs, numbers)) or 1)))
     iqm, *ends = (f"{number:z.{decimals}f}" for number in numbers)
     text = f"${iqm}$ $[{', '.join(ends)}]$" if ends else f"${iqm}$"
