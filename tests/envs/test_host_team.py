@@ -146,7 +146,7 @@ def test_smax_is_won_only_with_no_enemy_and_some_ally_left():
         state = first.state._replace(inner=inner.replace(state=inner.state.replace(**changes)))
         return env.tick(state, first.step.last, stop, keys)
 
-    _, step, _, won = jax.tree.map(np.asarray, one_step())
+    _, step, _, won, _ = jax.tree.map(np.asarray, one_step())
     assert won.tolist() == [0, 0, 1, 0, 0, 0]
     assert step.last.tolist() == [0, 0, 1, 1, 1, 1]
     assert step.terminal.tolist() == [0, 0, 1, 1, 1, 0]

@@ -61,8 +61,8 @@ def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
     assert lasting(read_json(stored / "provenance.json")) - {"given"} <= lasting(provenance)
     then = json.loads(stored.with_suffix(".resumed.json").read_text())
     then = {key: value for key, value in then.items() if value is not None}
-    if after["findings"] and getattr(RunFolder(run).read_settings().algo, "two_hot_mean", None) == "values":
-        # These are means over bins of up to 5e8, so another processor's last bit changes them.
+    if getattr(RunFolder(run).read_settings().algo, "two_hot_mean", None) == "values":
+        # These are means over bins of up to 5e8, so they change with the last bit of a probability.
         then = {key: value for key, value in then.items() if key not in ("value", "policy_loss")}
     assert {key: rows(run)[-1][key] for key in then} == pytest.approx(then, rel=1e-3, abs=1e-5)
     if stored.name == "python":

@@ -133,8 +133,9 @@ class _Checks:
 
     def repeats(self) -> str | None:
         def traced(train_spec: TrainSpec) -> list[Any]:
-            act = train_spec.weights, train_spec.carry, train_spec.step, count.SHAPE
-            update = train_spec.state, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE
+            table = train_spec.hyperparameters.table()
+            act = train_spec.weights, train_spec.carry, train_spec.step, count.SHAPE, table
+            update = train_spec.state, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE, table
             calls = (train_spec.init, (np.zeros(2, np.uint32),)), (train_spec.act, act), (train_spec.update, update)
             return [jax.jit(function).lower(*arguments).as_text() for function, arguments in calls]
 
@@ -180,12 +181,13 @@ class _Checks:
         priorities = self._train_spec.priorities and np.ones(self._train_spec.priorities.shape, np.float32)
         assert isinstance(self._programs.training, HostPrograms)
         update, results = self._programs.training.update.run, []
+        counters, table = count.as_words(count.training_counts(0)), self._train_spec.hyperparameters.table()
         for unplayed in (0, 1):
             for action in batch.rows.action.values():
                 action[step.last] = unplayed
             copy, state = jax.tree.map(np.array, batch), [jnp.array(leaf) for leaf in jax.tree.leaves(self._state)]
             for _ in range(2):  # A last layer that starts at zero lets no gradient through at first.
-                state = update(state, jnp.array(SUMS), copy, priorities, count.as_words(count.training_counts(0)))[0]
+                state = update(state, jnp.array(SUMS), copy, priorities, counters, table)[0]
             results.append(state)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results)):
             return "update gave NaN or infinity."
