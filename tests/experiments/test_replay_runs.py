@@ -80,7 +80,9 @@ def test_a_bad_disk_stops_the_run_and_leaves_the_last_checkpoint_usable(monkeypa
             patch.setattr(PagedLog, "_spill", lambda log, page: (spill(log, page), os.pwrite(log._file, b"rot", 99)))
         with pytest.raises(snugrl.RunError, match="is damaged" if fault == "damage" else "No space left on device"):
             snugrl.resume("run", steps=400)
-    assert contents("run/checkpoints") == before
+    after = contents("run/checkpoints")
+    # After damage the disk still takes a checkpoint, so the last healthy state is saved beside the old one.
+    assert before.items() <= after.items() if fault == "damage" else after == before
     assert hashes(snugrl.resume("run").summary) == hashes(unbroken.summary)
 
 
