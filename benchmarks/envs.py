@@ -52,3 +52,15 @@ class Burning(gymnasium.Wrapper):
         while time.thread_time() < until:
             pass
         return self.env.step(action)
+
+
+class Informative(gymnasium.Wrapper):
+    """CartPole whose every `info` has a success flag and eight numbers, or with `report=False` is empty."""
+
+    def __init__(self, report: bool):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.info = {"is_success": True, **{f"number{n}": np.float32(n) for n in range(8)}} if report else {}
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, self.info

@@ -18,7 +18,9 @@ _MAX_DEPTH = 4
 
 
 def _as_float(value: Any) -> float | None:
-    if not isinstance(value, int | float):
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        value = float(value)  # Several times quicker than by way of an array.
+    elif not isinstance(value, (int, float)):
         if getattr(value, "size", None) != 1 or np.asarray(value).dtype.kind not in "biuf":
             return None
         value = value.item()
