@@ -34,6 +34,18 @@ def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple
     return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 
 
+def read_late(integers: jax.Array) -> jax.Array:
+    """The same values, two kernels later, for a small program in which many kernels read them.
+
+    On the CPU, XLA wakes a second thread once more than eight kernels are ready, which takes as long as a small network
+    does. By the time that these values are there, the kernels that read other arguments have run.
+    """
+    if jax.default_backend() != "cpu":
+        return integers
+    barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
+    return barrier(integers + barrier(jax.numpy.zeros_like(integers)))
+
+
 def disable_async_dispatch() -> None:
     """Call before JAX starts. A loop that waits for every action gains nothing from asynchronous dispatch."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -15,7 +15,7 @@ import numpy as np
 from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
-from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, zero_copy
+from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, read_late, zero_copy
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.journal import EnvCall
@@ -57,7 +57,7 @@ class HostPrograms:
             return jax.tree.leaves(train_spec.init(words)), train_spec.initial_carry(train_spec.settings.envs)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Counters, table: Any) -> Any:
-            return train_spec.act(unflatten_weights(weights), carry, step, counters, table)
+            return train_spec.act(unflatten_weights(weights), carry, step, read_late(counters), table)
 
         def update(leaves: list[Any], sums: Any, batch: Batch, priorities: Any, counters: Counters, table: Any) -> Any:
             state, sums, priorities = train_spec.update(
