@@ -37,7 +37,7 @@ SMALL = {
     "ppo": {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16, "algo.epochs": 1, "algo.minibatches": 1},
     "dqn": {"envs": 2, "net.hidden": [8], "algo.batch_size": 8, "algo.learning_starts": 20, "replay.capacity": 150},
 }
-SMALL |= dict.fromkeys(("a2c", "pg", "impala"), {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16})
+SMALL |= {key: {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16} for key in ("a2c", "pg", "impala")}
 SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
 SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "algo.n_step": 2}
 SMALL |= dict.fromkeys(

@@ -45,7 +45,7 @@ def case(name):
     return name if name in ("PPO", "DQN") else pytest.param(name, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", map(case, CLASS_NAMES))
+@pytest.mark.parametrize("name", [case(name) for name in CLASS_NAMES])
 def test_a_subclass_that_changes_nothing_gives_its_parents_weights(name):
     algo, parent = CLASS_NAMES[name], getattr(algorithms, name)
     env = "Pendulum-v1" if ALGORITHMS[algo].abilities.actions == "continuous" else LEVELS["host"]
