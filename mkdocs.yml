@@ -66,6 +66,7 @@ nav:
       - logging.md
       - seeds.md
       - sweeps.md
+      - tuning.md
       - publishing.md
       - teams.md
       - selfplay.md

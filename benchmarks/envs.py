@@ -14,6 +14,25 @@ def hidden_velocity_cartpole() -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], shown)
 
 
+def unnamed(id: str) -> gymnasium.Env:
+    """A Gymnasium env under a name that no preset matches."""
+    return gymnasium.make(id)
+
+
+class Noise(gymnasium.Env):
+    """Episodes of one step, whose return is standard normal whatever the agent does."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.np_random.normal(), True, False, {}
+
+
 class Pixels(gymnasium.Env):
     """Random frames of Atari's size, for memory measurements."""
 

@@ -106,7 +106,7 @@ Clusters:
   cluster_busy: Ray did not start a worker in time
   cluster_too_small: the nodes do not have the cores, memory or GPUs that are asked for
   cluster_unreachable: there is no Ray cluster at that address
-  folder_not_shared: a node does not mount the sweep's folder
+  folder_not_shared: a node does not mount the folder of a sweep or a study
   node_unresponsive: a node did not run a small task
   node_version_mismatch: a node has another snugrl, or none
   ray_already_connected: this process has joined a Ray cluster already
@@ -120,7 +120,7 @@ Run folders and resuming:
   fixed_setting: that setting may not change on resume, or on a branch
   folder_locked: another process is training in the folder
   folder_not_empty: the folder exists, and holds other files
-  folder_taken: the folder holds another run, sweep or buffer
+  folder_taken: the folder holds another run, sweep, study or buffer
   folder_unwritable: the folder cannot be made or written
   link_in_folder: the run folder has a symbolic link in place of a file or subfolder
   needs_branch: continuing from an earlier step needs `--out`
@@ -135,7 +135,12 @@ Run folders and resuming:
   spaces_changed: the env's spaces have changed since the run was trained
   steps_passed: the run is already past the `steps` given
   write_failed: a file could not be written
-Sweeps:
+Sweeps and studies:
+  invalid_space: a search space cannot be read, or cannot be searched
+  missing_score: a trial has logged no value of the metric
+  no_trials: the folder has no result of a sweep or a study yet
+  no_winner: every trial or every finalist has failed
+  study_unusable: study.db cannot be read or written
   grid_too_large: the grid has too many runs
   invalid_grid: a `--vary` is missing or malformed
   sweep_unfinished: some of the sweep's runs did not finish

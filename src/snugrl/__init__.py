@@ -14,6 +14,7 @@ from snugrl.errors import InputError, RefusedError, RunError, SnugError
 if TYPE_CHECKING:
     from snugrl.agent import Agent
     from snugrl.experiments.api import Run, check, evaluate, export, load, plan, resume, train
+    from snugrl.experiments.search_api import Search, sweep, tune
     from snugrl.runs.callback import Callback
     from snugrl.runs.plan import Plan
     from snugrl.runs.policy import Policy
@@ -27,6 +28,7 @@ __all__ = [
     "RefusedError",
     "Run",
     "RunError",
+    "Search",
     "SnugError",
     "check",
     "evaluate",
@@ -34,7 +36,9 @@ __all__ = [
     "load",
     "plan",
     "resume",
+    "sweep",
     "train",
+    "tune",
 ]
 
 
@@ -46,8 +50,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"snugrl.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'snugrl' has no attribute {name!r}")
-    home = {"Agent": "agent", "Callback": "runs.callback", "Policy": "runs.policy"}.get(name, "experiments.api")
-    return getattr(importlib.import_module(f"snugrl.{home}"), name)
+    homes = {"Agent": "agent", "Callback": "runs.callback", "Policy": "runs.policy"}
+    homes |= dict.fromkeys(("Search", "sweep", "tune"), "experiments.search_api")
+    return getattr(importlib.import_module(f"snugrl.{homes.get(name, 'experiments.api')}"), name)
 
 
 def __dir__() -> list[str]:

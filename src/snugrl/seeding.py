@@ -9,7 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 Role = Literal[
-    "init", "act", "update", "sample", "env", "eval act", "eval env", "probe", "opponent", "snapshot", "opponent act"
+    "init",
+    "act",
+    "update",
+    "sample",
+    "env",
+    "eval act",
+    "eval env",
+    "probe",
+    "opponent",
+    "snapshot",
+    "opponent act",
+    "trial",
+    "exploit",
 ]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from snugrl import RefusedError
+from snugrl.config.validation import parse_distinct
 from snugrl.experiments.sweeps.packing import Host, Packer, Task
 from snugrl.experiments.sweeps.sweep import sweep
 from snugrl.resources.nodes import ResourceRequest
@@ -32,7 +33,7 @@ PPO = words(small("ppo"))
 )
 def test_a_bad_grid_is_named_before_anything_is_made(vary, code, named):
     with raises(code, named):
-        sweep({"algo.name": "ppo", "env": "CartPole-v1", "steps": 10}, vary, None, None)
+        sweep({"algo.name": "ppo", "env": "CartPole-v1", "steps": 10}, parse_distinct(vary), None, None)
     assert not list(Path().iterdir())
 
 
@@ -79,5 +80,5 @@ def test_a_sweep_outlasts_a_signal_and_a_failed_run_and_ranks_the_rest():
 def test_a_sweep_that_asks_for_a_part_of_a_gpu_is_refused_without_one(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with raises("gpu_unavailable", kind=RefusedError):
-        sweep({"algo.name": "ppo", "env": "CartPole-v1"}, ["gpu_memory=[0.1,0.2]"], None, None)
+        sweep({"algo.name": "ppo", "env": "CartPole-v1"}, {"gpu_memory": [0.1, 0.2]}, None, None)
     assert not list(Path().iterdir())

@@ -70,7 +70,7 @@ for number in [*range(14), 10**6] if exists else itertools.count():
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(hook)
-        sweep(given, ["seed=[3]"], None, Path("grid"))
+        sweep(given, {"seed": [3]}, None, Path("grid"))
     if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
         sys.exit(status)
 """
@@ -86,7 +86,7 @@ def test_a_sweep_goes_on_after_a_kill_at_any_file_operation_of_its_layout(exists
     assert len(expected) == 1
     for place in killed:
         again, resumed = place / "grid", shutil.copytree(place, f"{place}-copy") / Path("grid")
-        first_tasks(monkeypatch, lambda: sweep(GIVEN, ["seed=[3]"], None, again))  # noqa: B023
+        first_tasks(monkeypatch, lambda: sweep(GIVEN, {"seed": [3]}, None, again))  # noqa: B023
         assert configs(again) == expected
         # In a folder that was there before, nothing tells of the sweep until its first file is written.
         if (resumed / "sweep.json").exists() or (resumed.exists() and not exists):
@@ -95,7 +95,7 @@ def test_a_sweep_goes_on_after_a_kill_at_any_file_operation_of_its_layout(exists
 
 
 def test_the_first_of_a_thousand_runs_starts_before_the_others_are_planned_or_made(monkeypatch):
-    grid = [f"seed={list(range(100))}", f"envs={list(range(1, 11))}"]
+    grid = {"seed": list(range(100)), "envs": list(range(1, 11))}
     for command in (lambda: sweep(GIVEN, grid, None, Path("grid")), lambda: resume(Path("grid"), {})):
         (task,), planned = first_tasks(monkeypatch, command)
         assert task.name == "000-seed=0_envs=1"
@@ -104,7 +104,7 @@ def test_the_first_of_a_thousand_runs_starts_before_the_others_are_planned_or_ma
 
 
 def test_code_that_a_sweeps_file_names_needs_a_signature_or_trust(monkeypatch):
-    first_tasks(monkeypatch, lambda: sweep(GIVEN, ["seed=[0]"], None, Path("grid")))
+    first_tasks(monkeypatch, lambda: sweep(GIVEN, {"seed": [0]}, None, Path("grid")))
     own = read_json(Path("grid/sweep.json"))
     for part in ("fixed", "changes"):
         write_json(Path("grid/sweep.json"), own | {part: own[part] | {"callbacks": ["/theirs.py:run"]}})
@@ -134,7 +134,7 @@ def test_an_edit_reaches_no_run_of_a_sweep_under_way_and_is_refused_on_resume():
 
 def test_runs_that_have_not_started_take_a_fixed_file_on_resume(monkeypatch):
     Path("own.py").write_text("broken")
-    first_tasks(monkeypatch, lambda: sweep(GIVEN | {"env": "own.py:Lottery"}, ["seed=[0]"], None, Path("grid")))
+    first_tasks(monkeypatch, lambda: sweep(GIVEN | {"env": "own.py:Lottery"}, {"seed": [0]}, None, Path("grid")))
     shutil.copy(ENVS, "own.py")
     (task,), _ = first_tasks(monkeypatch, lambda: resume(Path("grid"), {}))
     assert [each.text for each in read_stored_code(Path("grid", task.name, "code")).code.sources.values()] == [
@@ -151,7 +151,7 @@ def test_a_damaged_sweep_file_is_refused(damage):
 
 
 def test_a_run_that_is_a_link_is_refused(monkeypatch):
-    first_tasks(monkeypatch, lambda: sweep(GIVEN, ["seed=[0]"], None, Path("grid")))
+    first_tasks(monkeypatch, lambda: sweep(GIVEN, {"seed": [0]}, None, Path("grid")))
     Path("grid/0-seed=0").symlink_to(Path("grid/0-seed=0").rename("elsewhere").resolve())
     with raises("link_in_folder", "0-seed=0"):
         resume(Path("grid"), {})

@@ -141,3 +141,18 @@ def test_a_sweep_continues_when_a_node_is_lost(cluster):
     assert done.code == 0, done.err
     assert [run["eval_return"] for run in done.json["runs"]] == [7, 3]
     assert "was lost on node" in done.err
+
+
+def test_a_study_runs_on_both_nodes_and_continues_when_one_is_lost(cluster):
+    settings = words(small("ppo", steps=900, cluster=cluster.address, device="cpu"))
+    options = ["--search", "algo.lr=log(1e-4,1e-2)", "--trials", 5, "--finalists", 1, "--fresh-seeds", 2]
+    process = start("tune", "ppo", odd("Slow"), *settings, *options, "--out", "study", "--json")
+    wait_for(lambda: (rows("study/trial-000") and rows("study/trial-001")) or process.poll() is not None)
+    cluster.remove_node(cluster.other, allow_graceful=False)
+    done = finish(process)
+    assert done.code == 0, done.err
+    assert "on 2 cores" in done.err
+    assert "was lost on node" in done.err
+    assert len(done.json["trials"]) == 5
+    assert {trial["status"] for trial in done.json["trials"]} <= {"finished", "pruned"}
+    assert len(done.json["best"]["scores"]) == 2

@@ -1,4 +1,4 @@
-"""Reads each algorithm's presets.yaml: its defaults, and its tuned hyperparameters for known envs."""
+"""Reads each algorithm's presets.yaml: its defaults, its tuned hyperparameters for known envs, and its search space."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ def read_presets(algo: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     data = read_yaml(Path(__file__).with_name(algo) / "presets.yaml")
     defaults, presets = read_presets(data["extends"]) if "extends" in data else ({}, [])
     return defaults | flatten(data.get("defaults", {})), data.get("presets", []) + presets
+
+
+def search_space(algo: str) -> dict[str, Any]:
+    """What `tune` searches by default, by dotted key: the algorithm's own space, or that of the one it `extends`."""
+    data = read_yaml(Path(__file__).with_name(algo) / "presets.yaml")
+    return flatten(data["search"]) if "search" in data else search_space(data["extends"])
 
 
 def for_any_units(settings: dict[str, Any]) -> dict[str, Any]:

@@ -126,15 +126,25 @@ def resume(
     json: Json = False,
     debug: Debug = False,
 ) -> CommandResult:
-    """Resume a run or a sweep, extend it, or branch from a run."""
+    """Resume a run, a sweep or a study, extend a run, or branch from one."""
     from snugrl.experiments import commands
-    from snugrl.experiments.sweeps import grid, sweep
+    from snugrl.experiments.discovery import kind_of
+    from snugrl.experiments.sweeps import sweep
+    from snugrl.runs.report.study_text import study_text
     from snugrl.runs.report.text import summary_text, sweep_text
 
-    if grid.Sweep.exists_at(folder):
-        if step or out:
-            message = f"{folder} is a sweep. To branch, give the folder of one of its runs."
-            raise InputError(message, code="invalid_argument")
+    if (kind := kind_of(folder)) != "run" and (step or out):
+        message = f"{folder} is a {kind}. To branch, give the folder of one of its runs."
+        raise InputError(message, code="invalid_argument")
+    if kind == "study":
+        from snugrl.experiments.tuning.stored import require_optuna
+
+        require_optuna()
+        from snugrl.experiments.tuning import tune
+
+        study = tune.resume(folder, _parse_settings(arguments), _consent(trust_code, allow_changes))
+        return CommandResult(study, study_text(study))
+    if kind == "sweep":
         result = sweep.resume(folder, _parse_settings(arguments), _consent(trust_code, allow_changes))
         return CommandResult(result, sweep_text(result))
     summary = commands.resume(folder, _parse_settings(arguments), step, out, _consent(trust_code, allow_changes))
@@ -154,11 +164,61 @@ def sweep(
     debug: Debug = False,
 ) -> CommandResult:
     """Grid-search hyperparameters, with as many runs at once as fit, and rank them."""
+    from snugrl.config.validation import parse_distinct
     from snugrl.experiments.sweeps import sweep
     from snugrl.runs.report.text import sweep_text
 
-    result = sweep.sweep(_parse_settings(arguments, "algo.name", "env"), vary or [], config, out, _consent(trust_code))
+    given = _parse_settings(arguments, "algo.name", "env")
+    result = sweep.sweep(given, parse_distinct(vary or []), config, out, _consent(trust_code))
     return CommandResult(result, sweep_text(result))
+
+
+@app.command()
+def tune(
+    arguments: Experiment = None,
+    search: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=SPACE",
+            help="log(1e-5,1e-2), uniform(0.9,1), int(1,8) or a list, in quotes. Give it once for each setting. "
+            "By default, the algorithm's own space.",
+        ),
+    ] = None,
+    trials: Annotated[str | None, typer.Option(metavar="N", help="How many. Under pbt, the population.")] = None,
+    time: Annotated[
+        str | None, typer.Option("--time", metavar="TIME", help="A limit such as 30m, with or without --trials.")
+    ] = None,
+    scheduler: Annotated[
+        str, typer.Option(metavar="NAME", help="asha stops poor trials, pbt is population-based training, or none.")
+    ] = "asha",
+    sampler: Annotated[str, typer.Option(metavar="NAME", help="tpe or random.")] = "tpe",
+    metric: Annotated[
+        str, typer.Option(metavar="NAME", help="The objective. With - before it, lower is better.")
+    ] = "eval_return",
+    rung: Annotated[
+        str | None, typer.Option(metavar="STEPS", help="Where trials are first compared. Under pbt, how often.")
+    ] = None,
+    finalists: Annotated[int, typer.Option(metavar="N", help="The best trials, which are compared again.")] = 3,
+    fresh_seeds: Annotated[int, typer.Option(metavar="N", help="The seeds on which the winner is scored.")] = 5,
+    config: Config = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study's folder.")] = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+    debug: Debug = False,
+) -> CommandResult:
+    """Search hyperparameters with Optuna, and score the winner on fresh seeds."""
+    from snugrl.config.validation import parse_distinct
+    from snugrl.experiments.tuning.stored import require_optuna
+    from snugrl.runs.report.study_text import study_text
+
+    require_optuna()
+    from snugrl.experiments.tuning import tune
+
+    given, space = _parse_settings(arguments, "algo.name", "env"), parse_distinct(search or [])
+    options = {"trials": trials, "time": time, "scheduler": scheduler, "sampler": sampler, "metric": metric}
+    counts = {"rung": rung, "finalists": finalists, "fresh_seeds": fresh_seeds}
+    result = tune.tune(given, space, options | counts, config, out, _consent(trust_code))
+    return CommandResult(result, study_text(result))
 
 
 @app.command("eval")
@@ -285,7 +345,7 @@ def ls(
     json: Json = False,
     debug: Debug = False,
 ) -> CommandResult:
-    """List the runs and sweeps in a folder."""
+    """List the runs, sweeps and studies in a folder."""
     from snugrl.cli.text import listing_text
     from snugrl.experiments.listing import list_runs
 

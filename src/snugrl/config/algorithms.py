@@ -213,6 +213,11 @@ class AlgoSettings(Group):
         return 0.0
 
     @property
+    def floats_in_weights(self) -> tuple[str, ...]:
+        """Floats whose last value gives the weights their meaning. Population-based training leaves them alone."""
+        return ()
+
+    @property
     def has_schedules(self) -> bool:
         """Whether a hyperparameter changes over `schedule_steps`."""
         return self.lr_decay_to < 1 or any(isinstance(value, Schedule) for _, value in self)

@@ -49,7 +49,7 @@ def redact_command(words: Sequence[str]) -> list[str]:
     """A command line, snugrl's or another program's, with `***` for each secret."""
     redacted = redact(list(words))
     for index, word in enumerate(words):
-        flag = "--vary=" if word.startswith("--vary=") else ""
+        flag = next(filter(word.startswith, ("--vary=", "--search=")), "")
         key, equals, text = word.removeprefix(flag).partition("=")
         value: Any = text
         with suppress(InputError):

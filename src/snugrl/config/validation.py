@@ -36,6 +36,16 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, Any]:
     return flat
 
 
+def parse_distinct(arguments: Iterable[str]) -> dict[str, Any]:
+    """As `parse_assignments`, where each key may come only once."""
+    flat: dict[str, Any] = {}
+    for key, value in (pair for argument in arguments for pair in parse_assignments([argument]).items()):
+        if key in flat:
+            raise InputError(f"{key} is given twice. Keep one.", code="duplicate_key")
+        flat[key] = value
+    return flat
+
+
 def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """`settings` with some dotted keys replaced, validated again. The algorithm stays the same."""
     return build_settings(type(settings.algo), flatten(settings.as_dict()) | dict(changes))
@@ -72,14 +82,14 @@ def check_keys(flat: Mapping[str, Any], known: set[str], owner: str, others: Col
 
 
 def build_group(group: type[GroupT], data: Mapping[str, Any], prefix: str = "") -> GroupT:
-    """Validates `data`. The error has a line for each wrong key, which it names with `prefix`."""
+    """Validates `data`. The error has a line for each wrong key, which it names with `prefix`: `--` for options."""
     try:
         return group.model_validate(data)
     except ValidationError as error:
         lines: dict[str, str] = {}
         for problem in error.errors():
             key = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
-            key = key and prefix + key
+            key = key and prefix + (key.replace("_", "-") if prefix == "--" else key)
             missing = problem["type"] == "missing" and f"{key} has no default. Give it: {key}=VALUE."
             lines.setdefault(key, missing or _explain(key, problem["input"], problem["msg"]))
         raise InputError("\n".join(lines.values()), code="invalid_setting") from None

@@ -90,9 +90,22 @@ def serve(sources: Sequence[Source]) -> None:
                 folder, package = folder.parent, package.rpartition(".")[0]
     # With supervise=false this process outlives a run, and modules hold on to the ones that they imported.
     if any(_is_outdated(sys.modules.get(name), source) for source in sources for name in source.modules):
-        while _finder.served:
-            sys.modules.pop(_finder.served.pop(), None)
+        _drop_served()
     _place(first=True)
+
+
+def unload() -> None:
+    """For a process that goes on to another run. The user's modules run again, so none of their state carries over."""
+    _drop_served()
+    _finder.reported = 0
+    for name in read_imported():
+        del sys.modules[name]
+    _finder.skipped, _finder.reported = [], 0
+
+
+def _drop_served() -> None:
+    while _finder.served:
+        sys.modules.pop(_finder.served.pop(), None)
 
 
 def _is_outdated(module: ModuleType | None, source: Source) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -66,10 +66,7 @@ class Run:
 
     def dataframe(self) -> Any:
         """The metrics as a pandas DataFrame, with NaN where a row lacks a key. It needs the `tables` extra."""
-        if importlib.util.find_spec("pandas") is None:
-            raise InputError(needs_extra("dataframe", "tables"), code="missing_extra")
-        rows = [{key: math.nan if value is None else value for key, value in row.items()} for row in self.metrics]
-        return importlib.import_module("pandas").DataFrame(rows)
+        return as_dataframe(self.metrics)
 
     def curve(self, name: str = "episode_return") -> list[CurvePoint]:
         """A learning curve over seeds.
@@ -85,6 +82,13 @@ class Run:
         if name not in (known := dict.fromkeys(key for row in self.metrics for key in row)):
             raise InputError(f"This run has no metric {name!r}. It has: {', '.join(known)}.", code="no_such_metric")
         return curve(self.metrics, name)
+
+
+def as_dataframe(rows: Iterable[Mapping[str, Any]]) -> Any:
+    if importlib.util.find_spec("pandas") is None:
+        raise InputError(needs_extra("dataframe", "tables"), code="missing_extra")
+    filled = [{key: math.nan if value is None else value for key, value in row.items()} for row in rows]
+    return importlib.import_module("pandas").DataFrame(filled)
 
 
 def plan(

@@ -34,6 +34,7 @@ from snugrl.runs.trust import CODE_KEYS, DEFAULT_CONSENT, Consent, code_referenc
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
 from snugrl.runtime.session import Session
 from snugrl.runtime.supervisor.footprint import measure_footprint
+from snugrl.runtime.supervisor.kept_trainer import KeptTrainer
 from snugrl.system.limits import inspect_machine
 
 if TYPE_CHECKING:
@@ -108,7 +109,12 @@ def train(
 @measure_footprint()
 @imports_restored()
 def resume(
-    path: Path, changes: Mapping[str, Any], step: object, out: Path | None, consent: Consent = DEFAULT_CONSENT
+    path: Path,
+    changes: Mapping[str, Any],
+    step: object,
+    out: Path | None,
+    consent: Consent = DEFAULT_CONSENT,
+    kept: KeptTrainer | None = None,
 ) -> Summary:
     if (start := checkpoint_step(step)) is not None and out is None:
         raise InputError(
@@ -117,7 +123,7 @@ def resume(
         )
     changes, given = pack_objects(changes, None, stored=RunFolder(path).read_settings())
     source = path, changes, given, consent
-    with Session().opened() as session, branched_run(*source, start, out) if out else resumed_run(*source) as run:
+    with Session(kept).opened() as session, branched_run(*source, start, out) if out else resumed_run(*source) as run:
         return SupervisedRun(session, run).train()
 
 

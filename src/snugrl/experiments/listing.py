@@ -11,15 +11,16 @@ from pydantic import BaseModel, ValidationError
 
 from snugrl.config.secrets import redact, scrub_secrets
 from snugrl.errors import InputError
-from snugrl.experiments.discovery import find_folders, is_run, short_name
-from snugrl.experiments.sweeps.grid import SWEEP_FILE, Sweep
+from snugrl.experiments.discovery import find_folders, is_run, kind_of, short_name
+from snugrl.experiments.sweeps.grid import Sweep
+from snugrl.experiments.tuning.record import StudyRecord
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.summary import build_summary
 from snugrl.system.files import read_json
 
 
 class Listed(TypedDict):
-    """One run or sweep in what `ls --json` prints. A sweep has the steps and the score of its best finished run."""
+    """One folder in what `ls --json` prints. A sweep or a study has the steps and the score of its best run."""
 
     out: str
     kind: str
@@ -56,10 +57,10 @@ def list_runs(path: Path) -> list[Listed]:
 
 
 def _listed(path: Path) -> Listed:
-    kind = "sweep" if os.path.lexists(path / SWEEP_FILE) else "run"
+    kind = kind_of(path)
     configs, outcome, error = list[dict[str, Any]](), _Outcome(status="damaged"), None
     try:
-        configs, outcome = _read_sweep(path) if kind == "sweep" else _read_run(RunFolder(path))
+        configs, outcome = {"run": _read_run, "sweep": _read_sweep, "study": _read_study}[kind](path)
     except (InputError, OSError) as problem:
         error = redact(str(problem))
     except (ValidationError, LookupError, TypeError):
@@ -82,7 +83,8 @@ def _listed(path: Path) -> Listed:
     )
 
 
-def _read_run(folder: RunFolder) -> tuple[list[dict[str, Any]], _Outcome]:
+def _read_run(path: Path) -> tuple[list[dict[str, Any]], _Outcome]:
+    folder = RunFolder(path)
     settings = folder.read_settings()
     summary = (
         read_json(folder.summary)
@@ -102,6 +104,13 @@ def _read_sweep(path: Path) -> tuple[list[dict[str, Any]], _Outcome]:
     scored = (each for each in outcomes if each.status == "finished" and each.eval_return is not None)
     best = max(scored, key=lambda each: each.eval_return or 0, default=_Outcome(status=status))
     return list(map(sweep.config, sweep.runs)), best.model_copy(update={"status": status})
+
+
+def _read_study(path: Path) -> tuple[list[dict[str, Any]], _Outcome]:
+    record, own = StudyRecord.read(path), RunFolder(path).summary
+    summary: dict[str, Any] = read_json(own) if own.exists() else {"status": "unfinished", "best": None}
+    best = {"steps": record.steps, **summary["best"]} if summary["best"] else {}
+    return record.probe_configs(), _Outcome.model_validate({**best, "status": summary["status"]})
 
 
 def _is_locked(path: Path) -> bool:

@@ -9,11 +9,14 @@ from pathlib import Path
 from snugrl.errors import InputError, needs_extra
 from snugrl.experiments.discovery import find_folders, is_run
 from snugrl.experiments.grouping import group_runs
+from snugrl.experiments.tuning.record import StudyRecord
+from snugrl.experiments.tuning.stored import stored_result
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.report.csv_table import csv_table
 from snugrl.runs.report.curves import GroupCurves, RunGroup, damage_explained, read_curves, require_metrics
 from snugrl.runs.report.latex_table import latex_table
 from snugrl.runs.report.page import write_report
+from snugrl.runs.report.study_page import write_study_report
 from snugrl.system.files import write_atomically
 
 _PAGES, _FIGURES = ("", ".html", ".htm"), (".png", ".svg", ".pdf")
@@ -35,19 +38,26 @@ def report(paths: Sequence[Path], out: Path | None, metrics: Sequence[str] = ())
         raise InputError(needs_extra(f"A {suffix} figure", "plots"), code="missing_extra")
     if target.is_dir():
         raise InputError(f"{target} is a folder. Give --out a file, such as report.html.", code="bad_output_file")
-    # A run that is reached twice counts once.
-    origins = dict({run.resolve(): (run, origin) for path in paths for run, origin in _runs_in(path, path)}.values())
-    groups = group_runs({run: origin for run, origin in origins.items() if not _is_watched(run)})
     try:
-        if suffix in _PAGES:
-            write_report(list(origins), target, groups, metrics)
+        if suffix in _PAGES and len(paths) == 1 and StudyRecord.exists_at(paths[0]):
+            write_study_report(stored_result(paths[0]), paths[0], target, metrics)
         else:
-            with damage_explained(paths):
-                write_atomically(target, _content(groups, metrics, suffix))
+            _write_runs(paths, target, metrics)
     except OSError as error:
         message = f"Cannot write {target}: {error.strerror}. Give another file with --out."
         raise InputError(message, code="bad_output_file") from None
     return target
+
+
+def _write_runs(paths: Sequence[Path], target: Path, metrics: Sequence[str]) -> None:
+    # A run that is reached twice counts once.
+    origins = dict({run.resolve(): (run, origin) for path in paths for run, origin in _runs_in(path, path)}.values())
+    groups = group_runs({run: origin for run, origin in origins.items() if not _is_watched(run)})
+    if (suffix := target.suffix.lower()) in _PAGES:
+        write_report(list(origins), target, groups, metrics)
+    else:
+        with damage_explained(paths):
+            write_atomically(target, _content(groups, metrics, suffix))
 
 
 def _runs_in(path: Path, origin: Path) -> Iterator[tuple[Path, Path]]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
 from snugrl.runs.folder import RunFolder
-from snugrl.system.files import read_json, read_rows
+from snugrl.system.files import lines_backwards, read_json, read_rows
 
 
 class _Record(BaseModel):
@@ -68,6 +70,14 @@ def read_result(path: Path) -> dict[str, Any]:
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     return _validated_rows(_Row, path)
+
+
+def last_row(folder: RunFolder) -> dict[str, Any] | None:
+    """The newest row of metrics of a run that another process is writing, if there is one."""
+    with suppress(OSError, ValueError, StopIteration), folder.metrics.open("rb") as file:
+        row: dict[str, Any] = json.loads(next(line for _, line in lines_backwards(file) if line.endswith(b"\n")))
+        return row
+    return None
 
 
 def validate_records(folder: RunFolder) -> None:

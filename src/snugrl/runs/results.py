@@ -121,3 +121,68 @@ class DoctorResult(TypedDict):
     machine: dict[str, Any]
     """The fields of `Machine`."""
     checks: list[DoctorCheck]
+
+
+class TrialResult(TypedDict):
+    """One trial of a study."""
+
+    number: int
+    out: str
+    """Its run folder."""
+    settings: dict[str, Any]
+    """Its values of the searched settings, by dotted key. Under PBT, the latest."""
+    status: str
+    """`finished`, `pruned`, `failed`, `refused` if it did not fit, or `unfinished`."""
+    steps: int
+    """Of each of its seeds."""
+    eval_return: float | None
+    score: float | None
+    """The study's metric, at the last rung that it reached."""
+    rungs: list[list[Any]]
+    """Each rung's steps, and its score there."""
+    schedules: dict[str, Any]
+    """Under PBT, the schedules that its settings have followed."""
+    copied: list[list[int]]
+    """Under PBT, each rung at which it became a copy, and of which trial."""
+    error: str | None
+
+
+class Winner(TypedDict):
+    """A study's best settings, with their scores on seeds on which nothing was chosen."""
+
+    trial: int
+    settings: dict[str, Any]
+    """By dotted key. Under PBT they are schedules."""
+    out: str
+    """The run folder of those seeds."""
+    config: str
+    """The path of best.yaml."""
+    eval_return: float | None
+    eval_cut: int
+    score: float
+    """The study's metric, as the mean of `scores`."""
+    interval: list[float]
+    """The 95% confidence interval of that mean."""
+    seeds: list[int]
+    scores: list[float]
+
+
+class StudyResult(TypedDict):
+    """What a study's summary.json holds and `tune --json` prints."""
+
+    status: str
+    out: str
+    metric: str
+    scheduler: str
+    search: dict[str, Any]
+    """The space, by dotted key."""
+    total_steps: int
+    """The env steps of all trials and their seeds."""
+    retraining_steps: int
+    """Those of the runs on fresh seeds, which come on top."""
+    trials: list[TrialResult]
+    ranking: list[int]
+    """The trials' numbers, best first, by how far they got and then by their scores there."""
+    importances: dict[str, float]
+    """How much each setting mattered, from 0 to 1. Empty under PBT, and with under 5 trials."""
+    best: Winner | None

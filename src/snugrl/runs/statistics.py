@@ -55,7 +55,16 @@ def interval(scores: Sequence[float], metric: str = "") -> list[float] | None:
     winsorized = [*trimmed, *[trimmed[0], trimmed[-1]] * (count // 4)]
     # Yuen's standard error of a trimmed mean is too small when the few middle seeds agree by chance.
     error = max(_root_squares(winsorized) / _root_pairs(len(trimmed)), _root_squares(scores) / _root_pairs(count))
-    middle, radius = interquartile_mean(scores), t_95(count - 1) * error
+    return _around(interquartile_mean(scores), t_95(count - 1) * error, metric)
+
+
+def mean_interval(scores: Sequence[float], metric: str = "") -> list[float]:
+    """Student's 95% interval for the mean of two or more seeds. A rate's is cut as in `interval`."""
+    count = len(scores)
+    return _around(math.fsum(scores) / count, t_95(count - 1) * _root_squares(scores) / _root_pairs(count), metric)
+
+
+def _around(middle: float, radius: float, metric: str) -> list[float]:
     low, high = (0.0, 1.0) if metric.endswith(("success_rate", "win_rate")) else (-math.inf, math.inf)
     return [max(low, middle - radius), min(high, middle + radius)]
 

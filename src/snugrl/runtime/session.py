@@ -16,6 +16,7 @@ from snugrl.runs.report.display import Display
 from snugrl.runtime.hangs import abandoning_stuck_calls
 from snugrl.runtime.processes.faults import as_fault
 from snugrl.runtime.processes.pausing import forward_ctrl_z
+from snugrl.runtime.supervisor.kept_trainer import KeptTrainer
 from snugrl.runtime.supervisor.resource_monitor import ResourceMonitor
 from snugrl.runtime.supervisor.supervisor import Supervisor
 from snugrl.system import compile_cache
@@ -38,8 +39,9 @@ class Job(Protocol[ResultT]):
 class Session:
     """The display and the signal handlers under which jobs run, in a trainer process or in this one."""
 
-    def __init__(self) -> None:
-        self.display, self.stop = Display(), StopRequests()
+    def __init__(self, kept: KeptTrainer | None = None) -> None:
+        """With `kept`, a trainer process may come from an earlier session, and stay for a later one."""
+        self.display, self.stop, self._kept = Display(), StopRequests(), kept
 
     @contextmanager
     def opened(self, cores: int | None = None) -> Iterator[Session]:
@@ -71,7 +73,8 @@ class Session:
     ) -> ResultT | None:
         """The job's result, or None if a signal ended it first. Each trainer may call from its own thread."""
         if job.settings.supervise:
-            result: Any = Supervisor(listener, self.stop, job.settings.timeout, monitor).run(job, environment, inherit)
+            supervisor = Supervisor(listener, self.stop, job.settings.timeout, monitor, self._kept)
+            result: Any = supervisor.run(job, environment, inherit)
             return result  # type: ignore[no-any-return]
         if "jax" in sys.modules:
             self.display.say("Note: JAX is already imported here, so it keeps its own threads and options.")

@@ -18,3 +18,10 @@ presets:
     game: either
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(1e-4,3e-3)
+    gamma: [0.9, 0.98, 0.99, 0.995, 0.999]
+    tau: log(2e-3,5e-2)
+    n_step: [1, 3]
+    action_noise: log(0.05,0.5)

@@ -43,3 +43,12 @@ presets:
   - envs: ["*"]
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(5e-5,3e-3)
+    lr_decay_to: [0.05, 1]
+    gamma: [0.9, 0.98, 0.99, 0.995, 0.999]
+    exploration_fraction: uniform(0.02,0.5)
+    epsilon_end: log(5e-3,0.2)
+    n_step: [1, 3, 5]
+    target_every: [100, 400]

@@ -53,3 +53,7 @@ class DQNSettings(QLearningSettings):
             return None
         bound = max(10.0, abs(self.v_min or self.v_max or 0))
         return -bound if self.v_min is None else self.v_min, bound if self.v_max is None else self.v_max
+
+    @property
+    def floats_in_weights(self) -> tuple[str, ...]:
+        return ("gamma",) if self.atoms > 1 and not self.value_range else ()  # It sets the support.

@@ -21,3 +21,9 @@ presets:
       algo: {lr: 1e-3, actor_lr: 3e-4, gamma: 0.99, sequence_length: 16, memory_size: 64, latents: 8, classes: 8,
              channels: 8, bins: 63, updates_per_step: 0.125, normalize_obs: true, normalize_reward: true,
              obs_weight: 10}
+search:
+  algo:
+    lr: log(5e-5,3e-3)
+    actor_lr: log(1e-5,1e-3)
+    gamma: [0.98, 0.99, 0.997]
+    entropy_coef: log(3e-5,3e-3)

@@ -14,3 +14,10 @@ presets:
     recurrent: either
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(1e-4,5e-3)
+    lr_decay_to: [0.05, 1]
+    gamma: [0.9, 0.98, 0.99, 0.995, 0.999]
+    gae_lambda: uniform(0.8,1)
+    entropy_coef: log(1e-4,5e-2)

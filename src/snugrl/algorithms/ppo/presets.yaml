@@ -87,3 +87,13 @@ presets:
   - envs: ["*"]
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(1e-4,5e-3)
+    lr_decay_to: [0.05, 1]
+    gamma: [0.9, 0.98, 0.99, 0.995, 0.999]
+    gae_lambda: uniform(0.8,1)
+    entropy_coef: log(1e-4,5e-2)
+    clip: uniform(0.1,0.4)
+    epochs: [4, 10]
+    minibatches: [4, 16]

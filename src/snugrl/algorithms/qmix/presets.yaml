@@ -17,3 +17,11 @@ presets:
   - envs: ["*"]
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(2e-4,8e-3)
+    lr_decay_to: [0.05, 1]
+    gamma: [0.9, 0.95, 0.99]
+    exploration_fraction: uniform(0.02,0.5)
+    n_step: [1, 3]
+    target_every: [50, 200]

@@ -20,3 +20,10 @@ presets:
     game: either
     settings:
       algo: {lr_decay_to: 0.05, normalize_obs: true, normalize_reward: true, exploration_fraction: 0.2}
+search:
+  algo:
+    lr: log(1e-4,3e-3)
+    gamma: [0.9, 0.98, 0.99, 0.995, 0.999]
+    exploration_fraction: uniform(0.02,0.5)
+    epsilon_end: log(5e-3,0.2)
+    target_every: [100, 400]

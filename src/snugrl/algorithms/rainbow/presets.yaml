@@ -26,3 +26,9 @@ presets:
     game: either
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+search:
+  algo:
+    lr: log(5e-5,3e-3)
+    lr_decay_to: [0.05, 1]
+    n_step: [1, 3, 5]
+    target_every: [100, 400]

@@ -17,7 +17,6 @@ from pydantic import TypeAdapter, ValidationError
 from snugrl.algorithms.resolve import AS_A_GAME, absolute_paths, resolve
 from snugrl.config.secrets import holds_secret, redact
 from snugrl.config.settings import Settings
-from snugrl.config.validation import parse_assignments, with_changes
 from snugrl.errors import InputError
 from snugrl.migrations import is_format_1_sweep
 from snugrl.runs.trust import code_references, signatures
@@ -30,19 +29,19 @@ _MAX_RUNS = 10_000
 _SAMPLE_SIZE = 16
 
 
-def parse_grid(arguments: Sequence[str], fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination of the values of `KEY=[A,B]` arguments."""
-    if not arguments:
+def parse_grid(vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every combination of the values of `vary`."""
+    if not vary:
         raise InputError("A sweep needs something to vary, as in --vary algo.lr=[1e-4,3e-4].", code="invalid_grid")
     axes: dict[str, list[Any]] = {}
-    for key, values in (pair for argument in arguments for pair in parse_assignments([argument]).items()):
+    for key, values in vary.items():
         if not isinstance(values, list) or not values:
             message = f"--vary {key} needs a list of values, without spaces: --vary {key}=[A,B]."
             raise InputError(message, code="invalid_grid")
         if any(isinstance(value, str) and value.count("(") != value.count(")") for value in values):
             message = f'--vary {key}: put each value that holds a comma in quotes, as in ["linear(1e-3,0)",1e-4].'
             raise InputError(message, code="invalid_grid")
-        if key in axes or key in fixed:
+        if key in fixed:
             raise InputError(f"{key} is given twice. Keep one.", code="duplicate_key")
         if key in SWEEP_LIMITS:
             message = f"{key} limits the whole sweep, and cannot be varied. Give it once: {key}=VALUE."
@@ -160,9 +159,3 @@ class Sweep:
 
     def sign(self, names: Collection[str]) -> None:
         self.signatures = list(dict.fromkeys([*self.signatures, *signatures(names)]))
-
-    def limits(self, points: Sequence[Settings]) -> Settings:
-        """The first point, with the settings that limit the whole sweep."""
-        limits = with_changes(points[0], {"workers": "auto", **self.shared})
-        wants_gpu = limits.device == "auto" and any(point.gpu_memory for point in points)
-        return with_changes(limits, {"device": "gpu"}) if wants_gpu else limits

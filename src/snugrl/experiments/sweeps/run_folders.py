@@ -6,8 +6,8 @@ import os
 import shutil
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.errors import InputError, RunError, SnugError
 from snugrl.experiments.commands import require_resumable, with_own_settings
-from snugrl.experiments.sweeps.grid import SWEEP_FILE, Sweep, resolve_run
+from snugrl.experiments.sweeps.grid import Sweep, resolve_run
 from snugrl.runs.code import read_stored_code, store_code
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.provenance import begin_run
@@ -33,26 +33,48 @@ from snugrl.system.machine import Machine
 _SLICE_SECONDS = 0.05
 
 
-def create_folder(sweep: Sweep, path: Path) -> None:
-    """A new or empty folder, with sweep.json in it."""
+def create_folder(path: Path, record: str, write: Callable[[Path], None]) -> None:
+    """A new or empty folder, into which `write` puts the file named `record`."""
     # A folder that is there may be a mount point or the working directory, so it is not replaced.
     draft = path if os.path.lexists(path) else path.with_name(f".{path.name}.partial")
     if draft != path:
         with suppress(OSError):  # Making the folder says what is wrong with its place.
             _remove(draft)
     with suppress(OSError):
-        (draft / f".{SWEEP_FILE}.partial").unlink()
+        (draft / f".{record}.partial").unlink()
     folder = RunFolder(draft)
     with folder.created():
         try:
-            sweep.write(folder.path)
+            write(folder.path)
             if draft != path:
                 draft.rename(path)
         except OSError as error:
-            (folder.path / SWEEP_FILE).unlink(missing_ok=True)
+            (folder.path / record).unlink(missing_ok=True)
             folder.discard()
             message = f"Cannot make the folder {path}: {error.strerror}. Give another with --out."
             raise InputError(message, code="folder_unwritable") from None
+
+
+@contextmanager
+def drafting(parent: RunFolder, run: RunFolder) -> Iterator[RunFolder]:
+    """Yields an empty folder inside the locked `parent`, which then takes the place of `run`."""
+    draft = RunFolder(aside := parent.path / ".partial")
+    try:
+        _remove(aside)
+        with draft.created():
+            yield draft
+        if os.path.lexists(run.path):
+            remove(parent, run)
+        run.path.parent.mkdir(exist_ok=True)
+        aside.rename(run.path)
+    except OSError as error:
+        raise RunError(f"Cannot make the folder {run.location}: {error.strerror}.", code="write_failed") from None
+
+
+def remove(parent: RunFolder, run: RunFolder) -> None:
+    """Deletes a run inside the locked `parent`. It is renamed first, so that a kill leaves no part of it there."""
+    _remove(old := parent.path / ".removed")
+    _remove(run.path.rename(old))
 
 
 class RunFolders:
@@ -64,7 +86,6 @@ class RunFolders:
         self._missing: dict[str, dict[str, Any]] = {}
         """The dotted keys of each run that has no folder yet."""
         self._queue = deque[str]()
-        self._draft = folder.path / ".partial"
 
     @cached_property
     def _machine(self) -> Machine:
@@ -80,14 +101,8 @@ class RunFolders:
         if name in self._missing:
             settings = resolve_run(self._missing[name], self._sweep.runs[name])
             settings = with_changes(settings, {"threads": settings.threads or self._sweep.threads})
-            try:
-                _remove(self._draft)
-                with (draft := RunFolder(self._draft)).created():
-                    begin_run(draft, settings, self._code, self._machine, given=sorted(self._missing[name]))
-                self._draft.rename(run.path)
-            except OSError as error:
-                message = f"Cannot make the folder {run.location}: {error.strerror}."
-                raise RunError(message, code="write_failed") from None
+            with drafting(self._folder, run) as draft:
+                begin_run(draft, settings, self._code, self._machine, given=sorted(self._missing[name]))
             del self._missing[name]
         return run
 

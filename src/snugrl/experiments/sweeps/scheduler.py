@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypedDict, cast
 
 from snugrl.config.references import UserCode
@@ -17,7 +15,7 @@ from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
 from snugrl.errors import InputError, RefusedError, RunError, SnugError
 from snugrl.experiments.sweeps.grid import Sweep
-from snugrl.experiments.sweeps.packing import Packer, Task
+from snugrl.experiments.sweeps.packing import Packer, Task, with_slack
 from snugrl.experiments.sweeps.run_folders import RunFolders
 from snugrl.experiments.sweeps.service import RunService, error_json
 from snugrl.resources.budget import PARENT_BYTES
@@ -25,6 +23,7 @@ from snugrl.resources.nodes import ResourceRequest
 from snugrl.runs.events import Progress
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.plan import pluralize
+from snugrl.runs.records import last_row
 from snugrl.runs.report.text import outcome_text, sweep_text
 from snugrl.runs.summary import seed_result
 from snugrl.runtime.cluster.relay import PackagedService
@@ -32,10 +31,6 @@ from snugrl.runtime.session import Session
 from snugrl.system.files import read_json, write_json
 
 _PLANNING_BYTES = 1536 * 2**20
-# The run plans again as it starts, and measures a little differently.
-_SLACK_BYTES = 48 * 2**20
-_SLACK_SHARE = 0.02
-_TAIL_BYTES = 8192
 # Cores idle while the last runs of a batch end, so batches grow.
 _FIRST_BATCH_PER_CORE, _LARGEST_BATCH_PER_CORE = 4, 128
 
@@ -145,7 +140,7 @@ class Scheduler:
         planning = [self._task(name, "plan", largest, min(largest, _PLANNING_BYTES), None) for name in names]
         for name, plan in self._packer.run(planning, lambda _: None):
             if plan.get("fits"):
-                memory = min(largest, int(plan["memory"]["peak_bytes"] * (1 + _SLACK_SHARE)) + _SLACK_BYTES)
+                memory = min(largest, with_slack(plan["memory"]["peak_bytes"]))
                 gpu_bytes = sum(gpu["planned_bytes"] for gpu in plan["gpus"])
                 tasks.append(self._task(name, "train", memory, memory, gpu_bytes))
                 self._session.display.say(f"{self._sweep.label(name)}: needs {tasks[-1].request}")
@@ -177,9 +172,7 @@ class Scheduler:
         changes = self._sweep.changes | {"cores": cores, "memory": max(1, budget), "device": device if gpu else "cpu"}
         service, packaged = RunService(folder.path, self._run_folders.consent, settings.env_inputs), None
         if self._limits.cluster:
-            # A node has neither this process's pinned path nor the key by which the code has been checked here.
-            service = replace(service, folder=folder.path.resolve(), consent=replace(service.consent, trust_code=True))
-            packaged = PackagedService.of(service, settings, UserCode())
+            packaged = PackagedService.of(service.for_node(), settings, UserCode())
         return Task(name, packaged or service, method, changes, ResourceRequest(cores, memory, gpu))
 
     def _record(self, name: str, outcome: dict[str, Any]) -> None:
@@ -191,12 +184,7 @@ class Scheduler:
     def _show_progress(self, names: list[str]) -> None:
         training = 0
         for name in names:
-            with (
-                suppress(OSError, ValueError, IndexError),
-                self._run_folders.folder(name).metrics.open("rb") as metrics,
-            ):
-                metrics.seek(max(0, metrics.seek(0, 2) - _TAIL_BYTES))
-                row = json.loads(metrics.read().split(b"\n")[-2])
+            if row := last_row(self._run_folders.folder(name)):
                 steps = self._settings[name].steps
                 progress = Progress(
                     "training", row["seed"], row["step"], steps, row["time"], row["episode_return"], row

@@ -18,7 +18,7 @@ class Line(NamedTuple):
     points: Points
     colour: int
     style: str = "line"
-    """`line`, `faint`, `dashed`, or `band` for an outline to fill."""
+    """`line`, `faint`, `dashed`, `dot`, or `band` for an outline to fill."""
     label: str = ""
 
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Column
+from rich.text import Text
 
 from snugrl.config.units import format_duration
 from snugrl.runs import events
@@ -51,6 +53,7 @@ class Display:
         # Notebooks and CI jobs set FORCE_COLOR, which rich takes for a terminal, but they cannot move a cursor.
         self._live = self._console.file.isatty() and self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar: Progress | None = None
+        self._table: Live | None = None
         self._tasks: dict[str, TaskID] = {}
         self._last_line_time: dict[str, float] = {}
         self._line_interval = _FIRST_LINE_SECONDS
@@ -81,7 +84,7 @@ class Display:
     def pass_on(self, text: str) -> None:
         """Writes a line to standard error as it is, above the bar."""
         with _ignore_closed_stream():
-            if self._bar:
+            if self._bar or self._table:
                 self._console.out(text, highlight=False)
             else:
                 print(text, file=sys.stderr, flush=True)
@@ -132,6 +135,23 @@ class Display:
             self._evaluation_due = seconds + min(seconds, _LINE_SECONDS)
             self.say(f"{'' if seed is None else f'seed {seed}  '}{_EVALUATION}  {text}")
 
+    def table(self, lines: Callable[[int], Sequence[str]]) -> None:
+        """On a terminal, shows a table in place of the last. `lines` gives it, in at most so many lines."""
+        if not self._live or not _is_enabled(logging.INFO):
+            return
+        shown = "\n".join(map(escape_controls, lines(self._console.height - 2)))
+        with _ignore_closed_stream():
+            if self._table is None:
+                self._table = Live(
+                    console=self._console,
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._table.start()
+            self._table.update(Text(shown, no_wrap=True, overflow="ellipsis"), refresh=True)
+
     def drop(self, label: str) -> None:
         """Removes a bar."""
         task = self._tasks.pop(escape_controls(label), None)
@@ -164,7 +184,7 @@ class Display:
             self._bar.update(self._tasks[label], description=text, completed=done, refresh=True)
 
     def _clear(self) -> None:
-        if self._bar:
+        if shown := self._bar or self._table:
             with _ignore_closed_stream():
-                self._bar.stop()
-        self._bar = None
+                shown.stop()
+        self._bar = self._table = None

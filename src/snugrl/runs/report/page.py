@@ -63,12 +63,12 @@ def write_report(
 
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
-    template, max_points = _template(), points_per_line(len(paths))
+    template, max_points = load_template("page.html"), points_per_line(len(paths))
     with damage_explained(paths, jinja2.UndefinedError):
         runs = [_run_view(RunFolder(path), name, max_points) for path, name in zip(paths, names, strict=True)]
         if groups is None:
             groups = [_alone(path, run.name) for path, run in zip(paths, runs, strict=True) if run.config]
-        page = template.generate(runs=runs, curves=list(_learning_curves(groups, metrics)), size=(WIDTH, HEIGHT))
+        page = template.generate(runs=runs, curves=list(_learning_curves(groups, metrics)))
         write_atomically(target, (text.encode(errors="backslashreplace") for text in page))
 
 
@@ -78,7 +78,7 @@ def _alone(path: Path, label: str) -> RunGroup:
 
 
 @cache
-def _template() -> Template:
+def load_template(name: str) -> Template:
     import jinja2
 
     templates = jinja2.Environment(
@@ -89,7 +89,8 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     templates.filters.update(size=format_size, duration=format_duration, score=format_score, plain=escape_controls)
-    return templates.get_template("page.html")
+    templates.globals["size"] = WIDTH, HEIGHT
+    return templates.get_template(name)
 
 
 def _run_view(folder: RunFolder, name: str, max_points: int) -> _RunView:

@@ -105,6 +105,10 @@ class Process(ExitStack):
             return self._process.wait(timeout) if timeout else self._process.poll()
         return None
 
+    def is_alone(self) -> bool:
+        """Whether all that it has started has ended, daemons too."""
+        return process_tree(self.pid) | tags.tagged_pids([self._tag]) == {self.pid}
+
     def send(self, number: int) -> None:
         self._process.send_signal(number)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import codecs
 import os
+import pickle
 import selectors
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -18,7 +20,7 @@ _MAX_OUTPUT_LINE = 2**16
 
 
 class TrainerProcess(ExitStack):
-    """A trainer that runs one job. As a context manager, it kills the trainer and its descendants on exit."""
+    """A trainer, started on a job. As a context manager, it kills the trainer and its descendants on exit."""
 
     def __init__(self, job: object, environment: Mapping[str, str], inherit: tuple[int, ...]) -> None:
         """`inherit` are further descriptors that the trainer holds open, such as the run folder's lock."""
@@ -49,13 +51,27 @@ class TrainerProcess(ExitStack):
                 self._selector.unregister(key.fileobj)
             yield from key.data.feed(data)
 
+    def start_next(self, job: object, environment: Mapping[str, str], inherit: tuple[int, ...]) -> None:
+        """Gives another job to a trainer that has ended its last."""
+        with tempfile.TemporaryFile() as file:
+            pickle.dump(dict(environment), file)
+            pickle.dump(job, file)
+            file.seek(0)
+            with suppress(OSError), self._connection() as connection:  # Its status tells how it ended.
+                socket.send_fds(connection, [YES], [file.fileno(), *inherit])
+
+    def _connection(self) -> socket.socket:
+        connection = socket.socket(fileno=os.dup(self._socket))
+        connection.setblocking(True)  # Whatever default timeout the caller has set.
+        return connection
+
     def answer(self, yes: bool) -> None:
         """Answers an event that the trainer has sent with `Link.ask`."""
         with suppress(OSError):
             os.write(self._socket, YES if yes else NO)
 
     def drain(self) -> Iterator[Event]:
-        """The events that are still in the pipes once the trainer has exited."""
+        """The events that are still in the pipes once the trainer has exited, or ended its job."""
         deadline = time.monotonic() + 1
         while self._selector.select(0) and time.monotonic() < deadline:
             yield from self.events(0)
@@ -63,6 +79,8 @@ class TrainerProcess(ExitStack):
     def wait_for_exit(self) -> Iterator[Event]:
         """Gives a trainer that has sent its result a moment to run its envs' exit handlers."""
         self.process.track_escaped()
+        with suppress(OSError), self._connection() as connection:
+            connection.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.process.status() is None and time.monotonic() < deadline:
             yield from self.events(0.01)

@@ -1,0 +1,1 @@
+"""Private: hyperparameter search on Optuna, packed like a sweep. Imports no JAX."""
