@@ -98,11 +98,20 @@ def store_next_row(stored):
         stored.with_suffix(".resumed.json").write_text(json.dumps(rows(run)[-1]) + "\n")
 
 
+def store_study(target):
+    options = ["--search", "algo.lr=log(1e-3,1e-2)", "--trials", 1, "--finalists", 1, "--fresh-seeds", 2]
+    store_search(target, "tune", *options)
+
+
 def store_sweep(target):
+    store_search(target, "sweep", "--vary", "algo.lr=[0.01]")
+
+
+def store_search(target, command, *options):
     settings = words(small("ppo", steps=120, log_every=40, checkpoint_keep=1, threads=1, workers=0))
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        assert cli("sweep", "ppo", "CartPole-v1", *settings, "--vary", "algo.lr=[0.01]", "--out", "sweep").code == 0
-        shutil.copytree("sweep", target, ignore=shutil.ignore_patterns("report.html", ".*"))
+        assert cli(command, "ppo", "CartPole-v1", *settings, *options, "--out", target.name).code == 0
+        shutil.copytree(target.name, target, ignore=shutil.ignore_patterns("report.html", ".*"))
     without_paths(target, scratch)
 
 
@@ -135,6 +144,7 @@ if __name__ == "__main__":
             store(name, target)
         if not target.with_suffix(".resumed.json").exists():
             store_next_row(target)
-    for name, make in {"sweep": store_sweep, "buffer": store_buffer, "buffer.pkl": store_buffer}.items():
+    others = {"sweep": store_sweep, "study": store_study, "buffer": store_buffer, "buffer.pkl": store_buffer}
+    for name, make in others.items():
         if not (target := HERE / f"format-{FORMAT}" / name).exists():
             make(target)

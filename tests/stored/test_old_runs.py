@@ -81,6 +81,18 @@ def test_a_sweep_goes_on(version):
     require_released_keys("sweep", done.json)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+@pytest.mark.every_case
+def test_a_study_opens_and_keeps_its_winner(version):
+    stored = snugrl.Search(shutil.copytree(HERE / f"format-{version}" / "study", "study"))
+    assert len(stored.best.summary["seeds"]) == 2
+    done = cli("resume", "study", "--json")
+    assert done.json["trials"] == stored.summary["trials"]
+    assert done.json["best"] == stored.summary["best"]
+    require_released_keys("tune", done.json)
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 @pytest.mark.parametrize("pickled", [False, True])
 def test_a_stored_buffer_gives_its_steps_and_priorities(version, pickled):

@@ -108,10 +108,10 @@ def test_the_winner_of_pure_noise_is_scored_on_seeds_that_chose_nothing():
     assert best["score"] < table.score.max()
 
 
-def test_a_stop_rule_does_not_flatter_the_winner():
-    given = {"env_args": {"noise": 1}, "stop": {"eval_return": 0.8}, "eval.every": 32, "steps": 3000}
-    study = tune(env("Dial"), trials=1, scheduler="none", **given)
-    assert max(seed["eval_return"] for seed in study.best.summary["seeds"]) > 0.8
+def test_a_winner_that_a_rule_has_stopped_is_scored_on_held_out_episodes():
+    study = tune(env("Dial"), trials=1, scheduler="none", env_args={"noise": 1}, stop={"eval_return": -9})
+    assert study.best.summary["stopped_by"] == "stop.eval_return"
+    assert study.summary["best"]["eval_return"] != study.best.summary["eval_return"]
     assert study.summary["best"]["scores"] == [seed["eval_return"] for seed in snugrl.evaluate(study.best)["seeds"]]
 
 

@@ -73,7 +73,8 @@ def _retrain(search: Search, trials: Sequence[Trial], seeds: range) -> dict[int,
     """Each trial's scores on these seeds, by its number. One that fails on any seed has none."""
     folders, objective, errors = search.folders, search.study.objective, {}
     for trial, seed in itertools.product(trials, seeds):
-        folders.create(name := _run_name(trial, seed), search.record.config(_point(trial)) | {"seeds": 1}, seed)
+        changes = {"seed": seed, "seeds": 1, "steps": search.record.config(trial.point)["steps"]}
+        folders.repeat(trial.name, name := _run_name(trial, seed), changes)
         if not (folders[name].summary.exists() and read_json(folders[name].summary).get("status") == "finished"):
             search.runner.submit(name)
     for name, outcome in search.runner.outcomes():

@@ -34,7 +34,6 @@ class TrialFolders:
         self._record, self.root, self._code, self.consent = record, folder, code, consent
         self.registers_envs = bool({REGISTRATION, REGISTRY} & code.objects.keys())
         """Whether the caller's own Gymnasium ids travel with each run."""
-        self._completed: tuple[object, dict[str, Any]] = None, {}
         self._machine = inspect_machine(folder.location)
 
     def __getitem__(self, name: str) -> RunFolder:
@@ -60,12 +59,18 @@ class TrialFolders:
 
     def _with_own_settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """For a user's algorithm this takes a process, which has the signals meanwhile."""
-        while self._completed[0] != config:
+        while True:
             try:
-                self._completed = config, with_own_settings([dict(config)], self._code)[0]
+                return with_own_settings([dict(config)], self._code)[0]
             except StoppedError as stopped:
                 signal.raise_signal(stopped.signal)  # Now to the study, which has its trials checkpoint.
-        return self._completed[1]
+
+    def repeat(self, source: str, name: str, changes: Mapping[str, Any]) -> None:
+        """Lays out a new run with the settings of `source`, unless it is there."""
+        if not self[name].config.exists():
+            settings = with_changes(self.settings(source), changes)
+            with drafting(self.root, self[name]) as draft:
+                begin_run(draft, settings, self._code, self._machine)
 
     def latest_step(self, name: str) -> int:
         """The step of the seed that has come furthest."""

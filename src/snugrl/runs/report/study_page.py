@@ -17,7 +17,7 @@ from snugrl.runs.results import StudyResult, TrialResult
 from snugrl.system.files import write_atomically
 
 _MAX_CURVES = 200
-_COLOURS = {"finished": 0, "pruned": 5}
+_COLOURS = {"finished": 0, "pruned": 4}
 _OTHER, _WINNER = 3, 1
 
 
