@@ -13,9 +13,11 @@ import snugrl
 from snugrl.config.schedules import parse_schedule
 from snugrl.config.yaml_file import read_yaml
 from snugrl.system.files import read_json
+from tests import tuning_envs
 from tests.errors import raises
 from tests.experiments.tuning.studies import LR, env, tune
 from tests.helpers import alive, cli, contents, finish, hashes, rows, small, start, wait_for, words
+from tests.tuning_envs import Dial
 
 pytestmark = pytest.mark.slow
 PPO = words(small("ppo", steps=600))
@@ -200,7 +202,30 @@ def test_a_signal_checkpoints_the_trials_under_way():
     assert [trial["status"] for trial in cli("resume", "study", "--json").json["trials"]] == ["finished"] * 2
 
 
-def test_a_sweep_from_python_gives_a_dataframe():
-    grid = snugrl.sweep("ppo", env("Dial"), vary={"env_args": {"pay": range(1, 3)}}, **small("ppo", steps=64))
+def test_a_sweep_from_python_gives_a_dataframe_and_is_not_taken_for_that_of_another_object():
+    arguments = {"vary": {"env_args": {"pay": range(1, 3)}}, "out": "grid", **small("ppo", steps=64)}
+    grid = snugrl.sweep("ppo", lambda pay: Dial(pay), **arguments)
     assert grid.dataframe()[["env_args.pay", "eval_return"]].values.tolist() == [[2, 2], [1, 1]]
     assert grid.best.summary["eval_return"] == 2
+    assert snugrl.sweep("ppo", lambda pay: Dial(pay), **arguments).summary == grid.summary
+    with raises("folder_taken", "another env"):
+        snugrl.sweep("ppo", lambda pay: Dial(-pay), **arguments)
+
+
+@pytest.mark.exhaustive
+def test_a_population_that_all_fails_goes_on_once_the_env_is_mended():
+    source = Path(tuning_envs.__file__).read_text()
+    Path("own.py").write_text(source.replace("        time.sleep(self.seconds)", "        os._exit(7)"))
+    arguments = {"scheduler": "pbt", "trials": 2, "rung": 300, "max_restarts": 0}
+    with raises("no_winner", "Every member", kind=snugrl.RunError):
+        tune("own.py:Dial", **arguments)
+    Path("own.py").write_text(source)
+    assert list(tune("own.py:Dial", **arguments).dataframe().status) == ["finished"] * 2
+
+
+@pytest.mark.exhaustive
+def test_a_trial_that_diverges_is_recorded():
+    search = {"algo.lr": [1e-3, 1e30]}
+    table = tune("Pendulum-v1", search, trials=4, scheduler="none", sampler="random", max_restarts=0).dataframe()
+    assert dict(zip(table["algo.lr"], table.status, strict=True)) == {1e-3: "finished", 1e30: "failed"}
+    assert all("NaN" in error for error in table.error.dropna())

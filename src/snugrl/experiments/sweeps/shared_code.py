@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.config.local_modules import collect_sources
+from snugrl.config.pickles import same_pickle
 from snugrl.config.references import Source, UserCode
 from snugrl.errors import InputError
 from snugrl.runs.code import StoredCode, read_stored_code
@@ -50,11 +51,13 @@ def code_for_resume(
     configs: Sequence[Mapping[str, Any]],
     names: Sequence[str],
     signed: Collection[str],
+    given: UserCode,
     consent: Consent,
 ) -> UserCode:
     """Refuses code that is not the user's, and edits that would set later runs apart from those that have trained.
 
     `configs` are the runs' dotted keys, and `signed` the signatures that the folder's record has for `names`.
+    `given` is the code that came with this command.
     """
     # A kill may have come before the code was copied, and so before any run was made.
     copied = (folder.code / "index.json").exists()
@@ -69,4 +72,9 @@ def code_for_resume(
         if edits := [new.file for path, new in stored_copy.edits.items() if path not in only_logging]:
             command = resume_command(folder.location, *(["--trust-code"] if consent.trust_code else []))
             raise edits_error([f"{file} has changed since the search began." for file in edits], folder, command)
-    return stored_copy.edited(moved_too=consent.allow_changes)
+    code = stored_copy.edited(moved_too=consent.allow_changes)
+    for name, pickled in given.objects.items():
+        if not same_pickle(pickled, code.objects.get(name, pickled)):
+            message = f"{folder.location} holds a search with another {name}. Resume it, or pick another folder."
+            raise InputError(message, code="folder_taken")
+    return replace(code, objects=given.objects | code.objects, imports=given.imports | code.imports)

@@ -79,9 +79,8 @@ def _resume(
             (stored.shared if key in SWEEP_LIMITS else stored.changes)[key] = value
         stored.sign(typed)
         code = code_for_resume(
-            folder, list(map(stored.config, stored.runs)), stored.code_names(), stored.signatures, consent
+            folder, list(map(stored.config, stored.runs)), stored.code_names(), stored.signatures, given, consent
         )
-        code = replace(code, objects=given.objects | code.objects, imports=given.imports | code.imports)
         configs = run_configs(stored, stored.missing_runs(folder.path), code)
         code = with_sources(code, configs.values())
         # In a sweep with no code of its own, each run looks for edits itself.

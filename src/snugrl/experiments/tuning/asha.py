@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from snugrl.errors import RunError
+from snugrl.errors import RefusedError, RunError
 from snugrl.experiments.tuning.record import MAX_TRIALS, StudyRecord
 from snugrl.experiments.tuning.search import Search
 from snugrl.experiments.tuning.storage import Trial
@@ -111,10 +111,8 @@ class Asha:
         varying = (key for key in space if len(space[key].probes) > 1)
         varied = all(any(each.point[key] != trial.point[key] for each in last) for key in varying)
         if len(last) == _SAME_FAILURES and varied and are_alike(each.notes.error or "" for each in last):
-            message = (
-                f"{_SAME_FAILURES} trials in a row have failed alike, whatever their settings. Fix this, and resume:"
-            )
-            raise RunError(f"{message}\n{trial.notes.error}", code="no_winner")
+            message = f"{_SAME_FAILURES} trials in a row have failed alike.\n{trial.notes.error}"
+            raise (RefusedError if trial.notes.refused else RunError)(message, code="no_winner")
 
     def _wants_another(self) -> bool:
         limit, count = self._options.time, len(self._study.trials)

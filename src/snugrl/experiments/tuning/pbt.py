@@ -124,10 +124,8 @@ class Population:
         step = folders.latest_step(source.name)
         step += 1 + (step >> 23)
         for key in perturbable(space, settings):
-            value = rng.choice(
-                [each for each in neighbours(space[key], point[key]) if _is_valid(settings, key, each)] or [point[key]]
-            )
-            if value != point[key]:
+            valid = [each for each in neighbours(space[key], point[key]) if _is_valid(settings, key, each)]
+            if valid and (value := rng.choice(valid)) != point[key]:
                 point[key], changes[key] = value, _extended(flat[key], step, value)
         folders.copy(source.name, member.name, changes)
         # A schedule of the learning rate would otherwise take the place of its decay.

@@ -110,14 +110,12 @@ def _train_best(search: Search, trial: Trial) -> bool:
 
 def _write_config(search: Search, trial: Trial) -> None:
     """With every setting, so that it means the same under other presets."""
-    given = search.record.config(_point(trial))
+    given = search.record.config(trial.point)
     flat = flatten(search.folders[BEST].read_settings().as_dict())
-    flat = {
-        key: given.get(key) if key in _NOT_TUNED else flat[key] for key in flat if key in given or key not in _NOT_TUNED
-    }
-    write_atomically(
-        search.folders.root.path / BEST_CONFIG, [dump_yaml(nest(flat)).encode()], private=holds_secret(flat)
-    )
+    flat = {key: value for key, value in flat.items() if key not in _NOT_TUNED}
+    flat |= {key: value for key, value in given.items() if key in _NOT_TUNED}
+    text = dump_yaml(nest(flat)).encode()
+    write_atomically(search.folders.root.path / BEST_CONFIG, [text], private=holds_secret(flat))
 
 
 def _winner(search: Search, trial: Trial) -> Winner:

@@ -164,8 +164,10 @@ class Runner:
         """What the refused plan needs, and after that the largest machine. None if that cannot help."""
         planned = refusal["memory"]["peak_bytes"]
         if planned > self._max_memory:
-            most = format_size(self._max_memory)
-            refusal["error"] = f"It needs {format_size(planned)} of memory, and a run of this study can have {most}."
+            refusal["error"] = (
+                f"It needs {format_size(planned)} of memory, and a run of this study can have "
+                f"{format_size(self._max_memory)}. `snugrl plan` with its settings shows what would fit."
+            )
             return None
         cores, memory, gpu = job.request
         if not job.refusals and memory < with_slack(planned) < self._max_memory:

@@ -50,8 +50,11 @@ class TrialFolders:
         return require_resumable(self[name], {}, self.consent, self.root.location)
 
     def create(self, name: str, config: Mapping[str, Any], seed: int) -> None:
-        """Lays out a run with these dotted keys, unless it is there. Raises InputError if they do not go together."""
-        if not self[name].config.exists():
+        """Lays out a run with these dotted keys, unless it has trained. Raises InputError if they do not go together.
+
+        One with no checkpoint is made anew, and so gets the code that the user may have mended since it failed.
+        """
+        if not self[name].has_checkpoints():
             settings = resolve(flat := self._with_own_settings(config) | {"seed": seed})
             settings = with_changes(settings, {"threads": settings.threads or self._record.threads})
             with drafting(self.root, self[name]) as draft:

@@ -11,7 +11,7 @@ from typing import Any
 
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
-from snugrl.errors import InputError, RunError, SnugError
+from snugrl.errors import InputError, RefusedError, RunError, SnugError
 from snugrl.experiments.sweeps.grid import SWEEP_LIMITS
 from snugrl.experiments.sweeps.hosts import limit_settings, open_hosts, threads_per_run
 from snugrl.experiments.sweeps.packing import Packer
@@ -112,8 +112,7 @@ def _may_change_metric(stored: StudyRecord, metric: str, folder: RunFolder) -> b
 
 def _resume(folder: RunFolder, record: StudyRecord, consent: Consent, given: UserCode) -> StudyResult:
     configs = record.probe_configs()
-    code = code_for_resume(folder, configs, record.code_names(), record.signatures, consent)
-    code = replace(code, objects=given.objects | code.objects, imports=given.imports | code.imports)
+    code = code_for_resume(folder, configs, record.code_names(), record.signatures, given, consent)
     code = with_sources(code, configs)
     points = checked_points(record, code)
     limits = limit_settings(points, record.shared)
@@ -154,15 +153,10 @@ def _run(
         except SnugError as raised:
             error = raised
         result = study_result(record, study, folder, "finished", best)
-    if not best and (not error or session.stop.signals):
-        again = resume_command(folder.location)
-        if session.stop.signals:
-            error = session.stopped(f"{study_text(result)}\nStopped. To go on: {again}")
-        else:
-            error = RunError(
-                f"{study_text(result)}\nThere is no winner: every trial has failed, or every one of the --finalists.",
-                code="no_winner",
-            )
+    if session.stop.signals and not best:
+        error = session.stopped(f"{study_text(result)}\nStopped. To go on: {resume_command(folder.location)}")
+    elif not best and not error:
+        error = _no_winner(result)
     if error:
         result["status"] = error.status
         error.details = dict(result)
@@ -172,3 +166,12 @@ def _run(
     if error:
         raise error
     return result
+
+
+def _no_winner(result: StudyResult) -> SnugError:
+    trials = result["trials"]
+    if not all(trial["error"] for trial in trials):
+        why = "Each finalist has failed on a fresh seed. Give the command again with more --finalists."
+        return RunError(f"{study_text(result)}\n{why}", code="no_winner")
+    kind = RefusedError if all(trial["status"] == "refused" for trial in trials) else RunError
+    return kind(f"Every trial has failed. The first:\n{trials[0]['error']}", code="no_winner")
