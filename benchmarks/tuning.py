@@ -17,6 +17,7 @@ import snugrl
 HERE = Path(__file__).resolve().parent
 UNNAMED = f"{HERE / 'envs.py'}:unnamed"
 LANDER = {"env_args": {"id": "LunarLander-v3"}, "steps": 200_000}
+PENDULUM = {"env_args": {"id": "Pendulum-v1"}, "steps": 100_000}
 MINUTES = 30
 NOISE_STUDIES = 10
 
@@ -53,19 +54,19 @@ def peer(folder, seed):
 
 
 def asha(folder, seed):
-    pendulum = {"env_args": {"id": "Pendulum-v1"}, "steps": 100_000, "trials": 40, "seed": seed}
     for scheduler in ("asha", "none"):
-        best = study(folder / scheduler, **pendulum, scheduler=scheduler)["best"]
+        best = study(folder / scheduler, **PENDULUM, trials=40, seed=seed, scheduler=scheduler)["best"]
         print(f"  Over 100 episodes: {held_out(best['out'])}")
 
 
 def pbt(folder, seed):
-    """The same seed draws the same members. LunarLander's preset has ten times their learning rate."""
-    slow = {"search": {"algo.lr": "log(8e-5,1.25e-4)"}, "algo": {"gamma": 0.995}, "sampler": "random", "seed": seed}
-    for scheduler in ("pbt", "none"):
-        result = study(folder / f"slow-{scheduler}", **LANDER, **slow, trials=8, finalists=1, scheduler=scheduler)
-        member = result["trials"][result["ranking"][0]]
-        print(f"  Its best member, with {member['settings']}, over 100 episodes: {held_out(member['out'])}")
+    """The same seed draws the same members. Each env's preset has ten times their learning rate."""
+    slow = {"search": {"algo.lr": "log(8e-5,1.25e-4)"}, "sampler": "random", "trials": 8, "finalists": 1, "seed": seed}
+    for name, env, gamma in (("pendulum", PENDULUM, 0.9), ("lander", LANDER, 0.995)):
+        for scheduler in ("pbt", "none"):
+            result = study(folder / f"{name}-{scheduler}", **env, **slow, algo={"gamma": gamma}, scheduler=scheduler)
+            member = result["trials"][result["ranking"][0]]
+            print(f"  Its best member, with {member['settings']}, over 100 episodes: {held_out(member['out'])}")
 
 
 def noise(folder, seed):

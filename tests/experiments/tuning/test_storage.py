@@ -112,6 +112,6 @@ def test_the_worst_quarter_and_the_failed_copy_the_best_quarter():
 
 
 def test_only_a_logarithmic_range_can_be_left():
-    assert neighbours(Range("log", 1, 4), 4) == [2, 8]
-    assert neighbours(Range("uniform", 0.5, 1), 0.95) == pytest.approx([0.85, 1])
-    assert neighbours(Choices([0.99, 0.9, 0.999]), 0.9) == [0.99]
+    assert neighbours(Range("log", 1, 4), 4, 2) == [1, 16]
+    assert neighbours(Range("uniform", 0.5, 1), 0.96, 0.5) == pytest.approx([0.91, 1])
+    assert neighbours(Choices([0.99, 0.9, 0.999]), 0.9, 1) == [0.99]

@@ -48,15 +48,15 @@ def perturbable(space: Space, settings: Settings) -> list[str]:
     return [key for key in space if key in floats and all(type(value) in (int, float) for value in space[key].probes)]
 
 
-def neighbours(dimension: Dimension, value: float) -> list[float]:
-    """The values that a copy may take instead. Only those of a logarithmic range may leave its bounds."""
+def neighbours(dimension: Dimension, value: float, size: float) -> list[float]:
+    """The values that are `size` usual steps from `value`. Only those of a logarithmic range may leave its bounds."""
     if isinstance(dimension, Choices):
         ordered = sorted(dimension.values)
         at = ordered.index(value)
         return ordered[max(0, at - 1) : at] + ordered[at + 1 : at + 2]
     if dimension.kind == "log":
-        return [value / _LOG_FACTOR, value * _LOG_FACTOR]
-    step = _UNIFORM_STEP * (dimension.high - dimension.low)
+        return [value / _LOG_FACTOR**size, value * _LOG_FACTOR**size]
+    step = size * _UNIFORM_STEP * (dimension.high - dimension.low)
     step = math.ceil(step) if dimension.kind == "int" else step
     return [max(dimension.low, value - step), min(dimension.high, value + step)]
 
@@ -124,7 +124,8 @@ class Population:
         step = folders.latest_step(source.name)
         step += 1 + (step >> 23)
         for key in perturbable(space, settings):
-            valid = [each for each in neighbours(space[key], point[key]) if _is_valid(settings, key, each)]
+            size = rng.uniform(0.5, 1.5)  # Copies share their seeds, so two with the same values would be one member.
+            valid = [each for each in neighbours(space[key], point[key], size) if _is_valid(settings, key, each)]
             if valid and (value := rng.choice(valid)) != point[key]:
                 point[key], changes[key] = value, _extended(flat[key], step, value)
         folders.copy(source.name, member.name, changes)
