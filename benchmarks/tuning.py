@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 UNNAMED = f"{HERE / 'envs.py'}:unnamed"
 LANDER = {"env_args": {"id": "LunarLander-v3"}, "steps": 200_000}
 PENDULUM = {"env_args": {"id": "Pendulum-v1"}, "steps": 100_000}
+CARTPOLE = {"env_args": {"id": "CartPole-v1"}, "steps": 40_000}
 MINUTES = 30
 NOISE_STUDIES = 10
 
@@ -62,7 +63,7 @@ def asha(folder, seed):
 def pbt(folder, seed):
     """The same seed draws the same members. Each env's preset has ten times their learning rate."""
     slow = {"search": {"algo.lr": "log(8e-5,1.25e-4)"}, "sampler": "random", "trials": 8, "finalists": 1, "seed": seed}
-    for name, env, gamma in (("pendulum", PENDULUM, 0.9), ("lander", LANDER, 0.995)):
+    for name, env, gamma in (("lander", LANDER, 0.995), ("pendulum", PENDULUM, 0.9), ("cartpole", CARTPOLE, 0.98)):
         for scheduler in ("pbt", "none"):
             result = study(folder / f"{name}-{scheduler}", **env, **slow, algo={"gamma": gamma}, scheduler=scheduler)
             member = result["trials"][result["ranking"][0]]

@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from snugrl.algorithms.registry import built_in_name
 from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS, absolute_paths
 from snugrl.config.imports import imports_of_object
@@ -46,10 +44,10 @@ def given_settings(algo: Any, env: Any, settings: Mapping[str, Any]) -> dict[str
 def listed_values(given: Mapping[str, Any]) -> dict[str, Any]:
     """A Python caller's grid or search space by dotted key, as plain data."""
     flat = flatten(given)
-    flat = {key: _plain(list(each) if isinstance(each, range | np.ndarray) else each) for key, each in flat.items()}
     for key, value in flat.items():
+        flat[key] = _plain(list(value) if isinstance(value, range) or getattr(value, "ndim", 0) else value)
         try:
-            json.dumps(value, allow_nan=False)
+            json.dumps(flat[key], allow_nan=False)
         except (TypeError, ValueError):
             message = f"The values of {key} must be finite numbers, text or lists. Name code as file.py:name."
             raise InputError(message, code="invalid_setting") from None

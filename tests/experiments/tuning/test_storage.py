@@ -92,6 +92,7 @@ def test_rungs():
 def test_no_seed_serves_twice():
     record = record_of(given={"seed": 3, "seeds": 4}, fresh_seeds=100)
     assert record.trial_seed(1) == 7
+    assert record_of(given={"seed": 3}, scheduler="pbt").trial_seed(1) == 3
     assert record.trial_seed(9999) + 4 <= record.choosing_seeds.start < record.choosing_seeds.stop
     assert record.choosing_seeds.stop <= record.scoring_seeds.start
 

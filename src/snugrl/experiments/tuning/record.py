@@ -109,13 +109,16 @@ class StudyRecord:
         return list(dict.fromkeys(name for config in self.probe_configs() for name in code_references(config)))
 
     def trial_seed(self, number: int) -> int:
-        """Each trial has seeds of its own, so that the search does not fit the settings to one seed's luck."""
-        return self.seed + number * self.seeds
+        """Each trial has seeds of its own, so that the search does not fit the settings to one seed's luck.
+
+        A population has the same ones. A seed fixes the evaluation episodes, and an easy set would take it over.
+        """
+        return self.seed + (0 if self.options.scheduler == "pbt" else number * self.seeds)
 
     @property
     def choosing_seeds(self) -> range:
         """The seeds on which the finalists are compared. No trial has them."""
-        first = self.trial_seed(MAX_TRIALS)
+        first = self.seed + MAX_TRIALS * self.seeds
         return range(first, first + math.ceil(self.options.fresh_seeds / 2))
 
     @property
