@@ -33,6 +33,13 @@ class Noise(gymnasium.Env):
         return np.zeros(1, np.float32), self.np_random.normal(), True, False, {}
 
 
+class Bandit(Noise):
+    """Pays 1 for action 1, so that a sampling policy's return rises with every update."""
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(action), True, False, {}
+
+
 class Pixels(gymnasium.Env):
     """Random frames of Atari's size, for memory measurements."""
 

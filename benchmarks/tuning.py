@@ -39,7 +39,7 @@ def study(out, env=UNNAMED, **arguments):
 
 def held_out(run):
     """Each seed's mean over 100 episodes that nothing was chosen on."""
-    return [round(seed["eval_return"], 1) for seed in snugrl.evaluate(run, episodes=100)["seeds"]]
+    return [round(seed["eval_return"], 2) for seed in snugrl.evaluate(run, episodes=100)["seeds"]]
 
 
 def lander(folder, seed):
@@ -70,6 +70,18 @@ def pbt(folder, seed):
             print(f"  Its best member, with {member['settings']}, over 100 episodes: {held_out(member['out'])}")
 
 
+def bandit(folder, seed):
+    """As `pbt`, where the score shows at once which learning rate is better. The default is ten times theirs."""
+    slow = {"search": {"algo.lr": "log(2.4e-5,3.75e-5)"}, "sampler": "random", "trials": 8, "finalists": 1}
+    given = {"steps": 20_480, "eval": {"greedy": False, "episodes": 1000}, "seed": seed}
+    for scheduler in ("pbt", "none"):
+        result = study(
+            folder / f"bandit-{scheduler}", f"{HERE / 'envs.py'}:Bandit", **slow, **given, scheduler=scheduler
+        )
+        member = result["trials"][result["ranking"][0]]
+        print(f"  Its best member, with {member['settings']}, over 100 episodes: {held_out(member['out'])}")
+
+
 def noise(folder, seed):
     given = {"search": {"algo.lr": "log(1e-4,1e-2)"}, "trials": 20, "scheduler": "none", "steps": 1024}
     seeds = (seed + 100_000 * n for n in range(NOISE_STUDIES))
@@ -82,7 +94,7 @@ def noise(folder, seed):
 
 
 def main():
-    rows = {row.__name__: row for row in (lander, peer, asha, pbt, noise)}
+    rows = {row.__name__: row for row in (lander, peer, asha, pbt, bandit, noise)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", choices=rows)
     parser.add_argument("--seed", type=int, default=1000)
