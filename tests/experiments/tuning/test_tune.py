@@ -204,10 +204,14 @@ def test_a_signal_checkpoints_the_trials_under_way():
 
 def test_a_sweep_from_python_gives_a_dataframe_and_is_not_taken_for_that_of_another_object():
     arguments = {"vary": {"env_args": {"pay": range(1, 3)}}, "out": "grid", **small("ppo", steps=64)}
-    grid = snugrl.sweep("ppo", lambda pay: Dial(pay), **arguments)
+
+    def make(pay):
+        return Dial(pay)
+
+    grid = snugrl.sweep("ppo", make, **arguments)
     assert grid.dataframe()[["env_args.pay", "eval_return"]].values.tolist() == [[2, 2], [1, 1]]
     assert grid.best.summary["eval_return"] == 2
-    assert snugrl.sweep("ppo", lambda pay: Dial(pay), **arguments).summary == grid.summary
+    assert snugrl.sweep("ppo", make, **arguments).summary == grid.summary
     with raises("folder_taken", "another env"):
         snugrl.sweep("ppo", lambda pay: Dial(-pay), **arguments)
 
