@@ -45,7 +45,7 @@ def listed_values(given: Mapping[str, Any]) -> dict[str, Any]:
     """A Python caller's grid or search space by dotted key, as plain data."""
     flat = flatten(given)
     for key, value in flat.items():
-        flat[key] = _plain(list(value) if isinstance(value, range) or getattr(value, "ndim", 0) else value)
+        flat[key] = _plain(list(value) if isinstance(value, range) or getattr(value, "ndim", None) else value)
         try:
             json.dumps(flat[key], allow_nan=False)
         except (TypeError, ValueError):
