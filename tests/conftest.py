@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,11 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.08"
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
 # Compiling is most of a test's time. Those marked `optimised` start trainers with the compiler as users have it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
-# XLA's older code generator takes a third of the time. Inner test runs inherit the flags.
-_QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# Inner test runs inherit the flags.
+_QUICK_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):
+    # XLA's older code generator takes a third of the time. Later releases lack it, and abort on its flag.
+    _QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 _USERS_FLAGS = os.environ.get("XLA_FLAGS", "").replace(_QUICK_FLAGS, "").strip()
 os.environ["XLA_FLAGS"] = f"{_QUICK_FLAGS} {_USERS_FLAGS}".strip()
 _OWN_CACHE = None
