@@ -38,6 +38,7 @@ from snugrl.config.fields import (
     Workers,
     Wrappers,
     dump_group,
+    tunable_floats,
 )
 from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.errors import InputError
@@ -327,6 +328,12 @@ class Settings(EnvSettings):
     @property
     def skips_damaged_replay(self) -> bool:
         return self.replay is not None and self.replay.skip_damaged
+
+    @property
+    def tunable_keys(self) -> set[str]:
+        """The keys of the floats that may change while a run trains."""
+        groups = {"algo": self.algo, "replay": self.replay}
+        return {f"{prefix}.{name}" for prefix, group in groups.items() if group for name in tunable_floats(group)}
 
     @property
     def seed_list(self) -> range:

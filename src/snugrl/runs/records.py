@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -70,6 +71,10 @@ def read_result(path: Path) -> dict[str, Any]:
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     return _validated_rows(_Row, path)
+
+
+def is_finite_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def last_row(folder: RunFolder) -> dict[str, Any] | None:

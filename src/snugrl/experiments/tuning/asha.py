@@ -52,24 +52,18 @@ class Asha:
 
     def run(self) -> None:
         search, waiting = self._search, [trial for trial in self._study.trials if trial.status == "running"]
-        show = search.runner.on_poll
 
         def fill() -> None:
             while search.runner.has_room and (waiting or self._wants_another()):
                 self._advance(waiting.pop(0) if waiting else self._study.ask())
 
-        def on_poll() -> None:
-            show()
-            if time.monotonic() - self._saved_at > _CLOCK_SECONDS:
-                self._save_clock()
-
-        search.runner.on_poll = on_poll
+        search.runner.on_poll.append(self._save_clock_if_due)
         fill()
         for trial, score in search.outcomes():
             self._judge(trial, score)
             self._save_clock()
             fill()
-        search.runner.on_poll = show
+        search.runner.on_poll.remove(self._save_clock_if_due)
 
     def _next_rung(self, trial: Trial) -> int | None:
         return next((rung for rung in self._rungs if rung > trial.notes.rung), None)
@@ -133,6 +127,10 @@ class Asha:
         runs = len(best) * len(record.choosing_seeds) * (len(best) > 1), len(record.scoring_seeds)
         in_turn = sum(math.ceil(count / at_once) for count in runs) / record.seeds
         return fmean(trial.notes.seconds for trial in best) * (1 + in_turn)
+
+    def _save_clock_if_due(self) -> None:
+        if time.monotonic() - self._saved_at > _CLOCK_SECONDS:
+            self._save_clock()
 
     def _save_clock(self) -> None:
         self._saved_at = time.monotonic()

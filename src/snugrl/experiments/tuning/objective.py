@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, TypeGuard
+from typing import Any
 
 from snugrl.config.settings import GAME_SCORES
 from snugrl.envs.step import add_prefix
 from snugrl.errors import InputError
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.records import read_metrics, read_result
+from snugrl.runs.records import is_finite_number, read_metrics, read_result
 
 _LAST_SHARE = 0.1
 _OF_EVALUATIONS = ("eval_", "success_rate", "win_rate", *GAME_SCORES)
@@ -47,19 +46,21 @@ class Objective:
             for row in read_metrics(folder.metrics):
                 if row["step"] >= (1 - _LAST_SHARE) * results[row["seed"]].get("step", 0):
                     values[row["seed"]].append(row.get(self.name))
-        scores = [self._mean(each) for each in values.values()]
-        return None if None in scores else [score for score in scores if score is not None]
+        return self._means(values.values())
 
     def held_out_scores(self, result: Mapping[str, Any]) -> list[float] | None:
         """Each seed's value in what `eval --json` prints. None if the metric is not there."""
+        if not self.name.startswith(_OF_EVALUATIONS):
+            return None
         seeds = [seed | add_prefix("eval_info", seed["info"]) for seed in result["seeds"]]
-        scores = (
-            [self._mean([seed.get(self.name)]) for seed in seeds] if self.name.startswith(_OF_EVALUATIONS) else [None]
-        )
+        return self._means([seed.get(self.name)] for seed in seeds)
+
+    def _means(self, by_seed: Iterable[Iterable[object]]) -> list[float] | None:
+        scores = [self._mean(values) for values in by_seed]
         return None if None in scores else [score for score in scores if score is not None]
 
     def _mean(self, values: Iterable[object]) -> float | None:
-        if numbers := list(filter(_is_number, values)):
+        if numbers := list(filter(is_finite_number, values)):
             return fmean(numbers)
         # An env may speak of success only when there has been one.
         return 0.0 if self.name.endswith("success_rate") else None
@@ -69,9 +70,5 @@ class Objective:
         rows = list(read_metrics(folder.metrics))
         if any(self.name in row for row in rows):
             return InputError(f"It has no recent value of {self.name}. Train it for more steps.", code="missing_score")
-        names = sorted({name for row in rows for name, value in row.items() if _is_number(value)} - {"seed"})
+        names = sorted({name for row in rows for name, value in row.items() if is_finite_number(value)} - {"seed"})
         return InputError(f"The trial has no metric {self.name!r}. It has: {', '.join(names)}.", code="no_such_metric")
-
-
-def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and math.isfinite(value)

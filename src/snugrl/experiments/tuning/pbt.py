@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from snugrl.config.fields import tunable_floats
 from snugrl.config.keys import flatten
 from snugrl.config.schedules import MAX_POINTS, Point, parse_schedule
 from snugrl.config.settings import Settings
@@ -42,9 +41,7 @@ def pbt_rungs(record: StudyRecord) -> list[int]:
 
 def perturbable(space: Space, settings: Settings) -> list[str]:
     """The searched keys that may change while this run trains. The others pass unchanged to a copy."""
-    groups = {"algo.": settings.algo, "replay.": settings.replay}
-    floats = {prefix + name for prefix, group in groups.items() if group for name in tunable_floats(group)}
-    floats -= {f"algo.{name}" for name in settings.algo.floats_in_weights}
+    floats = settings.tunable_keys - {f"algo.{name}" for name in settings.algo.floats_in_weights}
     return [key for key in space if key in floats and all(type(value) in (int, float) for value in space[key].probes)]
 
 

@@ -75,7 +75,7 @@ def live_table(search: Search, height: int) -> list[str]:
         f"{counts[status]} {status}" for status in ("running", "finished", "pruned", "failed") if counts[status]
     )
     limit = f" of {search.record.options.trials}" if search.record.options.trials else ""
-    fresh = len(under_way.keys() - {trial.name for trial in trials})
+    fresh = len(under_way - {trial.name for trial in trials})
     head = f"{len(trials)}{limit} trials: {head}" + (f". Runs on fresh seeds: {fresh} to go" if fresh else "")
     rows = []
     for trial in sorted(trials, key=lambda trial: trial.name not in under_way)[: max(1, min(_LIVE_ROWS, height - 2))]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from snugrl.config.fields import tunable_floats
 from snugrl.config.keys import flatten
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
@@ -59,8 +58,8 @@ class Runner:
         self._jobs: dict[str, _Job] = {}
         self._last_request, self._polled_at = self._request(limits), 0.0
         self.most_at_once = 1
-        self.on_poll: Callable[[], None] = lambda: None
-        """Is called about twice a second while runs train."""
+        self.on_poll: list[Callable[[], None]] = []
+        """Each is called about twice a second while runs train."""
 
     @property
     def stopping(self) -> bool:
@@ -72,9 +71,9 @@ class Runner:
         return not self.stopping and self._packer.has_room(self._last_request)
 
     @property
-    def under_way(self) -> dict[str, int]:
-        """The step that each run which has been submitted is to reach."""
-        return {name: job.steps for name, job in self._jobs.items()}
+    def under_way(self) -> set[str]:
+        """The names of the runs that have been submitted and have not ended."""
+        return set(self._jobs)
 
     def submit(self, name: str, steps: int | None = None) -> None:
         """Has a run train up to `steps`, by default its own, and then checkpoint and evaluate."""
@@ -110,7 +109,8 @@ class Runner:
         self.most_at_once = max(self.most_at_once, len(running))
         if (now := time.monotonic()) - self._polled_at > _POLL_SECONDS:
             self._polled_at = now
-            self.on_poll()
+            for callback in self.on_poll:
+                callback()
 
     def _request(self, settings: Settings) -> ResourceRequest:
         cores = int(min(self._max_cores, max(settings.threads or 1, settings.workers or 0)))
@@ -121,11 +121,12 @@ class Runner:
         return ResourceRequest(cores, share, self._whole_gpu if wants_gpu else 0.0)
 
     def _learn_needs(self, name: str, job: _Job) -> None:
+        if not job.refusals and _shape(job.settings) in self._needs:
+            return
         plan = read_json(self._folders[name].plan)
         memory = min(job.request.memory, with_slack(plan["memory"]["peak_bytes"]))
         gpu_bytes = sum(gpu["planned_bytes"] for gpu in plan["gpus"])
-        if job.refusals or _shape(job.settings) not in self._needs:
-            self._needs[_shape(job.settings)] = ResourceRequest(job.request.cores, memory, gpu_bytes)
+        self._needs[_shape(job.settings)] = ResourceRequest(job.request.cores, memory, gpu_bytes)
 
     def _device(self, request: ResourceRequest) -> str:
         return self._limits.device.partition(":")[0] if request.gpu else "cpu"
@@ -178,7 +179,5 @@ class Runner:
 
 def _shape(settings: Settings) -> str:
     """A key that is equal for runs that need the same memory, because they differ only in floats and seeds."""
-    floats = {f"algo.{name}" for name in tunable_floats(settings.algo)}
-    floats |= {f"replay.{name}" for name in tunable_floats(settings.replay)} if settings.replay else set()
-    ignored = {*floats, "seed", "steps", "cores", "memory", "device"}
+    ignored = {*settings.tunable_keys, "seed", "steps", "cores", "memory", "device"}
     return to_json({key: value for key, value in flatten(settings.as_dict()).items() if key not in ignored})

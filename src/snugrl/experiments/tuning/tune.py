@@ -145,7 +145,7 @@ def _run(
     error: SnugError | None = None
     with open_study(record, folder.path) as study:
         search = Search(record, study, folders, Runner(folders, limits, packer), session.display.say)
-        search.runner.on_poll = partial(session.display.table, partial(live_table, search))
+        search.runner.on_poll.append(partial(session.display.table, partial(live_table, search)))
         try:
             with closing(packer):
                 (Population if record.options.scheduler == "pbt" else Asha)(search).run()

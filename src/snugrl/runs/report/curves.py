@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from snugrl.errors import InputError
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.records import read_metrics
+from snugrl.runs.records import is_finite_number, read_metrics
 from snugrl.runs.statistics import aggregate_curves
 from snugrl.system.files import read_json
 
@@ -113,7 +113,7 @@ def read_curves(group: RunGroup, max_points: int, metrics: Collection[str] = ())
         seed, step = row["seed"], row["step"]
         reached[seed] = step
         for metric, value in row.items():
-            if (metric in metrics if metrics else metric not in _NOT_CURVES) and _is_number(value):
+            if (metric in metrics if metrics else metric not in _NOT_CURVES) and is_finite_number(value):
                 try:
                     downsampled = series[metric][seed]
                 except KeyError:
@@ -126,7 +126,7 @@ def read_curves(group: RunGroup, max_points: int, metrics: Collection[str] = ())
 def require_metrics(metrics: Sequence[str], curves: GroupCurves) -> None:
     """Refuses a metric of which no group has a value."""
     if missing := [metric for metric in metrics if not any(metric in own for _, own in curves)]:
-        logged = {name for group, _ in curves for row in group.rows() for name in row if _is_number(row[name])}
+        logged = {name for group, _ in curves for row in group.rows() for name in row if is_finite_number(row[name])}
         choices = ", ".join(sorted(logged - {"seed", "step"}))
         fix = f"Give --metric one of: {choices}." if choices else "None has logged a row yet. Let one train first."
         raise InputError(f"No run here has a value of {missing[0]!r}. {fix}", code="no_such_metric")
@@ -146,10 +146,6 @@ def damage_explained(paths: Sequence[Path], *errors: type[Exception]) -> Iterato
 
 def _summary(run: Path) -> Any:
     return read_json(file) if (file := RunFolder(run).summary).exists() else {}
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _curve(
