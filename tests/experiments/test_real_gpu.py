@@ -2,10 +2,14 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import snugrl
 from snugrl.system.gpus import jax_has_cuda
 from snugrl.system.limits import inspect_machine
 from tests.helpers import cli, finish, hashes, odd, rows, small, start, trainer_of, wait_for, words, workers_of
@@ -29,10 +33,22 @@ def taken():
     }
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/Breakout-MinAtar"])
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "impala"])
-def test_a_run_on_the_gpu_resumes_to_the_weights_of_an_unbroken_one(algo, env):
-    command = ["train", algo, env, *words(small(algo)), "device=gpu", "--json", "--out"]
+RESUMED = [
+    *((algo, "CartPole-v1", {}) for algo in ("ppo", "dqn", "impala")),
+    ("ppo", "gymnax/Breakout-MinAtar", {"net.cnn": True, "seeds": 2}),
+    ("ppo", "openspiel/kuhn_poker", {}),
+    ("rainbow", "gymnax/Breakout-MinAtar", {"seeds": 2}),
+    ("r2d2", "gymnax/CartPole-v1", {}),
+    ("sac", "gymnax/Pendulum-v1", {}),
+    ("dreamer", "Pendulum-v1", {}),
+    ("shaq", "jaxmarl/MPE_simple_spread_v3", {}),
+    ("mappo", "jaxmarl/MPE_simple_spread_v3", {}),
+]
+
+
+@pytest.mark.parametrize(("algo", "env", "settings"), RESUMED)
+def test_a_run_on_the_gpu_resumes_to_the_weights_of_an_unbroken_one(algo, env, settings):
+    command = ["train", algo, env, *words(small(algo, **settings)), "device=gpu", "--json", "--out"]
     # With a cache of its own, so that the compiler chooses its kernels afresh.
     unbroken = start(*command, "unbroken", "steps=600", env=os.environ | {"JAX_COMPILATION_CACHE_DIR": "cache"})
     first = cli(*command, "run", "steps=300")
@@ -41,6 +57,29 @@ def test_a_run_on_the_gpu_resumes_to_the_weights_of_an_unbroken_one(algo, env):
     assert resumed["findings"] == []
     assert hashes(resumed) == hashes(finish(unbroken).json)
     assert "cuda" not in first.err.lower().replace("    cuda ", "")
+
+
+def test_a_wave_of_seeds_learns_on_the_gpu_and_its_policy_acts_alike_on_the_cpu():
+    summary = cli("train", "ppo", "gymnax/CartPole-v1", "seeds=4", "steps=200k", "device=gpu", "--json", "--out", "run")
+    assert np.median([seed["eval_return"] for seed in summary.json["seeds"]]) > 300
+    observations = np.random.default_rng(0).normal(0, 0.1, (50, 4)).astype(np.float32)
+    np.save("observations.npy", observations)
+    script = (
+        "import jax, numpy, snugrl; policy = snugrl.load('run'); assert jax.default_backend() == 'gpu';"
+        "numpy.save('on_gpu.npy', [policy.probabilities(obs) for obs in numpy.load('observations.npy')]);"
+        "assert jax.devices()[0].memory_stats()['pool_bytes'] < 2**30"
+    )
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "cuda"}, check=True)
+    policy = snugrl.load("run")
+    np.testing.assert_allclose(np.load("on_gpu.npy"), [policy.probabilities(obs) for obs in observations], atol=1e-5)
+
+
+def test_a_sweep_trains_its_runs_on_the_gpu():
+    settings = words(small("ppo", steps=100, device="gpu"))
+    assert (
+        cli("sweep", "ppo", "CartPole-v1", *settings, "--vary", "algo.lr=[1e-3,1e-4,1e-5]", "--out", "sweep").code == 0
+    )
+    assert [json.loads(path.read_text())["device"] for path in Path("sweep").glob("*/**/summary.json")] == ["gpu"] * 3
 
 
 @pytest.mark.parametrize("cap", ["auto", "2GiB"])
