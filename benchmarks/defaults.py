@@ -100,6 +100,10 @@ def run_sb3(row: Row, seed: int) -> dict:
 LIBRARIES = {"snugrl": run_snugrl, "sb3": run_sb3}
 
 
+def median_of(results: list[dict], key: str) -> float:
+    return median(each[key] for each in results)
+
+
 def format_cells(results: list[dict]) -> str:
     if not results:
         return " | "
@@ -107,19 +111,17 @@ def format_cells(results: list[dict]) -> str:
     middle, low, high = (
         f"{score:,.{2 if abs(score) < 10 else 0}f}" for score in (median(scores), min(scores), max(scores))
     )
-    return f"{middle} ({low} to {high}) | {median(each['seconds'] for each in results):,.0f} s"
+    return f"{middle} ({low} to {high}) | {median_of(results, 'seconds'):,.0f} s"
 
 
 def holds(row: Row, ours: list[dict], theirs: list[dict]) -> bool | None:
     """None if the mark is reached and there is nothing to compare with, or if snugrl has not run."""
-    score, seconds = (
-        [median(each[key] for each in runs) for runs in (ours, theirs) if runs] for key in ("score", "seconds")
-    )
-    if ours and score[0] < row.mark:
+    if ours and median_of(ours, "score") < row.mark:
         return False
     if not (ours and theirs):
         return None
-    return score[0] >= score[1] and (row.algo == "sac" or seconds[0] < seconds[1] / 2)
+    fast_enough = row.algo == "sac" or median_of(ours, "seconds") < median_of(theirs, "seconds") / 2
+    return fast_enough and median_of(ours, "score") >= median_of(theirs, "score")
 
 
 def main() -> int:
