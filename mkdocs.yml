@@ -87,10 +87,12 @@ nav:
       - algorithms/impala.md
       - algorithms/dqn.md
       - algorithms/rainbow.md
+      - algorithms/pqn.md
       - algorithms/r2d2.md
       - algorithms/ddpg.md
       - algorithms/td3.md
       - algorithms/sac.md
+      - algorithms/tqc.md
       - algorithms/dreamer.md
       - algorithms/iql.md
       - algorithms/vdn.md

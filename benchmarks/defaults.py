@@ -1,41 +1,32 @@
 """Scores the defaults on envs whose names are hidden from the presets, beside Stable-Baselines3 at its defaults.
 
-    python benchmarks/defaults.py FOLDER [ROW ...] [--only snugrl|sb3] [--seeds 101,102,103]
+    python benchmarks/defaults.py [ROW ...] [--only snugrl|sb3] [--untimed] [--plot FILE.png]
+                                  [--results FILE --seeds 0,1,2 --set KEY=VALUE ...]
 
-Only the steps are given. A score is the mean return of the final greedy policy over 100 episodes. A time is the whole
-of a run up to its last update, with imports and a cold compile cache. Runs train one at a time.
-
-Each run leaves a JSON file in FOLDER, with its training return against steps and seconds. The table is made from those
-files, and a run that has one is not trained again. A row holds if snugrl's median reaches the mark and SB3's median
-and, but for SAC, takes under half the time.
+Only the steps are given. Results go to results/defaults.jsonl, and a seed that has one there is not trained again.
+A row holds if snugrl's median reaches the mark and SB3's median and, but for SAC, takes under half the time.
+Rows with no mark are envs that were chosen after the defaults were fixed, and so hold whatever they score.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import numpy as np
-
-HERE = Path(__file__).parent
-EPISODES = 100
-CURVE_POINTS = 40
-# For scoring only. Settings that are chosen on these seeds would be scored too high.
-FRESH_SEEDS = "101,102,103"
-
-
-class Row(NamedTuple):
-    algo: str
-    env: str
-    steps: int
-    mark: float
-
+from scoreboard import (
+    EPISODES,
+    HERE,
+    Row,
+    Scoreboard,
+    arguments_of,
+    binned,
+    median_of,
+    parse_arguments,
+    run_snugrl,
+    snugrl,
+)
 
 ROWS = {
     "ppo-lunarlander": Row("ppo", "LunarLanderContinuous-v3", 500_000, 200),
@@ -52,44 +43,13 @@ ROWS = {
 }
 
 
-def binned(steps, seconds, returns, episodes, total: int) -> list[dict]:
-    """The mean return of the training episodes that ended in each of equal spans of steps."""
-    steps, seconds, returns, episodes = map(np.asarray, (steps, seconds, returns, episodes))
-    spans = np.minimum((steps - 1) * CURVE_POINTS // total, CURVE_POINTS - 1)
-    return [
-        {
-            "step": int(steps[inside][-1]),
-            "seconds": round(float(seconds[inside][-1]), 2),
-            "return": round(float(np.average(returns[inside], weights=episodes[inside])), 3),
-        }
-        for inside in (spans == span for span in np.unique(spans))
-    ]
+def run_ours(row: Row, seed: int, changes: list[str]) -> dict:
+    """With the algorithm that `auto` picks. Where that is the row's, its run is this one."""
+    picked = snugrl("plan", *arguments_of(row._replace(algo="auto"), hidden=True))["title"].split()[0]
+    return run_snugrl(row, seed, changes, hidden=True) | {"auto": picked}
 
 
-def run_snugrl(row: Row, seed: int) -> dict:
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "snugrl", "train", row.algo, f"{HERE / 'envs.py'}:unnamed"]
-        command += [f"env_args.id={row.env}", f"steps={row.steps}", f"seed={seed}", f"eval.episodes={EPISODES}"]
-        command += ["device=cpu", "--json", "--out", f"{scratch}/run"]
-        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
-        start = time.perf_counter()
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(done.stderr)
-        summary = json.loads(done.stdout)
-        seconds = time.perf_counter() - start - summary["seconds"]["evaluation"]
-        logged = [json.loads(line) for line in Path(scratch, "run", "metrics.jsonl").read_text().splitlines()]
-    # A log's clock starts with training, so all other time is put before it.
-    before = seconds - logged[-1]["time"]
-    ended = [each for each in logged if each.get("episode_return") is not None]
-    steps, times, returns, episodes = (
-        np.array([each[key] for each in ended]) for key in ("step", "time", "episode_return", "episodes")
-    )
-    curve = binned(steps, before + times, returns, np.diff(episodes, prepend=0), row.steps)
-    return {"score": summary["eval_return"], "seconds": seconds, "curve": curve}
-
-
-def run_sb3(row: Row, seed: int) -> dict:
+def run_sb3(row: Row, seed: int, _: list[str]) -> dict:
     command = [sys.executable, HERE / "peers" / "defaults_sb3.py", row.algo, row.env, row.steps, seed, EPISODES]
     result = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
     episodes = result.pop("episodes")
@@ -97,60 +57,70 @@ def run_sb3(row: Row, seed: int) -> dict:
     return result | {"curve": binned(steps, episodes["seconds"], episodes["returns"], np.ones(len(steps)), row.steps)}
 
 
-LIBRARIES = {"snugrl": run_snugrl, "sb3": run_sb3}
-
-
-def median_of(results: list[dict], key: str) -> float:
-    return median(each[key] for each in results)
-
-
-def format_cells(results: list[dict]) -> str:
-    if not results:
-        return " | "
-    scores = [each["score"] for each in results]
-    middle, low, high = (
-        f"{score:,.{2 if abs(score) < 10 else 0}f}" for score in (median(scores), min(scores), max(scores))
-    )
-    return f"{middle} ({low} to {high}) | {median_of(results, 'seconds'):,.0f} s"
+LIBRARIES = {"snugrl": run_ours, "sb3": run_sb3}
 
 
 def holds(row: Row, ours: list[dict], theirs: list[dict]) -> bool | None:
-    """None if the mark is reached and there is nothing to compare with, or if snugrl has not run."""
-    if ours and median_of(ours, "score") < row.mark:
-        return False
-    if not (ours and theirs):
+    """None until all that it depends on has been measured."""
+    if row.mark is None or not ours:
         return None
-    fast_enough = row.algo == "sac" or median_of(ours, "seconds") < median_of(theirs, "seconds") / 2
-    return fast_enough and median_of(ours, "score") >= median_of(theirs, "score")
+    score, times = median_of(ours, "score"), [median_of(each, "seconds") for each in (ours, theirs)]
+    if score < row.mark or (theirs and score < median_of(theirs, "score")):
+        return False
+    if row.algo == "sac":
+        return True if theirs else None
+    return None if None in times else times[0] < times[1] / 2
+
+
+def format_cells(results: list[dict]) -> str:
+    seconds = median_of(results, "seconds")
+    return ", ".join(f"{each['score']:.4g}" for each in results) + " | " + (f"{seconds:,.0f} s" if seconds else "")
+
+
+def draw(results: dict[str, dict[str, list[dict]]], file: Path) -> None:
+    """Each seed's training return against steps, and if any run was timed, against seconds."""
+    import matplotlib.pyplot as plt
+    from matplotlib.ticker import EngFormatter
+
+    timed = any(run["seconds"] for row in results.values() for runs in row.values() for run in runs)
+    panels = [(name, column) for name in results for column in range(1 + timed)]
+    lines = -(-len(panels) // 4)
+    figure, grid = plt.subplots(lines, 4, figsize=(11, 2 * lines), layout="constrained", squeeze=False)
+    handles = {}
+    for axes, (name, column) in zip(grid.flat, panels, strict=False):
+        for (library, runs), color in zip(results[name].items(), ("#2f74d0", "#d0782f"), strict=True):
+            for curve in (np.array(run["curve"], float) for run in runs):
+                (handles[library],) = axes.plot(curve[:, column], curve[:, 2], color=color, linewidth=1)
+        axes.set_title(f"{ROWS[name].algo}, {ROWS[name].env}", fontsize=9)
+        axes.set(xlabel=("env steps", "seconds")[column], xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    for axes in grid.flat[len(panels) :]:
+        axes.remove()
+    figure.supylabel("training return")
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(file, dpi=90, metadata={"Software": None})
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
-    parser.add_argument("--only", choices=LIBRARIES, help="train this library alone")
-    parser.add_argument("--seeds", default=FRESH_SEEDS, type=lambda text: [int(each) for each in text.split(",")])
-    arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - set(ROWS):
-        parser.error(f"there is no row {', '.join(sorted(unknown))}")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-
+    parser.add_argument("--only", choices=[*LIBRARIES, "none"], help="train this library alone, or nothing")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the curves")
+    arguments = parse_arguments(parser, ROWS, "defaults.jsonl")
+    board, results, missed = Scoreboard(arguments), {}, False
     print("| row | steps | mark | snugrl | time | SB3 | time | holds |\n|" + " --- |" * 8, flush=True)
-    missed = False
-    for name in arguments.rows or ROWS:
-        row, results = ROWS[name], {}
-        for library, run in LIBRARIES.items():
-            files = {seed: arguments.folder / f"{name}-{library}-{seed}.json" for seed in arguments.seeds}
-            for seed, file in files.items():
-                if arguments.only in (None, library) and not file.exists():
-                    file.write_text(json.dumps(row._asdict() | {"seed": seed} | run(row, seed)) + "\n")
-            complete = all(file.exists() for file in files.values())
-            results[library] = [json.loads(file.read_text()) for file in files.values()] if complete else []
-        verdict = holds(row, *results.values())
+    for name in arguments.rows:
+        row = ROWS[name]
+        results[name] = own = {
+            library: board.results(name, row, library, run if arguments.only in (None, library) else None)
+            for library, run in LIBRARIES.items()
+        }
+        verdict = holds(row, *own.values())
         missed |= verdict is False
-        cells = " | ".join(map(format_cells, results.values()))
-        said = {True: "yes", False: "**no**", None: ""}[verdict]
-        print(f"| {name} | {row.steps:,} | {row.mark:,} | {cells} | {said} |", flush=True)
+        cells, said = " | ".join(map(format_cells, own.values())), {True: "yes", False: "**no**", None: ""}[verdict]
+        print(f"| {name} | {row.steps:,} | {row.mark or ''} | {cells} | {said} |", flush=True)
+    if arguments.plot:
+        draw(results, arguments.plot)
     return int(missed)
 
 

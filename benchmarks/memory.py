@@ -74,6 +74,8 @@ ROWS = {
         "envs=64 replay.capacity=200k algo.learning_starts=200k algo.updates_per_step=0.015625",
     ),
     "sac": ("sac", "HalfCheetah-v5", 100_400, "envs=8 replay.capacity=100k algo.learning_starts=100k"),
+    "tqc": ("tqc", "HalfCheetah-v5", 100_400, "envs=8 replay.capacity=100k algo.learning_starts=100k"),
+    "pqn": ("pqn", "gymnax/Breakout-MinAtar", 100_000, "envs=128"),
     "td3-fused": ("td3", "gymnax/Pendulum-v1", 5_000_000, "envs=1000 replay.capacity=5M algo.updates_per_step=0.001"),
     "ddpg": ("ddpg", "Pendulum-v1", 3_000, "replay.capacity=3k"),
     "dreamer-atari": (

@@ -38,14 +38,14 @@ SMALL = {
     "dqn": {"envs": 2, "net.hidden": [8], "algo.batch_size": 8, "algo.learning_starts": 20, "replay.capacity": 150},
 }
 SMALL |= {key: {"envs": 2, "net.hidden": [8], "algo.rollout_steps": 16} for key in ("a2c", "pg", "impala")}
-SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
+SMALL |= dict.fromkeys(("rainbow", "ddpg", "td3", "sac", "tqc"), SMALL["dqn"] | {"algo.updates_per_step": 0.25})
 SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "algo.n_step": 2}
 SMALL |= dict.fromkeys(
     ("iql", "vdn", "qmix", "shaq"), SMALL["sac"] | {"algo.mixer_hidden": [4, 8], "algo.orderings": 2}
 )
 SMALL["dreamer"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.horizon": 2, "algo.batch_size": 2, "algo.bins": 9}
 SMALL["dreamer"] |= {"algo.memory_size": 8, "algo.latents": 2, "algo.classes": 4, "algo.channels": 2}
-SMALL |= dict.fromkeys(("ippo", "mappo"), SMALL["ppo"])
+SMALL |= dict.fromkeys(("ippo", "mappo", "pqn"), SMALL["ppo"])
 # XLA rounds layers this wide differently with another number of threads.
 WIDE = {"net.hidden": [256, 256], "envs": 4, "steps": 600}
 COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}

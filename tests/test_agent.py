@@ -33,7 +33,7 @@ ENVS = {"host": "CartPole-v1", "fused": "gymnax/CartPole-v1"}
 CONTINUOUS = {"host": "Pendulum-v1", "fused": "gymnax/Pendulum-v1"}
 OBS = np.array([0.1, -0.2, 0.05, 0.3], np.float32)
 TEAMS = ("iql", "vdn", "qmix", "shaq", "ippo", "mappo")
-OTHERS = ("a2c", "pg", "impala", "rainbow", "r2d2", "ddpg", "td3", "sac", "dreamer", *TEAMS)
+OTHERS = ("a2c", "pg", "impala", "rainbow", "pqn", "r2d2", "ddpg", "td3", "sac", "tqc", "dreamer", *TEAMS)
 
 
 def cases(algos, loops, **marks):
@@ -50,7 +50,7 @@ def cases(algos, loops, **marks):
     ],
 )
 def test_learning_in_parts_and_across_a_save_gives_the_weights_and_metrics_of_train(algo, loop):
-    env = team(loop) if algo in TEAMS else (CONTINUOUS if algo in ("ddpg", "td3", "sac") else ENVS)[loop]
+    env = team(loop) if algo in TEAMS else (CONTINUOUS if algo in ("ddpg", "td3", "sac", "tqc") else ENVS)[loop]
     settings = {"steps": 300, "log_every": 50, "seed": 3, "eval": {"episodes": 2, "max_steps": 20}}
     whole = train_here(algo, env, **settings)
     with agent_here(algo, env, **settings) as agent:

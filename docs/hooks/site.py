@@ -9,6 +9,7 @@ from mkdocs.structure.files import File
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TABLES = runpy.run_path(str(HERE / "tables.py"))["TABLES"]
+TABLES |= runpy.run_path(str(HERE / "scores.py"))["TABLES"]
 TABLES["error_codes"] = runpy.run_path(str(HERE / "error_codes.py"))["error_codes"]
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from snugrl.algorithms.catalog import GROUP_CLASSES, algorithm_defaults, as_typed, group_settings
+from snugrl.algorithms.catalog import GROUP_CLASSES, algorithm_defaults, group_settings
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings, OffPolicySettings
 from snugrl.config.fields import Group
-from snugrl.config.keys import flatten
+from snugrl.config.keys import as_typed
 
 ACTIONS = {"any": "any", "bounded": "any that are bounded", "discrete": "discrete", "continuous": "bounded Box"}
 RECURRENCE = {"optional": "optional", "required": "always", "never": "no", "built-in": "built in"}
@@ -40,25 +40,24 @@ def settings(group: str = "") -> str:
 def hyperparameters(algo: str) -> str:
     defaults = algorithm_defaults(algo)
     rows = [row for row in setting_rows("algo", ALGORITHMS[algo], defaults) if row[0] != "`algo.name`"]
-    text = "These are the defaults, before any [preset](#presets). [Settings](../settings.md) has the other keys."
+    text = "These are the defaults, before any [rule or preset](#defaults). [Settings](../settings.md) has the rest."
     if others := {key: value for key, value in defaults.items() if not key.startswith("algo.")}:
         text += f" For those, `{algo}` sets {assignments(others)}."
     return f"{text}\n\n{table(SETTING_COLUMNS, rows)}"
 
 
 def presets(algo: str) -> str:
-    rows, on_policy = {}, not ALGORITHMS[algo].abilities.off_policy
-    for preset in sorted(read_presets(algo)[1], key=lambda preset: preset.get("game") is True):
-        envs = "<br>".join(f"`{pattern}`" for pattern in preset["envs"])
-        if preset["envs"] == ["*"]:
-            envs = {True: "any game", "either": "any env or game"}.get(preset.get("game"), "any env")
-        if preset.get("recurrent") is True:
-            envs += "<br>(recurrent)"
-        elif on_policy and not preset.get("recurrent"):
-            envs += "<br>(feed-forward)"
-        # A variant's own preset hides the one that it inherits.
-        rows.setdefault(envs, assignments(flatten(preset["settings"])))
-    return "The first row that matches applies.\n\n" + table(("envs", "settings"), rows.items())
+    own = read_presets(algo)
+    rules = [(rule.scope, assignments(rule.settings), rule.why) for rule in own.rules]
+    text = "Every [rule](index.md#defaults) that holds applies, in this order.\n\n"
+    text += table(("for", "settings", "why"), rules)
+    # A variant's own preset hides the one that it inherits.
+    named = [each for at, each in enumerate(own.named) if each.envs not in [other.envs for other in own.named[:at]]]
+    rows = [("<br>".join(f"`{glob}`" for glob in each.envs), assignments(each.settings), each.why) for each in named]
+    if rows:
+        text += "\n\nOn these envs, the first preset that matches applies in place of the rules.\n\n"
+        text += table(("envs", "settings", "why"), rows)
+    return text
 
 
 def supported(algo: str) -> dict[str, str]:

@@ -11,12 +11,11 @@ class Wager(gym.Env):
     """One step. A sure choice pays `unit`, and the other 20 units one time in five. A flag shows which is which.
 
     The flag stands beside a large number. The step numbered `spike_at` pays `reward`, or the next shows `obs`.
-    If it is `easy`, the flag is always 0 and the other choice always pays 4 units.
+    If it is `easy`, the flag is always 0 and the other choice always pays 4 units. `shift` is added to both.
     """
 
-    observation_space = Box(np.array([0, 0]), np.array([1, 50_000]), (2,), np.int32)
-
-    def __init__(self, unit=1.0, continuous=False, spike_at=None, reward=None, obs=None, easy=False):
+    def __init__(self, unit=1.0, continuous=False, spike_at=None, reward=None, obs=None, easy=False, shift=0):
+        self.shift, self.observation_space = shift, Box(shift, shift + np.array([1, 50_000]), (2,), np.int32)
         self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
         self.flags, self.chance = (1, 1.0) if easy else (2, 0.2)
         self.unit, self.spike_at, self.reward, self.obs, self.steps = unit, spike_at, reward, obs, 0
@@ -25,13 +24,13 @@ class Wager(gym.Env):
         super().reset(seed=seed)
         self.shown = np.int32([self.np_random.integers(self.flags), self.np_random.integers(50_001)])
         spiked = self.steps == self.spike_at and self.obs
-        return np.int32([self.obs, 0]) if spiked else self.shown, {}
+        return np.int32([self.obs, 0]) if spiked else self.shown + self.shift, {}
 
     def step(self, action):
         self.steps += 1
         wagered = (np.ravel(action)[0] > 0) == self.shown[0]
         reward = self.unit * (4 / self.chance * (self.np_random.random() < self.chance) if wagered else 1.0)
-        return self.shown, (self.steps == self.spike_at and self.reward) or reward, True, False, {}
+        return self.shown + self.shift, (self.steps == self.spike_at and self.reward) or reward, True, False, {}
 
 
 class Cliff(gym.Env):
@@ -54,11 +53,11 @@ class Pair:
     metadata: ClassVar = {}
     possible_agents = ("cat", "mouse")
 
-    def __init__(self, rules, unit=1.0):
-        self.rules, self.unit = rules, unit
+    def __init__(self, rules, unit=1.0, shift=0):
+        self.rules, self.unit, self.shift = rules, unit, shift
 
     def observation_space(self, agent):
-        return Box(0, 1, (1,))
+        return Box(self.shift, self.shift + 1, (1,))
 
     def action_space(self, agent):
         return Discrete(2)
@@ -66,7 +65,7 @@ class Pair:
     def reset(self, seed=None, options=None):
         self.rng, self.agents = np.random.default_rng(seed), list(self.possible_agents)
         self.coin = self.rng.integers(2)
-        return self.each(np.float32([self.coin])), self.each({})
+        return self.each(np.float32([self.coin + self.shift])), self.each({})
 
     def step(self, actions):
         matched = float(actions["mouse"] == self.coin)
@@ -78,7 +77,13 @@ class Pair:
             "noise": self.rng.normal(size=2),
         }[self.rules]
         rewards, self.agents = dict(zip(self.agents, self.unit * np.array(paid), strict=True)), []
-        return self.each(np.float32([self.coin])), rewards, self.each(True), self.each(False), self.each({})
+        return (
+            self.each(np.float32([self.coin + self.shift])),
+            rewards,
+            self.each(True),
+            self.each(False),
+            self.each({}),
+        )
 
     def each(self, value):
         return dict.fromkeys(self.possible_agents, value)

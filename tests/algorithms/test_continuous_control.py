@@ -40,6 +40,11 @@ def test_critics_move_towards_the_lowest_target(name, algo, loss):
         assert later.learning.target.outputs[0].bias[0] == pytest.approx(6.25, abs=1e-3)
 
 
+def test_the_temperature_starts_where_it_is_told_to():
+    update, state, batch = control("sac", entropy_coef_init=0.25)
+    assert update(state, batch, clock(), KEY)[2]["entropy_coef"] == pytest.approx(0.25)
+
+
 @pytest.mark.parametrize(("wanted", "rises"), [(5, True), (-50, False)])
 def test_sac_adds_entropy_to_its_target_and_tunes_its_temperature(wanted, rises):
     update, state, batch = control("sac", target_entropy=wanted)

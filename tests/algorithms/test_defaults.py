@@ -12,7 +12,7 @@ ROLLOUT = {"steps": 12_000, "algo.rollout_steps": 16, "algo.lr": 0.003}
 REPLAY = {"steps": 3000, "envs": 4, "algo.learning_starts": 1000, "algo.batch_size": 64, "algo.lr": 0.003}
 REPLAY |= {"algo.updates_per_step": 0.25}
 SHORT = {"algo.sequence_length": 2, "algo.batch_size": 32}
-QUICK = dict.fromkeys(("ppo", "a2c", "pg", "impala", "ippo", "mappo"), ROLLOUT) | {
+QUICK = dict.fromkeys(("ppo", "a2c", "pg", "impala", "pqn", "ippo", "mappo"), ROLLOUT) | {
     "ppo": {"steps": 20_000, "algo.lr": 0.001},
     "r2d2": REPLAY | SHORT | {"algo.burn_in": 0, "algo.n_step": 1},
     "dreamer": REPLAY
@@ -20,7 +20,7 @@ QUICK = dict.fromkeys(("ppo", "a2c", "pg", "impala", "ippo", "mappo"), ROLLOUT) 
     | {"algo.horizon": 1, "steps": 1200, "algo.actor_lr": 1e-3, "algo.memory_size": 16, "algo.latents": 4},
     **dict.fromkeys(("iql", "vdn", "qmix"), REPLAY | SHORT | {"steps": 1200}),
 }
-CONTINUOUS = ("sac", "td3", "ddpg")
+CONTINUOUS = ("sac", "td3", "ddpg", "tqc")
 slow = pytest.mark.slow
 
 
@@ -30,12 +30,12 @@ def train(algo, env, settings=None, **env_args):
     return snugrl.train(algo, env, env_args=env_args, supervise=False, **given | (settings or {}))
 
 
-def wagers(run, flags=2):
+def wagers(run, flags=2, shift=0):
     policy = snugrl.load(run.path)
 
     def wagered(flag, cash):
         policy.reset()
-        return bool((np.ravel(policy.act(np.int32([flag, cash])))[0] > 0) == flag)
+        return bool((np.ravel(policy.act(np.int32([flag, cash]) + shift))[0] > 0) == flag)
 
     return {wagered(flag, cash) for flag in range(flags) for cash in (10_000, 40_000)}
 
@@ -47,11 +47,30 @@ def drawn_unit(algo):
 
 
 @slow
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "pg", "impala", "dqn", "rainbow", "r2d2", "sac", "td3", "dreamer"])
+@pytest.mark.parametrize(
+    "algo", ["ppo", "a2c", "pg", "impala", "dqn", "rainbow", "pqn", "r2d2", "sac", "td3", "dreamer"]
+)
 @pytest.mark.every_case
 def test_the_best_action_is_learned_whatever_the_unit_and_sign_of_the_reward(algo):
     unit, easy = drawn_unit(algo), algo == "dreamer"  # Its model would need minutes to learn the flag and the odds.
     assert wagers(train(algo, WAGER, unit=unit, easy=easy), 1 if easy else 2) == {unit > 0}, unit
+
+
+@slow
+@pytest.mark.parametrize(
+    "algo", ["tqc", "ppo", "a2c", "impala", "dqn", "rainbow", "pqn", "r2d2", "sac", "td3", "dreamer"]
+)
+@pytest.mark.parametrize("units", [{"shift": 1000}, {"unit": 1e-3}, {"unit": 1e3}], ids=str)
+def test_the_best_action_is_learned_from_shifted_observations_and_scaled_rewards(algo, units):
+    easy = algo == "dreamer"
+    assert wagers(train(algo, WAGER, easy=easy, **units), 1 if easy else 2, units.get("shift", 0)) == {True}
+
+
+@slow
+@pytest.mark.parametrize("algo", ["qmix", "mappo"])
+@pytest.mark.parametrize("units", [{"shift": 1000}, {"unit": 1e-3}, {"unit": 1e3}], ids=str)
+def test_a_team_learns_from_shifted_observations_and_scaled_rewards(algo, units):
+    assert matches(train(algo, PAIR, rules="partners", **units), units.get("shift", 0)) == {True}
 
 
 @slow
@@ -86,13 +105,13 @@ def test_a_large_penalty_that_recurs_is_not_taken_for_a_spike():
     assert np.mean([row["value"] for row in train("ppo", CLIFF).metrics[-5:]]) < -20
 
 
-def matches(run):
+def matches(run, shift=0):
     """Whether the mouse plays what its coin shows."""
     policy = snugrl.load(run.path)
 
     def matched(coin):
         policy.reset()
-        return policy.act(dict.fromkeys(("cat", "mouse"), np.float32([coin])))["mouse"] == coin
+        return policy.act(dict.fromkeys(("cat", "mouse"), np.float32([coin + shift])))["mouse"] == coin
 
     return {matched(0), matched(1)}
 

@@ -19,12 +19,13 @@ FAST = {
     "td3": CONTROL | {"algo.target_noise": 0},
     "sac": CONTROL | {"algo.entropy_coef": 1e-3},
 }
+FAST["tqc"] = FAST["sac"] | {"algo.quantiles": 5, "algo.drop_quantiles": 0}
 FAST["r2d2"] |= {"algo.rescale_values": True}
 pytestmark = pytest.mark.slow
 
 
 def learn(algo, loop, env_args, **settings):
-    env_args = env_args | {"continuous": algo in ("ddpg", "td3", "sac")}
+    env_args = env_args | {"continuous": algo in ("ddpg", "td3", "sac", "tqc")}
     return trained(algo, probe(loop), env_args=env_args, whole_state=True, **BASE | SETTLING | FAST[algo] | settings)
 
 
@@ -50,14 +51,19 @@ def at_episode_start(learned, obs):
     return tuple(map(float, forward(state, step)))
 
 
-@pytest.mark.parametrize(("algo", "loop"), [("rainbow", "fused"), ("r2d2", "host"), ("td3", "fused"), ("sac", "host")])
+@pytest.mark.parametrize(
+    ("algo", "loop"), [("rainbow", "fused"), ("r2d2", "host"), ("td3", "fused"), ("sac", "host"), ("tqc", "host")]
+)
 def test_a_time_limit_is_not_a_termination(algo, loop):
     assert at_episode_start(learn(algo, loop, {"length": 5}), [1])[1] == pytest.approx(10, abs=0.3)
     if loop == "host":
         assert at_episode_start(learn(algo, loop, {"length": 5, "terminates": True}), [1])[1] < 8
 
 
-@pytest.mark.parametrize(("algo", "loop"), [("ddpg", "host"), ("td3", "host"), ("sac", "fused")])
+@pytest.mark.parametrize(
+    ("algo", "loop"),
+    [("ddpg", "host"), ("td3", "host"), ("sac", "fused"), pytest.param("tqc", "fused", marks=pytest.mark.every_case)],
+)
 def test_the_actor_finds_the_best_action_and_the_critic_discounts_it(algo, loop):
     learned = learn(algo, loop, {"rules": "aim", "length": 2, "terminates": True}, **{"net.hidden": [64]})
     assert at_episode_start(learned, np.eye(4)[1]) == pytest.approx((0.5, 1), abs=0.1)

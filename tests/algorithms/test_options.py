@@ -1,13 +1,17 @@
 """The settings that people bring from other libraries, and the diagnostics."""
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
 import snugrl
+from snugrl.algorithms.common.continuous_control import warm_up
+from snugrl.algorithms.common.noise import next_noise
 from snugrl.algorithms.common.optim import Optimizer
+from snugrl.algorithms.common.q_learning import explore
 from snugrl.algorithms.common.returns import explained_variance
 from snugrl.algorithms.ppo.ppo import Targets, squared_error
 from snugrl.compiling import named_arrays
@@ -139,6 +143,8 @@ def test_exploration_noise_is_correlated_within_an_episode_and_keeps_its_size(al
     ("algo", "env", "more"),
     [
         ("td3", probe("fused"), {}),
+        ("dqn", probe("host"), {"env_args": {}}),
+        ("pqn", probe("fused"), {"env_args": {}}),
         ("ppo", probe("host"), {"net": {"recurrent": "lstm", "critic_hidden": [4], "activation": "gelu"}}),
         ("mappo", team("Comers"), {}),
     ],
@@ -147,3 +153,21 @@ def test_a_run_with_correlated_noise_resumes_exactly(algo, env, more):
     settings = {"algo": {"noise_correlation": 0.9}, "env_args": {"continuous": True}, **more}
     half, whole = (train_here(algo, env, steps=steps, **settings) for steps in (101, 200))
     assert hashes(snugrl.resume(half, steps=200).summary) == hashes(whole.summary)
+
+
+@pytest.mark.parametrize(("rho", "repeats"), [(0.0, 1 / 3), (0.9, 0.78)])
+def test_correlated_draws_hold_a_random_action_and_keep_the_probabilities_of_epsilon_greedy(rho, repeats):
+    keys, values = jax.random.split(jax.random.key(0), 2), jnp.tile(jnp.float32([0, 0, 1]), (20_000, 1))
+    before = jax.random.normal(keys[0], (20_000, 4))
+    after = next_noise(before, jnp.zeros(20_000, bool), rho, keys[1])
+    shares = np.bincount(explore(values, jnp.float32(0.3), keys[1], after).argmax(1)) / 20_000
+    assert shares == pytest.approx([0.1, 0.1, 0.8], abs=0.01)
+    first, second = (explore(values, jnp.float32(1), keys[1], noise).argmax(1) for noise in (before, after))
+    assert (first == second).mean() == pytest.approx(repeats, abs=0.02)
+
+
+def test_a_correlated_warm_up_is_uniform():
+    noise = jax.random.normal(jax.random.key(0), (20_000, 1))
+    action = warm_up(jnp.zeros_like(noise), clock(), jax.random.key(1), 10, noise)
+    assert np.quantile(action, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx([-1, -0.5, 0, 0.5, 1], abs=0.03)
+    assert np.corrcoef(action.ravel(), noise.ravel())[0, 1] > 0.95

@@ -1,14 +1,130 @@
+from dataclasses import fields
+from pathlib import Path
+
+import gymnasium
+import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
+from snugrl.algorithms.resolve import resolve, resolve_with_reasons, settings_for_env
+from snugrl.algorithms.traits import EnvTraits
+from snugrl.config.units import parse_count
+from snugrl.config.validation import with_changes
+from snugrl.runs.folder import RunFolder
+from snugrl.runs.objects import pack_objects
+from snugrl.runtime.choosing import env_traits
 from tests.errors import raises
-from tests.helpers import settings_of
+from tests.helpers import cli, hashes, settings_of
+
+IMAGES = EnvTraits(observation="image", obs_size=4096)
+OWN = {"algo.name": "ppo", "env": "any.py:Env"}
+BOARD = "tests.stored.envs:Board"
 
 
-def test_no_preset_ends_at_a_learning_rate_of_zero():
-    presets = [each["settings"] for algo in ALGORITHMS for each in read_presets(algo)[1]]
-    assert min(preset.get("algo", {}).get("lr_decay_to", 1) for preset in presets) > 0
+def where_it_holds(preset):
+    """Settings and traits that meet its conditions."""
+    values = {
+        name: parse_count(wanted.get("from") or parse_count(wanted["under"]) - 1)
+        if isinstance(wanted, dict)
+        else wanted
+        for name, wanted in preset.when.items()
+    }
+    given = {"net.recurrent": "gru"} if values.pop("recurrent", False) else {}
+    given |= {"steps": values.pop("budget")} if "budget" in values else {}
+    return given, EnvTraits(**values)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_rule_and_preset_gives_valid_settings_where_it_applies(algo):
+    own = read_presets(algo)
+    for preset in own.rules + own.named:
+        given, traits = where_it_holds(preset)
+        for env in preset.envs or ["any.py:Env"]:
+            resolved = resolve_with_reasons({"algo.name": algo, "env": env.replace("*", "1"), **given}, traits)
+            assert preset.scope in [each.scope for each in resolved.presets]
+            assert resolved.settings.algo.lr_decay_to > 0
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_what_is_known_only_once_the_env_is_built_changes_only_hyperparameters(algo):
+    """The parent has read the other settings by then. A game is resolved anew."""
+    of_the_env = {each.name for each in fields(EnvTraits)} - {"agents"}
+    for rule in (rule for rule in read_presets(algo).rules if of_the_env & rule.when.keys()):
+        assert {key.partition(".")[0] for key in rule.settings} <= {"algo", "net", "replay", "envs", "rollout_size"}
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_no_algorithm_depends_on_an_envs_units_or_on_a_classic_envs_name(algo):
+    unknown = settings_of(algo, "any.py:Env", preset="auto")
+    assert unknown.algo.normalize_obs
+    assert unknown.algo.normalize_reward
+    for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5"):
+        assert with_changes(settings_of(algo, env, preset="auto"), {"env": unknown.env}) == unknown
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "traits"),
+    [
+        (Box(0, 1, (2, 3)), Discrete(4), EnvTraits(obs_size=6)),
+        (Box(0, 255, (8, 8, 3), np.uint8), Box(-1, 1), EnvTraits("one", "continuous", 1, "image", 192)),
+        (Box(0, 1, (8,)), Box(-np.inf, np.inf), EnvTraits(actions="other", action_size=1)),
+        (Box(0, 1, (8,)), MultiDiscrete([10, 10, 10]), EnvTraits(actions="other")),
+        (Box(0, 1, (8,)), Tuple([Discrete(2), Box(-1, 1)]), EnvTraits(actions="other", action_size=1)),
+    ],
+)
+def test_traits_are_read_from_the_spaces(observations, actions, traits):
+    class Env(gymnasium.Env):
+        observation_space, action_space = observations, actions
+
+        def reset(self, *, seed=None, options=None):
+            return observations.sample(), {}
+
+    given, code = pack_objects({"env": Env, "supervise": False}, None)
+    assert env_traits(given, code) == traits
+
+
+@pytest.mark.parametrize(
+    ("given", "rollout_steps"),
+    [({}, 256), ({"envs": 1}, 2048), ({"envs": 1024}, 32), ({"workers": 16}, 128), ({"steps": "49k"}, 64)],
+)
+def test_a_rollout_keeps_its_size_with_any_number_of_envs(given, rollout_steps):
+    assert resolve(OWN | given).algo.rollout_steps == rollout_steps
+
+
+def test_each_default_is_credited_to_the_last_rule_that_sets_it_and_never_one_that_was_given():
+    resolved = resolve_with_reasons(OWN | {"steps": "10k", "algo.lr": "linear(1e-2,0)"})
+    chosen = [key for preset in resolved.presets for key in preset.settings]
+    assert len(chosen) == len(set(chosen))
+    assert not {"algo.lr", "algo.lr_decay_to"} & set(chosen)
+    assert resolved.presets[-1].settings == {"algo.rollout_steps": 64, "algo.minibatches": 4}
+    assert "under 50,000 steps" in resolved.presets[-1].scope
+
+
+def test_the_built_env_changes_the_defaults_once_and_never_what_was_given():
+    given = OWN | {"net.activation": "elu"}
+    adapted = settings_for_env(resolve(given), given, IMAGES)
+    assert adapted.settings.net.hidden == (256,)
+    assert adapted.settings.net.activation == "elu"
+    assert settings_for_env(adapted.settings, given, IMAGES) == adapted
+
+
+def test_a_run_that_other_defaults_laid_out_keeps_them():
+    stored = with_changes(resolve(OWN), {"algo.lr": 0.123})
+    assert settings_for_env(stored, OWN, IMAGES).settings == stored
+
+
+@pytest.mark.slow
+def test_a_run_stores_and_shows_its_envs_defaults_and_the_same_command_goes_on_with_them():
+    command = ["train", "ppo", BOARD, "net.convolutions=[[2,4,2]]", "workers=0", "--resume", "--json", "--out"]
+    first = cli(*command, "run", "steps=1000")
+    assert "Defaults for one agent, a feed-forward network, images: " in first.err
+    assert RunFolder(Path("run")).read_settings().net.hidden == (256,)
+    longer = cli(*command, "run", "steps=2000")
+    assert longer.code == 0, longer.err
+    assert hashes(longer.json) == hashes(cli(*command, "whole", "steps=2000", "algo.schedule_steps=1000").json)
+    assert hashes(cli("train", "--config", "whole/config.yaml", "--json").json) == hashes(longer.json)
 
 
 @pytest.mark.parametrize("algo", ["ippo", "mappo"])
@@ -24,23 +140,21 @@ def test_rewards_are_clipped_only_on_atari_and_a_range_that_is_given_is_in_the_e
     assert not own.normalize_reward
 
 
-@pytest.mark.parametrize("given", [{"env_args.sutton_barto_reward": True}, {"algo.gamma": 0.999}])
-def test_a_presets_support_is_dropped_where_the_returns_may_differ(given):
-    algo = settings_of("rainbow", "CartPole-v1", preset="auto", **given).algo
-    assert algo.value_range is None
-    assert algo.normalize_reward
+def test_the_automatic_support_needs_normalised_rewards():
     with raises("invalid_setting", "algo.v_min=LOW"):
-        settings_of("rainbow", "CartPole-v1", preset="auto", **given | {"algo.normalize_reward": False})
+        settings_of("rainbow", "CartPole-v1", preset="auto", algo={"normalize_reward": False})
 
 
 def test_a_wrapper_may_change_the_units_of_an_env_that_has_a_preset():
-    algo = settings_of("rainbow", "CartPole-v1", preset="auto", wrappers=["any.py:wrap"]).algo
-    assert algo.normalize_obs
-    assert algo.normalize_reward
-    assert algo.value_range is None
-    assert algo.n_step == 5
+    bare, wrapped = (
+        settings_of("qmix", "smax/3m", preset="auto", wrappers=each).algo for each in ([], ["any.py:wrap"])
+    )
+    assert not bare.normalize_reward
+    assert wrapped.normalize_obs
+    assert wrapped.normalize_reward
+    assert wrapped.target_every == bare.target_every
 
 
-@pytest.mark.parametrize(("env", "clip"), [("PongNoFrameskip-v4", 1), ("SpaceInvaders-v4", 1), ("Hopper-v4", None)])
-def test_the_atari_presets_know_the_older_ids(env, clip):
+@pytest.mark.parametrize(("env", "clip"), [("PongNoFrameskip-v4", 1), ("spaceinvaders-V4", 1), ("Hopper-v4", None)])
+def test_the_atari_presets_know_the_older_ids_in_any_letter_case(env, clip):
     assert settings_of("ppo", env, preset="auto").algo.clip_reward == clip

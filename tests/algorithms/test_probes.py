@@ -1,4 +1,4 @@
-"""PPO and DQN, in each loop, on probe envs whose values are known. Each result has a negative control."""
+"""PPO, DQN and PQN, in each loop, on probe envs whose values are known. Each result has a negative control."""
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ FAST = {
     "ppo": {"envs": 8, "steps": 30_000, "algo.rollout_steps": 16, "algo.epochs": 4, "algo.minibatches": 1},
     "dqn": {"envs": 8, "steps": 12_000, "algo.learning_starts": 100, "algo.target_every": 10, "algo.epsilon_end": 0.5},
 }
+FAST["pqn"] = FAST["ppo"] | {"algo.epsilon_end": 0.5, "algo.q_lambda": 0}
 SETTLING = {"net.hidden": [16], "algo.gamma": 0.9, "algo.lr": 0.02, "algo.lr_decay_to": 0.01}
 everywhere = pytest.mark.parametrize(
     ("algo", "loop"),
@@ -18,6 +19,8 @@ everywhere = pytest.mark.parametrize(
         ("dqn", "host"),
         pytest.param("ppo", "fused", marks=pytest.mark.slow),
         pytest.param("dqn", "fused", marks=pytest.mark.slow),
+        pytest.param("pqn", "host", marks=pytest.mark.slow),
+        pytest.param("pqn", "fused", marks=[pytest.mark.slow, pytest.mark.every_case]),
     ],
 )
 
@@ -30,7 +33,7 @@ def values(learned, observations):
     train_spec, weights, _ = learned
     step = train_spec.spec.zero_step(len(observations))
     next(iter(step.obs.values()))[:] = observations
-    if train_spec.settings.replay:
+    if not train_spec.settings.algo.abilities.critic:
         return np.asarray(jax.jit(lambda obs: weights.net(weights.normalizer, obs))(step.obs)).max(1)
     return np.asarray(jax.jit(weights.forward)((), step)[2])
 
@@ -67,7 +70,7 @@ def test_a_masked_action_is_neither_taken_nor_counted_on(algo, loop):
     step = train_spec.spec.zero_step(1)
     step.obs["obs.x"][0, 0], step.legal[0] = 1, [True, True, False]
     assert jax.jit(train_spec.algorithm.probabilities)(weights, (), step)[0, 2] == 0
-    if algo == "dqn":
+    if algo != "ppo":
         start = jax.jit(lambda obs: weights.net(weights.normalizer, obs))(step.obs)[0, :2].max()
     else:
         start = values(learned, np.eye(4)[:1])[0]

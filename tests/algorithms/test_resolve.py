@@ -5,13 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugrl import InputError
-from snugrl.algorithms import registry
-from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.algorithms.resolve import keys_of, merge_config, resolve, resolve_with_reasons, settings_for_game, validate
+from snugrl.algorithms.resolve import keys_of, merge_config, resolve, resolve_with_reasons, settings_for_env, validate
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.keys import flatten
 from snugrl.config.validation import parse_assignments, with_changes
-from snugrl.config.yaml_file import dump_yaml, read_yaml
+from snugrl.config.yaml_file import dump_yaml
 from snugrl.runs.resuming import resumed_settings
 from tests.errors import raises
 
@@ -31,7 +30,7 @@ def test_arguments_beat_the_file_which_beats_the_preset_which_beats_the_defaults
     algo = read("algo.gamma=0.25", config=config).algo
     assert algo.gamma == 0.25
     assert algo.epochs == 7
-    assert algo.rollout_steps == 32
+    assert algo.rollout_steps == 256
     assert algo.clip == 0.2
 
 
@@ -47,23 +46,6 @@ def test_a_recurrent_net_gets_a_recurrent_preset():
     assert read("net.recurrent=GRU").algo.sequence_length == 16
     assert read().algo.sequence_length is None
     assert read("net.recurrent=gru", "algo.rollout_steps=100").algo.sequence_length is None
-
-
-def test_an_env_in_another_letter_case_keeps_its_preset():
-    assert read(env="cartpole-V1").algo == read().algo != read(env="Other-v1").algo
-
-
-@pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_shipped_preset_is_valid(algo):
-    own = read_yaml(Path(registry.__file__).with_name(algo) / "presets.yaml").get("presets", [])
-    overridden = [entry["envs"] for entry in own]
-    for entry in [*own, *(entry for entry in read_presets(algo)[1] if entry["envs"] not in overridden)]:
-        for pattern in entry["envs"]:
-            recurrent = ["net.recurrent=gru"] if entry.get("recurrent") else []
-            game = ["selfplay.opponents=auto"] if entry.get("game") else []
-            made = flatten(read(*recurrent, *game, algo=algo, env=pattern.replace("*", "1")).as_dict())
-            assert made["algo.lr"] == flatten(entry["settings"]).get("algo.lr", made["algo.lr"])
-            assert made.keys() >= flatten(entry["settings"]).keys()
 
 
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one():
@@ -175,7 +157,7 @@ def test_devices_that_make_no_sense_are_errors_by_key(word):
 
 
 def test_workers_raise_envs_only_when_that_is_not_set():
-    settings, reasons = resolve_with_reasons({"algo.name": "ppo", "env": "x", "workers": 12})
+    settings, reasons, _ = resolve_with_reasons({"algo.name": "ppo", "env": "x", "workers": 12})
     assert settings.envs == 12
     assert list(reasons) == ["envs"]
     assert resolve({"algo.name": "ppo", "env": "x", "workers": 3}).envs == 8
@@ -183,6 +165,6 @@ def test_workers_raise_envs_only_when_that_is_not_set():
 
 def test_a_run_that_was_extended_before_it_turned_out_to_be_a_game_keeps_its_first_schedules():
     given = {"algo.name": "ppo", "env": "game.py:Game", "steps": 10_000}
-    game = settings_for_game(with_changes(resolve(given), {"steps": 30_000}), given)[0]
+    game = settings_for_env(with_changes(resolve(given), {"steps": 30_000}), given, EnvTraits("game")).settings
     assert (game.steps, game.algo.schedule_steps) == (30_000, 10_000)
     assert (game.selfplay.snapshot_every, game.eval.every) == (100, 1000)

@@ -39,6 +39,8 @@ RUNS = {
     "r2d2": ("r2d2", "gymnax/CartPole-v1", (4,), {}),
     "sac": ("sac", "Pendulum-v1", (3,), {}),
     "td3": ("td3", "Pendulum-v1", (3,), {}),
+    "tqc": ("tqc", "Pendulum-v1", (3,), {"algo.quantiles": 5, "algo.noise_correlation": 0.8}),
+    "pqn": ("pqn", "CartPole-v1", (4,), {"algo.noise_correlation": 0.9, **NORMALIZED}),
     "dreamer": ("dreamer", "CartPole-v1", (4,), {}),
     "shaq": ("shaq", SPREAD, (18,), {"replay.capacity": 110}),
     "mappo": ("mappo", SPREAD, (18,), {}),

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import snugrl
+from snugrl.algorithms.resolve import merge_config, resolve
 from snugrl.experiments import reporting
 from snugrl.replay import Buffer
 from snugrl.runs.folder import RunFolder
@@ -33,6 +34,13 @@ def lasting(data):
 def test_every_format_has_its_runs():
     assert {folder.parent.name for folder in STORED} == {f"format-{n}" for n in range(1, FORMAT + 1)}
     assert {folder.name for folder in STORED if folder.parent.name == f"format-{FORMAT}"} == set(RUNS)
+
+
+@pytest.mark.parametrize("name", ["integers", "sac", "selfplay"])
+def test_its_config_trains_with_its_own_settings_and_not_todays_defaults(name):
+    run = Path(shutil.copytree(HERE / "format-1" / name, name))
+    (config := run / "config.yaml").write_text(config.read_text().replace("preset: none", "preset: auto"))
+    assert resolve(merge_config({}, config)) == RunFolder(run).read_settings()
 
 
 @pytest.mark.slow

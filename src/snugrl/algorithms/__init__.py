@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.ppo.ppo import A2C as A2C
     from snugrl.algorithms.ppo.ppo import PG as PG
     from snugrl.algorithms.ppo.ppo import PPO as PPO
+    from snugrl.algorithms.pqn.pqn import PQN as PQN
     from snugrl.algorithms.qmix.qmix import IQL as IQL
     from snugrl.algorithms.qmix.qmix import QMIX as QMIX
     from snugrl.algorithms.qmix.qmix import SHAQ as SHAQ
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.sac.sac import SAC as SAC
     from snugrl.algorithms.td3.td3 import DDPG as DDPG
     from snugrl.algorithms.td3.td3 import TD3 as TD3
+    from snugrl.algorithms.tqc.tqc import TQC as TQC
 
 
 def __getattr__(name: str) -> Any:

@@ -111,7 +111,7 @@ def _check_actions(settings: Settings, spec: Spec) -> None:
             f"Use {'mappo' if spec.team else 'ppo' if actions.choices else 'ppo or sac'}.",
             code="needs_discrete_actions",
         )
-    if settings.algo.exploration_correlation and not actions.continuous:
+    if settings.algo.exploration_correlation and supported != "discrete" and not actions.continuous:
         message = f"algo.noise_correlation needs continuous actions, not {describe(spec.action_space)}. Leave it out."
         raise InputError(message, code="needs_continuous_actions")
     if supported == "continuous" and actions.choices:

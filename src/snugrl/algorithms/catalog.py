@@ -9,7 +9,7 @@ from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import ALL_KEYS, keys_of
 from snugrl.config.fields import Group
-from snugrl.config.keys import nest
+from snugrl.config.keys import as_typed, nest
 from snugrl.config.settings import Settings
 from snugrl.config.synonyms import ADVICE, SYNONYMS
 from snugrl.config.unknown_keys import advice_on
@@ -54,15 +54,6 @@ class SettingsResult(TypedDict):
     """What to write for the word that was searched, if it is another library's or a typo."""
 
 
-def as_typed(value: object) -> str:
-    """A value as it is written on the command line."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {as_typed(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(as_typed, value))}]"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
 def group_settings(prefix: str, group: type[Group], defaults: Mapping[str, object]) -> Iterator[Setting]:
     """The settings of `group`, with `defaults`, which are by dotted key, in place of the class's own."""
     for name, field in group.model_fields.items():
@@ -80,7 +71,7 @@ def group_settings(prefix: str, group: type[Group], defaults: Mapping[str, objec
 
 def algorithm_defaults(algo: str) -> dict[str, object]:
     """Those of a built-in algorithm's presets.yaml, by dotted key, and what its validators set in answer to them."""
-    defaults = read_presets(algo)[0] | {"algo.name": algo}
+    defaults = read_presets(algo).defaults | {"algo.name": algo}
     built = ALGORITHMS[algo].model_validate(nest(defaults)["algo"])
     return {f"algo.{name}": getattr(built, name) for name in built.model_fields_set} | defaults
 

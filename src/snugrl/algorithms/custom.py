@@ -101,7 +101,18 @@ def complete_settings(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             name for base in type(typed).__mro__ if base not in parent.__mro__ for name in inspect.get_annotations(base)
         }
         algo = {name: value for name, value in algo.items() if name in own}
+        if (
+            "noise_correlation" in parent.model_fields
+            and not _takes_noise(cls)
+            and "algo.noise_correlation" not in given
+        ):
+            defaults.setdefault("algo.noise_correlation", 0.0)  # Its `act` explores in its own way.
     return defaults | flatten({"algo": algo}) | _recorded_abilities(cls)
+
+
+def _takes_noise(cls: Any) -> bool:
+    parameters = inspect.signature(cls.act).parameters.values()
+    return any(each.name == "noise" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def wrap_custom(cls: type, settings: AlgoSettings, net: NetSettings, spec: Spec, envs: int) -> CheckedAlgorithm:

@@ -19,10 +19,12 @@ _BUILT_IN = {
     "impala": ("impala.settings:IMPALASettings", "impala.impala:IMPALA"),
     "dqn": ("dqn.settings:DQNSettings", "dqn.dqn:DQN"),
     "rainbow": ("dqn.settings:DQNSettings", "dqn.dqn:Rainbow"),
+    "pqn": ("pqn.settings:PQNSettings", "pqn.pqn:PQN"),
     "r2d2": ("r2d2.settings:R2D2Settings", "r2d2.r2d2:R2D2"),
     "ddpg": ("td3.settings:TD3Settings", "td3.td3:DDPG"),
     "td3": ("td3.settings:TD3Settings", "td3.td3:TD3"),
     "sac": ("sac.settings:SACSettings", "sac.sac:SAC"),
+    "tqc": ("tqc.settings:TQCSettings", "tqc.tqc:TQC"),
     "dreamer": ("dreamer.settings:DreamerSettings", "dreamer.dreamer:Dreamer"),
     "iql": ("qmix.settings:QMIXSettings", "qmix.qmix:IQL"),
     "vdn": ("qmix.settings:QMIXSettings", "qmix.qmix:VDN"),
@@ -31,7 +33,7 @@ _BUILT_IN = {
     "ippo": ("ippo.settings:IPPOSettings", "ippo.ippo:IPPO"),
     "mappo": ("mappo.settings:MAPPOSettings", "mappo.mappo:MAPPO"),
 }
-_NOT_FIXED = {"sequence_length", "log_std_init", "noise_correlation"}
+_NOT_FIXED = {"sequence_length", "log_std_init", "noise_correlation", "entropy_coef_init", "quantiles"}
 
 
 def _import(path: str) -> Any:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from snugrl.algorithms.presets import for_any_units, preset
+from snugrl.algorithms.auto import AUTO, ChosenAlgorithm
+from snugrl.algorithms.presets import ROLLOUT_SIZE, Preset, for_any_units, read_presets
 from snugrl.algorithms.registry import ALGORITHMS, settings_type
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.algorithms.zoo import is_zoo_file, zoo_settings
 from snugrl.config.calls import split_call
 from snugrl.config.keys import flatten, nest
@@ -21,8 +23,11 @@ from snugrl.config.validation import build_group, build_settings, check_keys, kn
 from snugrl.config.yaml_file import read_yaml, require_few_values
 from snugrl.envs.adapters.registry import is_game_name
 from snugrl.errors import InputError
+from snugrl.migrations import migrated_settings
+from snugrl.system.files import FORMAT, read_json
 
-_ENVS = Settings.model_fields["envs"].default
+_ENVS, _STEPS = (Settings.model_fields[name].default for name in ("envs", "steps"))
+_MIN_ROLLOUT_STEPS = 32
 OPPONENTS = "selfplay.opponents"
 ENV_KEYS = ("env", "eval.env")
 CODE_LISTS = ("wrappers", "loggers", "callbacks")
@@ -35,6 +40,16 @@ AS_A_GAME = {OPPONENTS: "auto"}
 """Says that an env is a game, where its name does not."""
 
 
+class Resolved(NamedTuple):
+    """A new run's settings, and where those that were not given came from."""
+
+    settings: Settings
+    reasons: dict[str, str]
+    """For each key that is neither as given nor a default."""
+    presets: list[Preset]
+    """The preset or the rules that apply, each with the settings that it has decided."""
+
+
 def keys_of(algo: str, flat: Mapping[str, Any]) -> set[str]:
     """The dotted keys that a run of `algo` takes."""
     return known_keys(settings_type(algo, flat), flat)
@@ -45,7 +60,7 @@ ALL_KEYS = frozenset(key for algo in ALGORITHMS for key in keys_of(algo, {}))
 
 def resolve(given: Mapping[str, Any]) -> Settings:
     """The settings of a new run, from dotted keys."""
-    return resolve_with_reasons(given)[0]
+    return resolve_with_reasons(given).settings
 
 
 def merge_config(given: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
@@ -54,8 +69,17 @@ def merge_config(given: Mapping[str, Any], config: Path | None) -> dict[str, Any
     if config is None:
         return absolute_paths(given, Path.cwd())
     data = read_yaml(config)
-    stored = zoo_settings(data, given, config) if is_zoo_file(data) else flatten(data)
+    stored = zoo_settings(data, given, config) if is_zoo_file(data) else _as_trained(flatten(data), config)
     return absolute_paths(stored, config.parent) | absolute_paths(without_decay(given), Path.cwd())
+
+
+def _as_trained(stored: dict[str, Any], config: Path) -> dict[str, Any]:
+    """The config.yaml in an earlier release's run lacks the newer settings, and today's rules must not fill them in."""
+    provenance = config.with_name("provenance.json")
+    if config.name != "config.yaml" or not provenance.is_file():
+        return stored
+    version = read_json(provenance).get("format", 1)
+    return stored if version == FORMAT else flatten(validate(migrated_settings(stored, version)).as_dict())
 
 
 def without_decay(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,8 +87,8 @@ def without_decay(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {"algo.lr_decay_to": 1.0, **changes} if is_schedule(changes.get("algo.lr")) else dict(changes)
 
 
-def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
-    """The settings of a new run, and for each key that is not as given or preset, the reason."""
+def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None) -> Resolved:
+    """The settings of a new run, and why those that were not given are as they are. `env` is None until it is built."""
     flat = absolute_paths(given, Path.cwd())
     if "algo.name" not in flat or "env" not in flat:
         # Another library's config names those two in its own way, so all its keys are answered first.
@@ -74,33 +98,18 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
     if "env" not in flat:
         message = f"No env is named. Give one, as in `snugrl train {name} CartPole-v1`, or `env:` in the file."
         raise InputError(message, code="missing_env")
-    tuned = str(flat.get("preset", "auto")).lower() == "auto"
-    on_policy = not settings_type(name, flat).abilities.off_policy
-    recurrent = on_policy and str(flat.get("net.recurrent")).lower() != "none"
-    game = _is_game(name, flat)
+    env = env or EnvTraits()
+    env = replace(env, agents="game" if _is_game(name, flat, env) else env.agents)
     if str(flat.get(OPPONENTS)).lower() == "auto":
         del flat[OPPONENTS]
-    built_in = name if name in ALGORITHMS else str(flat.get("algo.extends"))
-    choice = {"tuned": tuned, "recurrent": recurrent, "game": game}
-    defaults = preset(built_in, str(flat["env"]), **choice) if built_in in ALGORITHMS else {}
-    if tuned and defaults and flat.get("wrappers"):
-        defaults = for_any_units(defaults)
-    if game:
-        defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"} | defaults
-        defaults.setdefault("net.cnn", not tuned)  # Most boards are too small for convolutions with no padding.
-    if on_policy and "algo.rollout_steps" in flat:
-        defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
-    other_returns = any(key == "algo.gamma" or key.startswith("env_args.") for key in flat)
-    if other_returns and not defaults.get("algo.clip_reward"):
-        defaults = {key: value for key, value in defaults.items() if key not in ("algo.v_min", "algo.v_max")}
-    if {"algo.v_min", "algo.v_max"} & set(flat):
-        defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
-    reasons = {}
-    if "workers" in flat and "envs" not in flat:
-        with suppress(ValueError):  # Left for `validate` to explain.
-            envs, workers = (parse_count(n) for n in (defaults.get("envs", _ENVS), flat["workers"]))
-            if workers > envs:
-                flat["envs"], reasons["envs"] = workers, f"raised from {envs}, so that each worker has an env"
+    defaults, presets = _defaults(name, flat, env)
+    reasons = {"algo.name": chosen.why} if isinstance(chosen := given["algo.name"], ChosenAlgorithm) else {}
+    envs, workers = _count(flat.get("envs", defaults.get("envs")), _ENVS), _count(flat.get("workers"), 0)
+    if workers > envs and "envs" not in flat:
+        reasons["envs"] = f"raised from {envs}, so that each worker has an env"
+        flat["envs"] = envs = workers
+    if size := defaults.pop(ROLLOUT_SIZE, None):
+        defaults["algo.rollout_steps"] = max(_MIN_ROLLOUT_STEPS, size // max(envs, 1))
     settings = validate(defaults | without_decay(flat))
     # Fixed now, so that extending the run moves neither.
     hundredth = max(1, settings.steps // 100)
@@ -110,8 +119,51 @@ def resolve_with_reasons(given: Mapping[str, Any]) -> tuple[Settings, dict[str, 
         fixed["selfplay.snapshot_every"] = settings.selfplay.snapshot_every or hundredth
         fixed |= {} if "eval.every" in flat else {"eval.every": max(1, settings.steps // 10)}
     settings = with_evaluations(with_changes(settings, fixed))
-    require_few_values(settings.as_dict())  # Or its config.yaml could not be read back.
-    return settings, reasons
+    require_few_values(values := settings.as_dict())  # Or its config.yaml could not be read back.
+    return Resolved(settings, reasons, _in_effect(presets, defaults.keys() - without_decay(flat).keys(), values))
+
+
+def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[str, Any], list[Preset]]:
+    """The defaults by dotted key, and the preset or the rules that they came from."""
+    tuned, built_in = str(flat.get("preset", "auto")).lower() == "auto", str(flat.get("algo.extends", name))
+    on_policy = not settings_type(name, flat).abilities.off_policy
+    defaults: dict[str, Any] = {}
+    if env.agents == "game" and not settings_type(name, flat).abilities.multi_agent:
+        defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"}
+        defaults["net.cnn"] = not tuned  # Most boards are too small for convolutions with no padding.
+    if built_in not in ALGORITHMS:
+        return defaults, []
+    own = read_presets(built_in)
+    defaults |= own.defaults
+    budget = _count(flat.get("algo.schedule_steps"), _count(flat.get("steps", defaults.get("steps")), _STEPS))
+    recurrent = str(flat.get("net.recurrent")).lower() != "none"
+    presets = own.matching(str(flat["env"]), vars(env) | {"budget": budget, "recurrent": recurrent}) if tuned else []
+    for preset in (presets := list(map(for_any_units, presets)) if flat.get("wrappers") else presets):
+        defaults |= preset.settings
+    if on_policy and "algo.rollout_steps" in flat:
+        defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
+    if {"algo.v_min", "algo.v_max"} & set(flat):
+        defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
+    return defaults, presets
+
+
+def _count(value: Any, otherwise: int) -> int:
+    """What is not a count is left for `validate` to explain."""
+    try:
+        return parse_count(value)
+    except ValueError:
+        return otherwise
+
+
+def _in_effect(presets: list[Preset], keys: set[str], settings: Mapping[str, Any]) -> list[Preset]:
+    """Each preset with only those of `keys` that no later one sets, at the values that they have in `settings`."""
+    values, kept = flatten(settings), list[Preset]()
+    for preset in reversed(presets):
+        named = ("algo.rollout_steps" if key == ROLLOUT_SIZE else key for key in preset.settings)
+        if own := {key: values[key] for key in named if key in keys and key in values}:
+            kept.insert(0, replace(preset, settings=own))
+        keys = keys - own.keys()
+    return kept
 
 
 def with_evaluations(settings: Settings) -> Settings:
@@ -120,22 +172,39 @@ def with_evaluations(settings: Settings) -> Settings:
     return with_changes(settings, {"eval.every": max(1, settings.steps // 10)}) if lacks_them else settings
 
 
-def settings_for_game(settings: Settings, given: Collection[str]) -> tuple[Settings, dict[str, str]]:
-    """Resolves the `given` keys of `settings` again, once the env has been built and has turned out to be a game."""
-    flat = {key: value for key, value in flatten(settings.as_dict()).items() if key in {*given, "threads", "supervise"}}
-    if "steps" not in flat or "algo.schedule_steps" in flat:
-        return resolve_with_reasons(flat | AS_A_GAME)
+def settings_for_env(settings: Settings, given: Collection[str], env: EnvTraits) -> Resolved:
+    """Resolves the `given` keys of a run that has not trained yet again, now that its env has been built.
+
+    Settings that today's defaults did not make, as in a folder that was edited or is from an earlier release, stay.
+    """
+    kept = flatten(settings.as_dict())
+    flat = {key: value for key, value in kept.items() if key in {*given, "threads", "supervise"}}
     # A resume may have extended the run already, and schedules stay on its first total.
-    game, reasons = resolve_with_reasons(flat | AS_A_GAME | {"steps": settings.algo.schedule_steps})
-    return with_changes(game, {"steps": settings.steps}), reasons
+    extended = {"steps": settings.steps} if "steps" in flat and "algo.schedule_steps" not in flat else {}
+    flat |= dict.fromkeys(extended, settings.algo.schedule_steps)
+    if settings.selfplay:
+        flat = AS_A_GAME | flat
+    final = resolve_with_reasons(flat, env)
+    if final.settings.selfplay and not settings.selfplay:
+        return final._replace(settings=with_changes(final.settings, extended))
+    wanted = _hyperparameters(final.settings)
+    if _hyperparameters(settings) in (wanted, _hyperparameters(resolve(flat))):
+        return final._replace(settings=with_changes(settings, wanted))
+    return Resolved(settings, {}, [])
 
 
-def _is_game(algo: str, flat: Mapping[str, Any]) -> bool:
-    given = any(key.startswith("selfplay.") for key in flat)
-    if settings_type(algo, flat).abilities.multi_agent:
+def _hyperparameters(settings: Settings) -> dict[str, Any]:
+    """All that a rule may set, by dotted key."""
+    flat = flatten(settings.as_dict())
+    return {key: value for key, value in flat.items() if key == "envs" or key.startswith(("algo.", "net.", "replay."))}
+
+
+def _is_game(algo: str, flat: Mapping[str, Any], env: EnvTraits) -> bool:
+    given, abilities = any(key.startswith("selfplay.") for key in flat), settings_type(algo, flat).abilities
+    if abilities.multi_agent:
         check_keys(flat if given else {}, keys_of(algo, flat), algo, ALL_KEYS)
         return False
-    return given or is_game_name(str(flat["env"]))
+    return given or is_game_name(str(flat["env"])) or env.agents == "game"
 
 
 def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
@@ -154,7 +223,7 @@ def validate(flat: Mapping[str, Any]) -> Settings:
 
 
 def _algorithm_name(flat: Mapping[str, Any]) -> str:
-    choices = ", ".join(ALGORITHMS)
+    choices = ", ".join((AUTO, *ALGORITHMS))
     if "algo.name" not in flat:
         message = f"No algorithm is named. Give one of {choices}, first or as `algo.name` in the file."
         raise InputError(message, code="missing_algorithm")

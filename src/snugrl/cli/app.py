@@ -36,7 +36,7 @@ Experiment = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
-        help="ALGO is an algorithm such as ppo, a2c, pg, impala, dqn, rainbow, r2d2, ddpg, td3, sac or dreamer, "
+        help="ALGO is an algorithm such as ppo, dqn or sac, auto to have one chosen, "
         "for multi-agent RL iql, vdn, qmix, shaq, ippo or mappo, or file.py:Class. "
         "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
         "openspiel/NAME or file.py:name. "

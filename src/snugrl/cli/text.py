@@ -50,7 +50,7 @@ def settings_text(result: SettingsResult, algo: str | None) -> str:
         lines.append(f"{heading}  ({'; '.join(notes)})" if notes else heading)
         lines += textwrap.wrap(entry["description"] + elsewhere, width, initial_indent="    ", subsequent_indent="    ")
     if lines:
-        lines += ["", "An env's preset may change these defaults. A run's config.yaml has the values that it used."]
+        lines += ["", "A run adapts these defaults to its env and budget. `snugrl plan` shows how."]
     return "\n".join([result["advice"], *lines] if result["advice"] else lines or ["No setting matches."])
 
 

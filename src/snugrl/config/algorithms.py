@@ -203,6 +203,11 @@ class AlgoSettings(Group):
         return 0
 
     @property
+    def learns_one_return(self) -> bool:
+        """False if each agent of a team learns from its own reward, and so may be the others' rival."""
+        return not self.abilities.multi_agent
+
+    @property
     def critic_sees_state(self) -> bool:
         """Whether a team's `value` reads the env's global state."""
         return False

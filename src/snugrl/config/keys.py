@@ -50,3 +50,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
         else:
             nested[key] = value
     return nested
+
+
+def as_typed(value: object) -> str:
+    """A value as it is written on the command line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {as_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

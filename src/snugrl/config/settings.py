@@ -179,7 +179,7 @@ class Settings(EnvSettings):
 
     algo: SerializeAsAny[AlgoSettings]
     preset: Annotated[Literal["auto", "none"], Name] = "auto"
-    """`auto` applies the hyperparameters tuned for this algorithm and env; `none` leaves the plain defaults."""
+    """`auto` adapts the defaults to the env and the budget; `none` leaves the algorithm's plain ones."""
     steps: PositiveCount = 100_000
     """Env steps per seed, summed over envs. Training stops at the first update at or past it."""
     init_from: OptionalText = None

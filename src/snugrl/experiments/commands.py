@@ -31,6 +31,7 @@ from snugrl.runs.results import EvalResult, ExportResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
 from snugrl.runs.trust import CODE_KEYS, DEFAULT_CONSENT, Consent, code_references
+from snugrl.runtime.choosing import with_algorithm
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
 from snugrl.runtime.session import Session
 from snugrl.runtime.supervisor.footprint import measure_footprint
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
 def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAULT_CONSENT) -> dict[str, Any]:
     given, code = pack_objects(given, config, consent)
     (flat,) = with_own_settings([merge_config(given, config)], code)
-    settings, reasons = resolve_with_reasons(flat)
+    settings, reasons, _ = resolve_with_reasons(flat)
     resources = replace(allocate_resources(settings, Path("runs")), reasons=reasons)
     with Session().opened(settings.cores) as session:
         job = PlanJob(settings, collect_sources(settings.code_names, code), resources, given=list(flat))
@@ -53,8 +54,8 @@ def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAU
 
 
 def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode, out: Path | None = None) -> list[dict[str, Any]]:
-    """Each set of dotted keys, completed by any run that it starts from, and by any algorithm of the user's."""
-    flats = with_inherited(flats, out)
+    """Each set of dotted keys, completed by `auto`, a run that it starts from, and an algorithm of the user's."""
+    flats = with_inherited(with_algorithm(flats, code, out), out)
     own = [flat for flat in flats if ":" in str(flat.get("algo.name"))]
     if not own:
         return list(flats)

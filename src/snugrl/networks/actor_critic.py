@@ -78,19 +78,22 @@ class Actor(eqx.Module):
 
 
 class Critics(eqx.Module):
-    """An ensemble of Q-networks for continuous actions."""
+    """An ensemble of Q-networks for continuous actions. Each gives a value, or several quantiles of the return."""
 
     torsos: list[Torso]
     outputs: list[Dense]
 
-    def __init__(self, spec: Spec, net: NetSettings, count: int, key: PRNGKeyArray) -> None:
+    def __init__(self, spec: Spec, net: NetSettings, count: int, key: PRNGKeyArray, quantiles: int = 1) -> None:
         net, (torso_keys, output_keys) = net.for_critic(), jax.random.split(key, (2, count))
         self.torsos = [Torso(spec, net, each, beside=spec.actions.continuous) for each in torso_keys]
-        self.outputs = [Dense(net.hidden[-1], 1, each, 1.0) for each in output_keys]
+        self.outputs = [Dense(net.hidden[-1], quantiles, each, 1.0) for each in output_keys]
 
     def __call__(self, obs: Arrays, action: Float[Array, "batch dimensions"]) -> Float[Array, "critics batch"]:
+        return self.quantiles(obs, action).mean(-1)
+
+    def quantiles(self, obs: Arrays, action: Float[Array, "batch dimensions"]) -> Float[Array, "critics batch _"]:
         parts = zip(self.torsos, self.outputs, strict=True)
-        return jnp.stack([output(torso.embed(obs, action))[:, 0] for torso, output in parts])
+        return jnp.stack([output(torso.embed(obs, action)) for torso, output in parts])
 
     def first(self) -> Critics:
         critics: Critics = eqx.tree_at(

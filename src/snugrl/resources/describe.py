@@ -45,9 +45,12 @@ def describe(
     settings, trainers = train_spec.settings, resources.trainers
     at_once = "one" if trainers * needs.width == 1 else trainers * needs.width
     seeds = f"seed {settings.seed}" if settings.seeds == 1 else f"each of {settings.seeds} seeds, {at_once} at a time"
-    adjustments = []
-    if why := resources.reasons.get("envs"):
-        adjustments.append(Adjustment(key="envs", value=settings.envs, why=why))
+    values = {"algo.name": settings.algo.name, "envs": settings.envs}
+    adjustments = [
+        Adjustment(key=key, value=value, why=why)
+        for key, value in values.items()
+        if (why := resources.reasons.get(key))
+    ]
     if worker_count.why and not probe.jax_env:
         adjustments.append(Adjustment(key="workers", value=worker_count.workers, why=worker_count.why))
     if settings.replay and settings.replay.storage == "auto":

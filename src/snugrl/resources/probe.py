@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.references import Source, UserCode
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.envs.evaluation_env import EvalEnv, probe_eval_env
@@ -94,6 +95,10 @@ class Probe:
     @property
     def eval_env(self) -> EvalEnv:
         return self.elsewhere or EvalEnv(self.spec, self.jax_env)
+
+    @property
+    def traits(self) -> EnvTraits:
+        return EnvTraits.of(self.spec, jax=self.jax_env is not None)
 
 
 @dataclass(frozen=True)
@@ -189,6 +194,16 @@ def probe_env(
         spec, None, cost.each, old_api, partial(replace, data_sample), step_seconds, threaded, same_obs_for_seats
     )
     return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked)
+
+
+def read_traits(settings: EnvSettings, code: UserCode, beat: Heartbeat) -> EnvTraits:
+    """Builds and resets one copy of the env, and measures nothing."""
+    with env_call(beat, heartbeat.BUILD, 0):
+        env = build_env(settings, code, 0)
+    if not isinstance(env, HostEnv):
+        return EnvTraits.of(env.spec, jax=True)
+    with closing_env(env, beat, 0), env_call(beat, heartbeat.RESET, 0):
+        return EnvTraits.of(env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1]), jax=False)
 
 
 def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartbeat) -> Probe:

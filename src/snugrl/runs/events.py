@@ -41,8 +41,11 @@ class Restarted:
 
 
 @dataclass(frozen=True)
-class GameFound:
-    """The env has turned out to be a game, so the run takes the defaults of self-play. It waits for an answer."""
+class EnvProbed:
+    """The env's traits change the run's defaults, as when it turns out to be a game. It waits for an answer."""
+
+    traits: dict[str, Any]
+    """The fields of an `EnvTraits`."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ class Ended:
 
 _Message = Note | Output | Found | Restarted
 _OfCallbacks = MetricsRow | CallbackAttributes | ProcessesStarted
-Event = _Message | _OfCallbacks | GameFound | Planned | Progress | Evaluating | Saved | Ended
+Event = _Message | _OfCallbacks | EnvProbed | Planned | Progress | Evaluating | Saved | Ended
 Listener = Callable[[Event], bool | None]
 """Is given each event, and answers those that wait."""
 _EVENTS = {kind.__name__: kind for kind in get_args(Event)}
@@ -142,7 +145,7 @@ class Link:
     beat: Heartbeat
     stopping: Callable[[], bool]
     """Whether a signal or the supervisor has asked for a checkpoint and an end."""
-    ask: Callable[[GameFound | MetricsRow], bool] = lambda event: True
+    ask: Callable[[EnvProbed | MetricsRow], bool] = lambda event: True
     """Sends an event, and waits for the answer."""
     signalled: Callable[[], bool] = lambda: False
     """Whether it is stopping for a signal, which the envs' own processes may have had too."""

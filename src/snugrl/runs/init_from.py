@@ -46,6 +46,15 @@ class SourceRun(NamedTuple):
         return {key: value for key, value in flat.items() if key in own or key.startswith("net.")}
 
 
+def source_of(flat: Mapping[str, Any]) -> SourceRun | None:
+    """The run that these dotted keys start from."""
+    return SourceRun.named(flat["init_from"]) if _starts_from_a_run(flat) else None
+
+
+def _starts_from_a_run(flat: Mapping[str, Any]) -> bool:
+    return isinstance(text := flat.get("init_from"), str) and text.strip().lower() not in ("", "none")
+
+
 def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) -> list[dict[str, Any]]:
     """Each set of dotted keys, over the network settings of the run that it starts from, if it names one.
 
@@ -54,9 +63,9 @@ def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) 
     named = cache(SourceRun.named)
 
     def inherited(flat: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(text := flat.get("init_from"), str) or text.strip().lower() in ("", "none"):
+        if not _starts_from_a_run(flat):
             return {}
-        source = named(str(out) if out and RunFolder(out).config.exists() else text)
+        source = named(str(out) if out and RunFolder(out).config.exists() else flat["init_from"])
         name, theirs = (
             str(flat.get("algo.extends", flat.get("algo.name"))).strip().lower(),
             source.settings.algo.built_in,
@@ -64,7 +73,7 @@ def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) 
         # A user's class that is not loaded yet has at least the settings that all algorithms have.
         own = {f"algo.{field}" for field in ALGORITHMS.get(name, AlgoSettings).model_fields}
         if name != theirs:  # What sets two variants apart, such as Rainbow's noise, stays each one's own.
-            own -= {key for each in (name, theirs) if each in ALGORITHMS for key in read_presets(str(each))[0]}
+            own -= {key for each in (name, theirs) if each in ALGORITHMS for key in read_presets(str(each)).defaults}
             own |= {f"algo.{field}" for field in AlgoSettings.network_settings}
             own -= set() if source.settings.algo.normalize_reward else {"algo.normalize_reward"}  # Some need it.
         return {key: value for key, value in source.network_settings().items() if key.startswith("net.") or key in own}

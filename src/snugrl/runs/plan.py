@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from snugrl.config.keys import as_typed
 from snugrl.config.units import format_size
 
 # What a tick's messages cost, measured on two cores: waking the workers, and talking to each.
@@ -95,6 +97,18 @@ class Adjustment(BaseModel):
     why: str
 
 
+class ChosenDefaults(BaseModel):
+    """The settings that a rule or a preset has decided, where it applies, and why."""
+
+    scope: str
+    why: str
+    settings: dict[str, Any]
+
+    def __str__(self) -> str:
+        assignments = " ".join(f"{key}={as_typed(value)}" for key, value in self.settings.items())
+        return f"Defaults for {self.scope}: {self.why}.\n{textwrap.indent(textwrap.fill(assignments, 110), '  ')}"
+
+
 class Plan(BaseModel):
     """What a run needs and whether it fits on this machine. Printing it gives the text that `snugrl plan` shows.
 
@@ -115,6 +129,7 @@ class Plan(BaseModel):
         shm_bytes: The free space in /dev/shm.
         processes: Each process, with its `role`, `envs`, `threads`, `gpu` and memory.
         gpus: Each GPU that is used, with its `index`, `free_bytes` and `planned_bytes`.
+        defaults: For a new run, each rule or preset that applies: its `scope`, `why`, and the `settings` that it chose.
         adjustments: What the planner chose, each with a `key`, a `value` and `why`.
         notes: Warnings that do not stop the run.
         suggestions: If it does not fit, lists of KEY=VALUE arguments, each of which makes it fit.
@@ -136,6 +151,7 @@ class Plan(BaseModel):
     shm_bytes: int
     processes: list[Process]
     gpus: list[GpuUse]
+    defaults: list[ChosenDefaults] = []
     adjustments: list[Adjustment] = []
     notes: list[str]
     suggestions: list[list[str]] = []
@@ -173,6 +189,7 @@ class Plan(BaseModel):
         width = max(map(len, rows))
         lines = [self.title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
         lines += [f"  {line}" for line in item_lines(memory.items)]
+        lines += map(str, self.defaults)
         lines += [f"{each.key}={each.value}: {each.why}." for each in self.adjustments]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 

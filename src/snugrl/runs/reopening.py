@@ -39,7 +39,7 @@ class Reopened:
     edits: list[str]
     """A message for each edit that the user has allowed."""
     given: list[str]
-    """The keys that the user set, if the run has no checkpoint yet. The others change if its env is a game."""
+    """The keys that the user set, if the run has no checkpoint yet. The others depend on its env."""
 
 
 def code_to_play(

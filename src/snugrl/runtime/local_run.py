@@ -37,6 +37,7 @@ from snugrl.runs.resuming import require_learning_anew
 from snugrl.runs.saving import RunSaver, copy_records
 from snugrl.runs.summary import seed_result
 from snugrl.runs.trust import Consent
+from snugrl.runtime.choosing import with_algorithm
 from snugrl.runtime.live_env import UseDetector
 from snugrl.runtime.opening import OpenRun, branched_run, new_run
 from snugrl.runtime.processes.faults import as_fault
@@ -92,7 +93,7 @@ class LocalRun:
     def new(cls, given: Mapping[str, Any], config: Path | None, out: Path | None, consent: Consent) -> LocalRun:
         """`given` are the settings by dotted key, which may hold Python objects."""
         given, code = pack_objects(_for_one_process(given), config, consent, in_this_process=True)
-        (flat,) = with_inherited([merge_config(given, config)])
+        (flat,) = with_inherited(with_algorithm([merge_config(given, config)], code))
         _require_one_seed(flat)
         if ":" in (name := str(flat.get("algo.name"))):
             from snugrl.algorithms.custom import complete_settings

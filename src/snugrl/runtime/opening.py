@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons, without_decay
+from snugrl.algorithms.resolve import AS_A_GAME, resolve, resolve_with_reasons, without_decay
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
@@ -45,7 +45,7 @@ class OpenRun:
     findings: Sequence[Finding] = ()
     """What was noticed while opening it."""
     given: Sequence[str] = ()
-    """The keys that the user set. Until the first checkpoint, the others change if the env turns out to be a game."""
+    """The keys that the user set. Until the first checkpoint, the others take the defaults for the env."""
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def new_run(
 
     With `resume` it may have finished, and may differ in whatever a resume can change.
     """
-    settings, reasons = resolve_with_reasons(flat)
+    settings, reasons, _ = resolve_with_reasons(flat)
     if out and (folder := RunFolder(out)).config.exists():
         with _same_run(folder, settings, flat, code, consent, None, resume=resume) as run:
             yield run
@@ -170,19 +170,27 @@ def _require_same_run(
     with suppress(InputError):
         stored = folder.read_settings()
         if stored.selfplay and not settings.selfplay:
-            settings = resolve_with_reasons({**flat, **AS_A_GAME})[0]
+            settings = resolve({**flat, **AS_A_GAME})
         chosen = {key: getattr(stored, key) for key in ("threads", "workers") if getattr(settings, key) is None}
         asked, kept = flatten(settings.as_dict()) | chosen, flatten(stored.as_dict())
         if resume:  # These follow the first `steps` unless they are given.
             asked |= {key: kept[key] for key in _SET_AT_THE_START if key in kept and key not in flat}
-        differing = [key for key in asked | kept if asked.get(key) != kept.get(key)]
+        provenance = read_json(folder.provenance)
+        # What neither command gave is a default, and may depend on the env, the first `steps` and the release.
+        typed = {*flat, *provenance["given"]} if "given" in provenance and flat else {*asked, *kept}
+        differing = [key for key in asked | kept if asked.get(key) != kept.get(key) and _is_among(key, typed)]
         if others := [
             key for key in differing if not (resume and key in asked and may_change(key, redact(kept), asked))
         ]:
             why = f", with another {others[0]}"
         elif not resume and folder.summary.exists() and read_json(folder.summary).get("status") == "finished":
             why = ", which has finished"
-        elif read_json(folder.provenance).get("branched_from") == origin:
+        elif provenance.get("branched_from") == origin:
             return {key: asked[key] for key in differing}
     message = f"{folder.path} already holds a run{why}. Go on with it by `snugrl resume`, or pick another."
     raise InputError(message, code="folder_taken")
+
+
+def _is_among(key: str, keys: Collection[str]) -> bool:
+    """`selfplay.opponents=random` is stored as `selfplay.opponents.random`."""
+    return key in keys or any(key.startswith(f"{each}.") for each in keys)

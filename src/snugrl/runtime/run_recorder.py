@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from snugrl.algorithms.resolve import settings_for_game
+from snugrl.algorithms.resolve import settings_for_env
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.references import OBJECT_PREFIX, Reference
 from snugrl.config.secrets import scrub_secrets
 from snugrl.config.settings import Settings
@@ -108,8 +109,8 @@ class RunRecorder:
                     self._session.display.warn(f"{self._shown(fault['message'])}\n{count}")
                 case events.Found(found):
                     self.record(found)
-                case events.GameFound() if not self.settings.selfplay:
-                    self.settings = settings_for_game(self.settings, self._run.given)[0]
+                case events.EnvProbed(traits):
+                    self.settings = settings_for_env(self.settings, self._run.given, EnvTraits(**traits)).settings
                     if self._run.new:
                         self._folder.write_settings(self.stored_settings)
                 case events.Planned(plan):

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from snugrl.algorithms.build import resolve_for_env
-from snugrl.algorithms.resolve import settings_for_game
+from snugrl.algorithms.resolve import settings_for_env
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
@@ -24,8 +24,9 @@ from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
 from snugrl.resources.workers import choose_workers
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.code import with_imported
-from snugrl.runs.events import GameFound, Link, Planned
+from snugrl.runs.events import EnvProbed, Link, Planned
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.plan import ChosenDefaults
 from snugrl.runs.provenance import versions
 from snugrl.runs.saving import RunSaver
 from snugrl.runs.stored_weights import require_same_spec, write_spec
@@ -49,7 +50,7 @@ class Setup:
 
     Args:
         path: The run's folder, if it has one.
-        given: The keys that the user set. The others take the defaults of self-play if the env is a game.
+        given: The keys that the user set. The others take their defaults once the env is built.
         restarts: How many the run has left, for replacing workers.
         sends_rows: Whether the calling process has callbacks.
     """
@@ -77,8 +78,7 @@ class Setup:
             nodes = stack.enter_context(connect(settings.cluster)) if settings.cluster else []
             self._resources, self._device = replace(resources, nodes=tuple(nodes)), start_jax(resources)
             self._probe_env(stored, restarts)
-            if self.probe.spec.players and given and not (settings.selfplay or settings.trains_team):
-                self._become_a_game(given, restarts)
+            defaults = self._adapt_defaults(given, restarts) if given else []
             settings, resources = self.settings, self._resources
             resolve_for_env(settings, self.probe.spec)  # A wrong algorithm is refused before any worker starts.
             workers = choose_workers(settings, self.probe, resources)
@@ -96,6 +96,7 @@ class Setup:
             self.callbacks = Callbacks(settings.callbacks, code, link, self.seeds, sends_rows=sends_rows)
             planner = Planner(self.probe, resources, stored, workers, code)
             self.plan, self._programs, self.placements, self.width = planner.plan(settings)
+            self.plan = self.plan.model_copy(update={"defaults": defaults})
             if self._programs and (seeds := self._without_weights(self.seeds)):
                 account = self._warm_start.read(seeds[0])[1]
                 self.plan = self.plan.model_copy(update={"notes": [*self.plan.notes, account]})
@@ -194,12 +195,19 @@ class Setup:
             probe = probe_env(settings, self.code, settings.envs, beat, survey=survey, stacks=stacks)
             self.probe = with_eval_env(probe, settings, self.code, beat)
 
-    def _become_a_game(self, given: Sequence[str], restarts: int) -> None:
-        if not self.settings.has_actors:
-            self.settings, reasons = settings_for_game(self.settings, given)
-            self._resources = replace(self._resources, reasons=reasons)
-            self.link.ask(GameFound())
+    def _adapt_defaults(self, given: Sequence[str], restarts: int) -> list[ChosenDefaults]:
+        """Gives the settings that the user has not set the defaults for this env's traits."""
+        before, traits = self.settings, self.probe.traits
+        if traits.agents == "game" and not before.algo.abilities.self_play:
+            return []  # It is about to be refused.
+        self.settings, reasons, presets = settings_for_env(before, given, traits)
+        self._resources = replace(self._resources, reasons={**self._resources.reasons, **reasons})
+        if self.settings != before:
+            self.link.ask(EnvProbed(vars(traits)))
+            self.worker_factory.settings = self.settings
+        if (self.settings.envs, self.settings.selfplay) != (before.envs, before.selfplay):
             self._probe_env(None, restarts)
+        return [ChosenDefaults(scope=each.scope, why=each.why, settings=each.settings) for each in presets]
 
     def _self_play(self) -> SelfPlay:
         settings, spec, link = self.settings, self.probe.spec, self.link

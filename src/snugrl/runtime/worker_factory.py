@@ -36,7 +36,7 @@ class WorkerFactory:
 
     def __init__(self, settings: Settings, code: UserCode, resources: Resources, link: Link, restarts: int) -> None:
         """`restarts` is how many the run has left."""
-        self._settings, self.code, self._resources, self._link = settings, code, resources, link
+        self.settings, self.code, self._resources, self._link = settings, code, resources, link
         self.restarts = RestartPolicy(restarts if settings.supervise else 0, link.signalled)
         self._remote: dict[int, RayChannel] = {}
         self._lost: set[str] = set()
@@ -45,7 +45,7 @@ class WorkerFactory:
 
     def probe(self, stacks: Any, workers: int) -> Probe:
         """Probes the env in a worker, which shows what one costs and keeps the env's libraries out of the trainer."""
-        settings, resources = self._settings, self._resources
+        settings, resources = self.settings, self._resources
         gpu = None if settings.cluster else gpu_for_envs(settings, resources.machine)
         placement = WorkerPlacement(
             EnvSlice(range(1), range(0), False), 1, gpu, gpu_share_bytes(gpu, settings.env_gpu_memory) if gpu else 0
@@ -61,14 +61,14 @@ class WorkerFactory:
         self, spec: Spec, eval_spec: Spec, placements: list[WorkerPlacement]
     ) -> Iterator[tuple[WorkerVectorEnv, WorkerVectorEnv | None]]:
         """One seed's training and evaluation envs. A worker that has to move to another node changes `placements`."""
-        service = ActorService if self._settings.has_actors else EnvService
+        service = ActorService if self.settings.has_actors else EnvService
         slices = [placement.env_slice for placement in placements]
 
         def start_worker(number: int) -> Worker:
             if (previous := self._remote.get(number)) and previous.lost:
                 placements[number] = self._relocate(placements, number)
             env_slice = slices[number]
-            job = service(self._settings, self.code, spec, env_slice, eval_spec)
+            job = service(self.settings, self.code, spec, env_slice, eval_spec)
             size = shared_bytes(spec, len(env_slice.training))
             channel = self._channel(f"Worker {number}", job, placements[number], size)
             if isinstance(channel, RayChannel):
@@ -82,7 +82,7 @@ class WorkerFactory:
             yield WorkerVectorEnv(group, spec, slices, TRAINING, self._report_lost_episodes), evaluation
 
     def _channel(self, name: str, service: Service, where: WorkerPlacement, size: int = 1) -> Channel:
-        settings = self._settings
+        settings = self.settings
         environment = variables.for_worker(where.threads, where.gpu, where.gpu_share, actor=settings.has_actors)
         config = WorkerConfig(name, service, environment, settings.timeout if settings.supervise else math.inf, size)
         if where.node is None or where.request is None:

@@ -56,6 +56,8 @@ class SeedProgress:
     episodes_step: int = 0
     pending_episodes: list[dict[str, Any]] = field(default_factory=list)
     """When callbacks were last given episodes, and those that have ended since."""
+    learning: dict[str, Any] = field(default_factory=dict)
+    """The evidence for the findings about learning."""
 
 
 class LastHealthy(NamedTuple):

@@ -122,7 +122,7 @@ class Evaluator:
         envs: int | None = None,
     ):
         """`weights` may be only their shapes."""
-        self._episodes, self._wins = settings.eval.episodes, spec.wins
+        self._episodes, self._spec = settings.eval.episodes, spec
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
         self.envs = envs or evaluation_envs(settings, jax_env=jax_env is not None)
         self.jax_envs = JaxVectorEnv(jax_env, self.envs) if jax_env else None
@@ -131,8 +131,8 @@ class Evaluator:
         self.working_bytes = self.act.working_bytes + (self.jax_envs.working_bytes if self.jax_envs else 0)
 
     def score(self, weights: Any, envs: VectorEnv, seed: int, stopping: Callable[[], bool]) -> Scores | None:
-        """Plays the same episodes every time for one seed. None if asked to stop first."""
-        leaves, counts = jax.tree.leaves(weights), count.inference_counts(seed)
+        """Plays the same episodes every time for one seed, at random without `weights`. None if asked to stop first."""
+        leaves, counts, rng = jax.tree.leaves(weights), count.inference_counts(seed), np.random.default_rng(seed)
         step, words = zero_copy((envs.current, count.as_words(counts)))
         played: list[tuple[float, int, bool, bool, Info | None]] = []
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
@@ -142,7 +142,10 @@ class Evaluator:
             for length in range(1, self.limit + 1):
                 if stopping():
                     return None
-                carry, action = self.act.run(leaves, carry, step, words)
+                if weights is None:
+                    action = self._spec.random_action(rng, envs.current)
+                else:
+                    carry, action = self.act.run(leaves, carry, step, words)
                 lost = step_envs(envs, host_action(action, length - 1, "an evaluation episode"), playing)
                 ended = {episode.env: episode for episode in envs.finished}
                 envs.finished.clear()
@@ -161,7 +164,7 @@ class Evaluator:
                     if not playing:
                         break
         returns, lengths, cut, wins, infos = map(list, zip(*played, strict=True))
-        win_rate = sum(wins) / len(wins) if self._wins else None
+        win_rate = sum(wins) / len(wins) if self._spec.wins else None
         return Scores(returns, lengths, sum(cut), win_rate, cut_metrics(sum(cut), self.limit), infos)
 
     def cut_note(self, scores: Scores) -> str:

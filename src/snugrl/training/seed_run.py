@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +32,7 @@ from snugrl.training.data_checks import DataChecks
 from snugrl.training.early_stopping import missing_scores, rule_met, score_of, with_score
 from snugrl.training.evaluation import EvalProgress, Scores, eval_result
 from snugrl.training.host_loop import HostLoop
+from snugrl.training.learning_checks import LearningChecks
 from snugrl.training.loop import Loop, Position
 from snugrl.training.programs import Programs
 from snugrl.training.steering import LiveHyperparameters, checked_state
@@ -65,7 +67,7 @@ class SeedRun:
     """One seed's training loop, with its checkpoints, evaluations and metrics.
 
     Args:
-        score: Evaluates weights. It gives None if it is asked to stop first.
+        score: Evaluates weights, or with None for them random play. It gives None if it is asked to stop first.
         lent: The training envs, if `score` plays on them too.
         seconds: This seed's share of `stop.time`.
     """
@@ -125,6 +127,8 @@ class SeedRun:
         if progress.stopped and progress.stopped["stop"] != stop_settings(self._settings, self.total_steps):
             progress.stopped = None
         self._data = DataChecks(self._programs, self.loop, self._link, self.seed, self._checkpointer.folder.path)
+        self._learning = LearningChecks(self._settings, self._train_spec.spec, self._link, self.seed, progress.learning)
+        progress.learning = vars(self._learning.evidence)
         self._finished = bool(seed_result(self._checkpointer.folder, self._settings, self.seed))
         self._saved_at = perf_counter()
 
@@ -347,6 +351,7 @@ class SeedRun:
 
     def _count(self, episodes: Sequence[Episode]) -> None:
         self._checkpointer.log.count(episodes)
+        self._learning.count(episodes)
         if self.hooks.wants_episodes:
             self._checkpointer.progress.pending_episodes += map(episode_record, episodes)
 
@@ -372,6 +377,7 @@ class SeedRun:
                 return False
             began, scores = perf_counter(), self._latest_scores() if evaluates else {}
             metrics = {"updates": updates, **self._hyperparameters.as_metrics(steps), **self.loop.metrics(), **scores}
+            self._learning.check_metrics(steps, metrics)
             row = self.hooks.edited(log.next_row(steps, self._checkpointer.progress.time, metrics))
             if self._evaluator and self._ending and not evaluates:  # A callback has stopped it on seeing this row.
                 self._count_time(logging_since=began)
@@ -409,6 +415,9 @@ class SeedRun:
             self._scores = scores = scores._replace(reports_success=self.reports_success and same_env)
             progress.evaluated_step = self.loop.position.steps
             self._rank(weights, scores)
+            self._learning.check_evaluation(
+                progress.evaluated_step, scores, partial(self._score, None, self.loop.position)
+            )
             self.film()
             entry = scores.of_seed(self.seed, progress.evaluated_step)
             self.hooks.call("on_evaluation", [eval_result([entry])])

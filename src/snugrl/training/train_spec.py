@@ -18,7 +18,8 @@ from snugrl.algorithms.base import Algorithm, Batch, LaggedAlgorithm, Replay, Ro
 from snugrl.algorithms.build import AlgorithmFactory, resolve_for_env
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
-from snugrl.algorithms.common.noise import NoisyCarry, next_noise
+from snugrl.algorithms.common.diagnostics import action_saturation
+from snugrl.algorithms.common.noise import NoisyCarry, next_noise, noise_size
 from snugrl.algorithms.common.optim import linear_schedule
 from snugrl.algorithms.custom import MAX_METRICS
 from snugrl.algorithms.hyperparameters import Hyperparameters
@@ -151,7 +152,7 @@ class TrainSpec:
         carry = self.algorithm.initial_carry(envs)
         if not self.settings.algo.exploration_correlation:
             return carry
-        return NoisyCarry(carry, jnp.zeros((envs, *self.spec.agent_axes, self.spec.actions.continuous)))
+        return NoisyCarry(carry, jnp.zeros((envs, *self.spec.agent_axes, noise_size(self.spec.actions))))
 
     @property
     def batch(self) -> Batch:
@@ -198,6 +199,8 @@ class TrainSpec:
         if priorities is not None:
             # A learner that has diverged is named by its metrics, which a spoilt store must not get ahead of.
             priorities = jnp.where(jnp.isfinite(errors), td_priority(errors, floats["replay.alpha"]), priorities)
+        if self.spec.actions.continuous and self.spec.actions.bounded and len(metrics) < MAX_METRICS:
+            metrics = {**metrics, "action_saturation": action_saturation(batch.rows)}
         self.metric_names = list(metrics)
         values = jnp.array([1.0, *metrics.values()])
         return state, sums + jnp.pad(values, (0, len(sums) - len(values))), priorities

@@ -89,6 +89,8 @@ class SideBySide:
         ("ppo", odd("Nested"), NORMALIZED, None),
         ("rainbow", odd("Masked"), {"env_args": {"where": "obs", "actions": 30}}, "obs.x mask"),
         ("sac", "Pendulum-v1", NORMALIZED, "obs"),
+        ("tqc", "Pendulum-v1", {}, "obs"),
+        ("pqn", "CartPole-v1", NORMALIZED, "obs"),
         ("ppo", odd("Masked"), {"env_args": {"where": "info", "actions": 9}, "net.recurrent": "gru"}, "obs mask carry"),
         ("r2d2", odd("Plain"), {}, "obs carry"),
         ("dreamer", REACH, {"env_args.limit": 9}, "obs.camera obs.speed carry"),

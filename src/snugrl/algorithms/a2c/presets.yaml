@@ -2,16 +2,10 @@
 defaults:
   algo: {rollout_steps: 5, epochs: 1, minibatches: 1, clip: none, gae_lambda: 1, normalize_advantage: false,
          optimizer: rmsprop, lr: 7e-4}
-presets:
-  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
+rules:
+  - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
     settings:
-      steps: 500k
-      algo: {lr_decay_to: 0.05}
-  - envs: ["*"]
-    game: either
-    recurrent: either
-    settings:
-      algo: {normalize_obs: true, normalize_reward: true}
+      algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
 search:
   algo:
     lr: log(1e-4,5e-3)

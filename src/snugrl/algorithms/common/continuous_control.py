@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from snugrl.algorithms.base import Clock
+from snugrl.algorithms.common.noise import to_uniform
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm, Transitions
 from snugrl.algorithms.common.settings import ContinuousControlSettings
 from snugrl.envs.step import Arrays
@@ -33,9 +34,15 @@ class CriticState(NamedTuple):
     optimizer: Any
 
 
-def warm_up(action: Float[Array, "batch dimensions"], clock: Clock, key: PRNGKeyArray, steps: int) -> Array:
-    """Uniform random actions in place of the policy's, for the first `steps`. The policy may have used the same key."""
-    return jnp.where(clock.steps < steps, jax.random.uniform(key, action.shape, minval=-1, maxval=1), action)
+def warm_up(
+    action: Float[Array, "batch dimensions"], clock: Clock, key: PRNGKeyArray, steps: int, noise: Array | None
+) -> Array:
+    """Uniform random actions in place of the policy's, for the first `steps`. The policy may have used the same key.
+
+    With `noise` they are as correlated in time as that is.
+    """
+    uniform = jax.random.uniform(key, action.shape, minval=-1, maxval=1) if noise is None else 2 * to_uniform(noise) - 1
+    return jnp.where(clock.steps < steps, uniform, action)
 
 
 class ContinuousControl(OffPolicyAlgorithm[SettingsT]):
@@ -60,7 +67,7 @@ class ContinuousControl(OffPolicyAlgorithm[SettingsT]):
         return total, (jnp.abs(td_error).mean(0), {"loss": total, "value": batch.mean(q.mean(0))})
 
     def update_critics(
-        self, state: CriticState, normalizer: Normalizer, batch: Transitions, y: Float[Array, " batch"], clock: Clock
+        self, state: CriticState, normalizer: Normalizer, batch: Transitions, y: Array, clock: Clock
     ) -> tuple[CriticState, Float[Array, " batch"], Arrays]:
         """One gradient step on `critic_loss`. Gives priorities and metrics too."""
         grads, (td_error, metrics) = jax.grad(self.critic_loss, has_aux=True)(state.critics, batch, y)

@@ -1,4 +1,4 @@
-"""Detects problems in the env's data from a learner's state: spikes, and teammates whose rewards are opposed."""
+"""Detects problems in a learner's data: spikes, teammates whose rewards are opposed, and actions at their bounds."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from snugrl.algorithms.common.returns import masked_mean
 from snugrl.envs.spec import Spec
+from snugrl.envs.step import Row
 from snugrl.errors import InputError
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.spikes import SPIKE_RATIO, SpikeFilter
@@ -57,6 +59,14 @@ class RewardPairs(NamedTuple):
         rivals = (correlation < _MIRRORED) | ((correlation < _CORRELATION) & (share > _OPPOSED_FRACTION))
         found = np.argwhere((steps >= _MIN_STEPS) & rivals)
         return (int(found[0, 0]), int(found[0, 1])) if len(found) else None
+
+
+def action_saturation(rows: Row) -> Float[Array, ""]:
+    """The fraction of a batch's continuous actions that are in the outer tenth of their range."""
+    outer = (jnp.abs(rows.action["continuous"]) >= 0.9).mean(-1)
+    acted = jnp.broadcast_to(jnp.expand_dims(~rows.step.last, range(2, outer.ndim)), outer.shape)
+    acted = acted if rows.step.alive is None else acted & rows.step.alive
+    return masked_mean(outer[:-1], acted[:-1])  # A rollout's last row has no action yet.
 
 
 @jax.jit

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from snugrl.envs.actions import ActionLayout
 
 
 class NoisyCarry(NamedTuple):
@@ -14,6 +17,16 @@ class NoisyCarry(NamedTuple):
 
     inner: Any
     noise: Float[Array, "batch ... dimensions"]
+
+
+def noise_size(actions: ActionLayout) -> int:
+    """A number for each continuous action. ε-greedy takes one for each joint action, and one for whether to explore."""
+    return actions.continuous or math.prod(actions.choices) + 1
+
+
+def to_uniform(noise: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Maps standard normal noise to uniform noise from 0 to just under 1."""
+    return jnp.minimum(0.5 + 0.5 * jax.lax.erf(noise * 0.5**0.5), 1 - 2.0**-24)
 
 
 def next_noise(noise: Float[Array, "*shape"], first: Bool[Array, " batch"], rho: float, key: PRNGKeyArray) -> Array:

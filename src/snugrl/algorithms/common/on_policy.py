@@ -1,13 +1,14 @@
-"""What the on-policy actor-critics share: their weights, a base class, and the scaling of their rewards."""
+"""What the algorithms that learn from rollouts share: an actor-critic, minibatches, and the scaling of rewards."""
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Clock
 from snugrl.algorithms.common.algorithm import BaseAlgorithm
@@ -65,6 +66,16 @@ class OnPolicyAlgorithm(BaseAlgorithm[SettingsT]):
         return self.optimizer.step(
             net, state, grads, clock, net.learning_rates(self.settings.lr, self.settings.critic_lr)
         )
+
+
+def minibatch_indices(key: PRNGKeyArray, samples: int, batch_size: int, epochs: int) -> Int[Array, "updates batch"]:
+    """The samples of every minibatch of every epoch. The index `samples` pads a short minibatch."""
+    minibatches, order = math.ceil(samples / batch_size), jnp.broadcast_to(jnp.arange(samples), (epochs, samples))
+    if minibatches > 1:
+        # Sorting is slow on the CPU, and `random.permutation` sorts twice to break ties that do not matter here.
+        order = jnp.argsort(jax.random.bits(key, order.shape), axis=1)
+    padding = minibatches * batch_size - samples
+    return jnp.pad(order, ((0, 0), (0, padding)), constant_values=samples).reshape(-1, batch_size)
 
 
 def normalize_rewards(

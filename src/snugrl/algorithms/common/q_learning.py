@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Clock, Scalar
+from snugrl.algorithms.common.noise import to_uniform
 from snugrl.algorithms.common.optim import linear_schedule
-from snugrl.algorithms.common.settings import QLearningSettings
+from snugrl.algorithms.common.settings import EpsilonGreedySettings
 
 
 def legal_values(values: Float[Array, "*batch actions"], mask: Bool[Array, "*batch actions"] | None) -> Array:
@@ -30,16 +31,20 @@ def select_action(outputs: Float[Array, "..."], action: Int[Array, "*batch"]) ->
     return jnp.where(jnp.expand_dims(chosen, range(chosen.ndim, outputs.ndim)), outputs, 0.0).sum(action.ndim)
 
 
-def epsilon_schedule(clock: Clock, s: QLearningSettings) -> Float[Array, ""]:
+def epsilon_schedule(clock: Clock, s: EpsilonGreedySettings) -> Float[Array, ""]:
     return linear_schedule(s.epsilon_start, s.epsilon_end, clock, s, s.exploration_fraction)
 
 
 def explore(
-    values: Float[Array, "batch actions"], epsilon: Float[Array, "..."], key: PRNGKeyArray
+    values: Float[Array, "batch actions"], epsilon: Float[Array, "..."], key: PRNGKeyArray, noise: Array | None = None
 ) -> Float[Array, "batch actions"]:
-    """Random Q-values with probability `epsilon`, so that their `greedy_action` is ε-greedy among the legal ones."""
-    noise = jax.random.uniform(key, (len(values), values.shape[1] + 1))
-    return jnp.where(noise[:, :1] < epsilon.reshape(-1, 1), noise[:, 1:], values)
+    """Random Q-values with probability `epsilon`, so that their `greedy_action` is ε-greedy among the legal ones.
+
+    `noise` is standard normal, with a column more than `values`. Where it is correlated in time, so are both the
+    choice to explore and the action. Each step alone keeps its probabilities.
+    """
+    draws = jax.random.uniform(key, (len(values), values.shape[1] + 1)) if noise is None else to_uniform(noise)
+    return jnp.where(draws[:, :1] < epsilon.reshape(-1, 1), draws[:, 1:], values)
 
 
 def epsilon_greedy_probs(

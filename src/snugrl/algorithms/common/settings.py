@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from snugrl.config.algorithms import Abilities, AlgoSettings, NetSettings, OffPolicySettings
-from snugrl.config.fields import AutoPositive, BelowOne, Number, Positive, PositiveCount, UnitInterval
+from snugrl.config.fields import AutoPositive, BelowOne, Number, OptionalPositive, Positive, PositiveCount, UnitInterval
 
 
 class OnPolicySettings(AlgoSettings):
@@ -26,19 +26,14 @@ class OnPolicySettings(AlgoSettings):
         super().check_network(net)
 
 
-class QLearningSettings(OffPolicySettings):
-    """The hyperparameters of every Q-learning algorithm."""
+class EpsilonGreedySettings(AlgoSettings):
+    """The hyperparameters of every algorithm that acts by Q-values."""
 
-    fixed_settings = (*OffPolicySettings.fixed_settings, "dueling")
     acting_settings = ("epsilon_start", "epsilon_end", "epsilon_spread")
-    network_settings = (*OffPolicySettings.network_settings, "dueling")
+    network_settings = (*AlgoSettings.network_settings, "dueling")
 
-    double: bool = True
-    """Double Q-learning: the online network picks the next action and the target network values it."""
     dueling: bool = False
     """Dueling head: separate outputs for the state value and the advantages."""
-    target_every: Annotated[PositiveCount, Field(lt=2**31)] = 250
-    """Gradient steps between updates of the target network."""
     epsilon_start: UnitInterval = 1.0
     """Initial ε of ε-greedy exploration."""
     epsilon_end: UnitInterval = 0.05
@@ -51,15 +46,28 @@ class QLearningSettings(OffPolicySettings):
         return True
 
 
+class QLearningSettings(EpsilonGreedySettings, OffPolicySettings):
+    """The hyperparameters of Q-learning with a replay buffer and a target network."""
+
+    fixed_settings = (*OffPolicySettings.fixed_settings, "dueling")
+
+    max_grad_norm: OptionalPositive = 10.0
+    """Gradients are clipped to this global norm; `none` turns clipping off."""
+    double: bool = True
+    """Double Q-learning: the online network picks the next action and the target network values it."""
+    target_every: Annotated[PositiveCount, Field(lt=2**31)] = 250
+    """Gradient steps between updates of the target network."""
+
+
 class ContinuousControlSettings(OffPolicySettings):
-    """The hyperparameters of the off-policy actor-critics: `ddpg`, `td3` and `sac`."""
+    """The hyperparameters of the off-policy actor-critics: `ddpg`, `td3`, `sac` and `tqc`."""
 
     abilities = Abilities(off_policy=True, recurrence="never", actions="continuous")
     fixed_settings = (*OffPolicySettings.fixed_settings, "critics", "noise_correlation")
     network_settings = (*OffPolicySettings.network_settings, "critics")
 
     critics: Annotated[PositiveCount, Field(le=32)] = 2
-    """Number of Q-networks. Targets take their minimum."""
+    """Number of Q-networks. Targets take their minimum, or in `tqc` their lower quantiles."""
     tau: Annotated[Positive, Field(le=1)] = 0.005
     """Polyak coefficient τ of the target networks."""
     critic_lr: AutoPositive = None

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,59 +17,23 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm, Transitions
 from snugrl.algorithms.common.q_learning import (
-    epsilon_greedy_probs,
     epsilon_schedule,
-    explore,
     greedy_action,
-    legal_values,
     periodic_update,
     select_action,
 )
+from snugrl.algorithms.common.q_network import EpsilonGreedy, QNetwork, Weights
 from snugrl.algorithms.dqn.settings import DQNSettings
 from snugrl.envs.spec import Spec
-from snugrl.envs.step import Arrays, Step
+from snugrl.envs.step import Arrays
 from snugrl.networks.distributions import Support, categorical_projection
 from snugrl.networks.heads import ActionValueHead
-from snugrl.networks.layers import Dense, FactorizedNoise
+from snugrl.networks.layers import FactorizedNoise
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.torso import Torso
 
-_NOISE_SAMPLES = 256
 _SUPPORT_HEADROOM = 4
 _SUPPORT_BOUNDS = (100.0, 4000.0)
-
-
-class QNetwork(NamedTuple):
-    """A Q-network, whose last two layers may be noisy."""
-
-    torso: Torso
-    head: ActionValueHead
-    noise: tuple[FactorizedNoise, ...] = ()
-
-    def __call__(self, normalizer: Normalizer, obs: Arrays) -> Float[Array, "*batch actions"]:
-        return self.head.values(self.outputs(normalizer, obs))
-
-    def outputs(self, normalizer: Normalizer, obs: Arrays) -> Float[Array, "*batch actions atoms"]:
-        return self.head.outputs(self.torso.embed(normalizer.observe(obs)))
-
-    def last_layers(self) -> tuple[Dense, Dense]:
-        return self.torso.layers[-1], self.head.output
-
-    def with_noise(self, key: PRNGKeyArray, index: int) -> QNetwork:
-        """The network with one sample of its noise, if it has any. Each `index` gives another sample."""
-        if not self.noise:
-            return self
-        parts = enumerate(zip(self.noise, self.last_layers(), strict=True))
-        layers = tuple(noise(layer, jax.random.fold_in(key, 2 * index + i)) for i, (noise, layer) in parts)
-        net: QNetwork = eqx.tree_at(QNetwork.last_layers, self, layers)
-        return net
-
-
-class Weights(NamedTuple):
-    """The online network with its normaliser."""
-
-    net: QNetwork
-    normalizer: Normalizer
 
 
 class State(NamedTuple):
@@ -97,7 +60,7 @@ def make_support(settings: DQNSettings) -> Support | None:
     return tuple((np.sign(symlog) * np.expm1(np.abs(symlog))).tolist())
 
 
-class DQN(OffPolicyAlgorithm[DQNSettings]):
+class DQN(EpsilonGreedy[DQNSettings], OffPolicyAlgorithm[DQNSettings]):
     """Deep Q-learning with a replay buffer and a target network."""
 
     Settings = DQNSettings
@@ -109,32 +72,6 @@ class DQN(OffPolicyAlgorithm[DQNSettings]):
         if s.noisy:
             net = net._replace(noise=tuple(map(FactorizedNoise, net.last_layers())))
         return State(Weights(net, self.init_normalizer(spec)), net, self.optimizer.init(net), jnp.zeros((), jnp.int32))
-
-    def act(
-        self, weights: Weights, carry: tuple[()], step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
-    ) -> tuple[tuple[()], Arrays, Arrays]:
-        net, normalizer = weights
-        if greedy:
-            q = net(normalizer, step.obs)
-        else:
-            # Indices from 2**20 on hash counters that the draw for ε, from the same key, does not reach.
-            q = explore(net.with_noise(key, 2**20)(normalizer, step.obs), epsilon_schedule(clock, self.settings), key)
-        return carry, {"discrete": net.head.unravel(greedy_action(q, net.head.joint_mask(step.legal)))}, {}
-
-    def probabilities(self, weights: Weights, carry: tuple[()], step: Step) -> Float[Array, "batch mask"]:
-        """For a noisy network, estimated from a fixed set of samples."""
-        net, normalizer = weights
-
-        def probs(key: PRNGKeyArray) -> Float[Array, "batch actions"]:
-            q = net.with_noise(key, 0)(normalizer, step.obs)
-            return epsilon_greedy_probs(q, net.head.joint_mask(step.legal), self.settings.epsilon_end)
-
-        keys = jax.random.split(jax.random.key(0), _NOISE_SAMPLES if net.noise else 1)
-        return net.head.marginals(jax.lax.map(probs, keys).mean(0))
-
-    def q_values(self, weights: Weights, carry: tuple[()], step: Step) -> Float[Array, "batch actions"]:
-        q = weights.normalizer.unscale(weights.net(weights.normalizer, step.obs))
-        return legal_values(q, weights.net.head.joint_mask(step.legal))
 
     def update(self, state: State, windows: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
         s, net = self.settings, state.weights.net

@@ -1,29 +1,33 @@
 defaults:
   envs: 1
   net: {activation: relu}
-presets:
-  - envs: ["*"]
-    game: true
+rules:
+  - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
+    settings:
+      algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
+  - when: {agents: one}
+    why: 3-step returns spread a reward quickly, layer norm keeps values stable, and held random actions explore far
+    settings:
+      envs: 8
+      net: {hidden: [128, 128], layer_norm: true}
+      algo: {lr: 1e-3, batch_size: 128, updates_per_step: 0.125, n_step: 3, dueling: true, target_every: 100,
+             exploration_fraction: 0.2, noise_correlation: 0.9}
+  - when: {agents: one, observation: image}
+    why: convolutions are costly and need a lower rate, and images need more features
+    settings:
+      net: {hidden: [256]}
+      algo: {lr: 3e-4, batch_size: 32, updates_per_step: 0.25, target_every: 500}
+  - when: {agents: game}
+    why: a move is cheap, so many games run at once, and exploration lasts while the opponent changes
     settings:
       steps: 500k
       envs: 32
       net: {hidden: [128, 128], normalizer: peak}
       algo: {lr: 5e-4, lr_decay_to: 0.1, batch_size: 128, updates_per_step: 0.0625, n_step: 3, dueling: true,
-             exploration_fraction: 0.3, normalize_obs: true, normalize_reward: true}
-
-  # With more frequent target copies, values can run away through the states where the time limit cuts an episode.
-  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
-    settings:
-      net: {hidden: [128, 128]}
-      algo: {lr: 1e-3, lr_decay_to: 0.02, batch_size: 128, n_step: 5, target_every: 400, dueling: true,
-             exploration_fraction: 0.2, huber_delta: 1}
-  - envs: ["Acrobot-v*", "gymnax/Acrobot-v*"]
-    settings:
-      net: {hidden: [128, 128]}
-      algo: {lr: 1e-3, lr_decay_to: 0.02, batch_size: 128, n_step: 3, target_every: 100, dueling: true,
-             exploration_fraction: 0.12, huber_delta: 1}
-  # Sized for a CPU: a small net, and what it takes to learn the game within a million steps.
+             exploration_fraction: 0.3}
+presets:
   - envs: ["ALE/Pong-v*"]
+    why: a small network that learns the game on a CPU within a million steps
     settings:
       steps: 1M
       envs: 8
@@ -31,8 +35,8 @@ presets:
       replay: {capacity: 200k, prioritized: true}
       algo: {lr: 3e-4, lr_decay_to: 0.3, batch_size: 32, learning_starts: 10k, n_step: 5, double: false, dueling: true,
              target_every: 500, exploration_fraction: 0.08, epsilon_end: 0.01, clip_reward: 1, huber_delta: 1}
-  # Mnih et al. 2015, with Adam and double targets.
   - envs: ["ALE/*"]
+    why: close to Mnih et al. 2015, with Adam and double targets
     settings:
       steps: 10M
       envs: 8
@@ -40,9 +44,6 @@ presets:
       replay: {capacity: 1M}
       algo: {lr: 1e-4, batch_size: 32, learning_starts: 20k, target_every: 2000, epsilon_end: 0.01, clip_reward: 1,
              huber_delta: 1}
-  - envs: ["*"]
-    settings:
-      algo: {normalize_obs: true, normalize_reward: true}
 search:
   algo:
     lr: log(5e-5,3e-3)

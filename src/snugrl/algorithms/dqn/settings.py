@@ -8,14 +8,14 @@ from pydantic import Field, model_validator
 
 from snugrl.algorithms.common.settings import QLearningSettings
 from snugrl.config.algorithms import Abilities
-from snugrl.config.fields import AutoNumber, OptionalPositive, PositiveCount
+from snugrl.config.fields import AutoNumber, BelowOne, OptionalPositive, PositiveCount
 
 
 class DQNSettings(QLearningSettings):
     """The hyperparameters of `dqn` and `rainbow`."""
 
     abilities = Abilities(off_policy=True, critic=False, recurrence="never", actions="discrete")
-    fixed_settings = (*QLearningSettings.fixed_settings, "atoms", "v_min", "v_max", "noisy")
+    fixed_settings = (*QLearningSettings.fixed_settings, "atoms", "v_min", "v_max", "noisy", "noise_correlation")
     network_settings = (*QLearningSettings.network_settings, "atoms", "v_min", "v_max", "noisy")
 
     atoms: Annotated[PositiveCount, Field(le=1024)] = 1
@@ -28,6 +28,8 @@ class DQNSettings(QLearningSettings):
     """δ of the Huber loss, which undervalues rare large rewards. `none` is the squared TD error."""
     noisy: bool = False
     """Explore with noisy networks: learned noise on the weights of the last two layers."""
+    noise_correlation: BelowOne = 0.0
+    """Correlation of ε-greedy's draws from one step to the next, in training, so that a random action is held."""
 
     @model_validator(mode="after")
     def _check_support(self) -> DQNSettings:
@@ -45,6 +47,10 @@ class DQNSettings(QLearningSettings):
                 "range of the discounted returns: algo.v_min=LOW algo.v_max=HIGH."
             )
         return self.model_copy(update={"normalize_reward": True})
+
+    @property
+    def exploration_correlation(self) -> float:
+        return self.noise_correlation
 
     @property
     def value_range(self) -> tuple[float, float] | None:

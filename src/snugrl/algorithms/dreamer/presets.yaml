@@ -5,15 +5,8 @@ defaults:
   net: {hidden: [512, 512]}
   replay: {capacity: 1M}
   algo: {lr: 1e-4, gamma: 0.997, max_grad_norm: 1000, batch_size: 16, updates_per_step: 0.03125}
-presets:
-  # The memory takes the place of stacked frames.
-  - envs: ["ALE/*"]
-    settings:
-      steps: 10M
-      env_args: {stack_num: 1, img_height: 64, img_width: 64}
-  # Small enough for a CPU.
-  - envs: ["*"]
-    game: either
+rules:
+  - why: a model small enough for a CPU, on normalised observations and rewards
     settings:
       steps: 50k
       net: {hidden: [64, 64]}
@@ -21,6 +14,12 @@ presets:
       algo: {lr: 1e-3, actor_lr: 3e-4, gamma: 0.99, sequence_length: 16, memory_size: 64, latents: 8, classes: 8,
              channels: 8, bins: 63, updates_per_step: 0.125, normalize_obs: true, normalize_reward: true,
              obs_weight: 10}
+presets:
+  - envs: ["ALE/*"]
+    why: the frames of Hafner et al. 2023, whose memory takes the place of a stack
+    settings:
+      steps: 10M
+      env_args: {stack_num: 1, img_height: 64, img_width: 64}
 search:
   algo:
     lr: log(5e-5,3e-3)

@@ -1,19 +1,20 @@
-presets:
-  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
+rules:
+  - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
     settings:
-      steps: 500k
-      algo: {rollout_steps: 16, lr: 1e-3, lr_decay_to: 0.05, entropy_coef: 0.001, normalize_reward: true}
-  # Espeholt et al. 2018.
+      algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
+  - when: {observation: vector}
+    why: a small network learns more from frequent, larger steps
+    settings:
+      algo: {rollout_steps: 16, lr: 1e-3, entropy_coef: 0.001}
+presets:
   - envs: ["ALE/*"]
+    when: {recurrent: false}
+    why: close to Espeholt et al. 2018
     settings:
       steps: 50M
       envs: 32
       net: {hidden: [512], activation: relu}
       algo: {lr_decay_to: 0.05, clip_reward: 1}
-  - envs: ["*"]
-    recurrent: either
-    settings:
-      algo: {normalize_obs: true, normalize_reward: true}
 search:
   algo:
     lr: log(1e-4,5e-3)

@@ -15,6 +15,10 @@ class MAPPOSettings(PPOSettings):
     """Every agent learns from the mean of all agents' rewards, in place of its own."""
 
     @property
+    def learns_one_return(self) -> bool:
+        return self.team_reward
+
+    @property
     def critic_sees_state(self) -> bool:
         return True
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Rollout, Scalar
-from snugrl.algorithms.common.on_policy import OnPolicyAlgorithm, Weights, normalize_rewards
+from snugrl.algorithms.common.on_policy import OnPolicyAlgorithm, Weights, minibatch_indices, normalize_rewards
 from snugrl.algorithms.common.returns import Outcomes, explained_variance, gae, masked_mean, starts_transition
 from snugrl.algorithms.ppo.settings import PPOSettings
 from snugrl.config.algorithms import NetSettings
@@ -117,9 +117,8 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
             return (learner, goes_on), (metrics, going)
 
         start = (state.weights.net, state.optimizer), jnp.ones((), bool)
-        ((net, opt_state), ran_out), (metrics, counted) = jax.lax.scan(
-            gradient_step, start, self.minibatch_indices(key)
-        )
+        minibatches = minibatch_indices(key, self._sequences, self._batch_size, s.epochs)
+        ((net, opt_state), ran_out), (metrics, counted) = jax.lax.scan(gradient_step, start, minibatches)
         metrics = {name: masked_mean(each.astype(jnp.float32), counted) for name, each in metrics.items()}
         metrics["explained_variance"] = explained_variance(all_targets.old_value, all_targets.returns, valid)
         if s.target_kl is not None:
@@ -185,15 +184,6 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
 
         results = jax.lax.scan(evaluate, batch.carry, times)[1]
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)  # type: ignore[no-any-return]
-
-    def minibatch_indices(self, key: PRNGKeyArray) -> Int[Array, "updates batch"]:
-        """The sequences of every minibatch of every epoch. Indices past the last sequence pad a short minibatch."""
-        order = jnp.broadcast_to(jnp.arange(self._sequences), (self.settings.epochs, self._sequences))
-        if self._minibatches > 1:
-            # Sorting is slow on the CPU, and `random.permutation` sorts twice to break ties that do not matter here.
-            order = jnp.argsort(jax.random.bits(key, order.shape), axis=1)
-        padding = self._minibatches * self._batch_size - self._sequences
-        return jnp.pad(order, ((0, 0), (0, padding)), constant_values=self._sequences).reshape(-1, self._batch_size)
 
     def describe(self) -> str:
         s, size = self.settings, self._batch_size

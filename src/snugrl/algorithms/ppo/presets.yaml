@@ -1,92 +1,88 @@
-presets:
-  - envs: ["*"]
-    game: true
-    recurrent: true
+rules:
+  - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
+    settings:
+      algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
+  - when: {agents: one, recurrent: false, observation: vector}
+    why: a small network can take many large steps on each rollout, and a little entropy keeps it exploring
+    settings:
+      rollout_size: 2048
+      algo: {lr: 1e-3, epochs: 10, minibatches: 16, gamma: 0.995, entropy_coef: 0.003}
+  - when: {agents: one, recurrent: false, observation: vector, action_size: {from: 4}}
+    why: noise and its bonus add up over many actions, so there is less of both, and SiLU fits such control better
+    settings:
+      net: {activation: silu}
+      algo: {log_std_init: -0.7, entropy_coef: 0}
+  - when: {agents: one, recurrent: false, observation: vector, budget: {under: 50k}}
+    why: short rollouts give a short run enough updates
+    settings:
+      rollout_size: 512
+      algo: {minibatches: 4}
+  - when: {agents: one, recurrent: false, observation: image}
+    why: convolutions are costly and overfit a rollout, so they keep few epochs, and images need more features
+    settings:
+      rollout_size: 1024
+      net: {hidden: [256], activation: relu}
+      algo: {lr: 5e-4, entropy_coef: 0.01}
+  - when: {agents: one, recurrent: false, jax: true, budget: {from: 2M}}
+    why: steps cost next to nothing, so fresh ones are better than more epochs
+    settings:
+      envs: 64
+      rollout_size: 8192
+      algo: {lr: 2e-3, epochs: 4, minibatches: 16}
+  - when: {agents: one, recurrent: true}
+    why: short sequences and a short horizon make a memory easier to learn
+    settings:
+      steps: 300k
+      envs: 16
+      net: {hidden: [64]}
+      algo: {rollout_steps: 32, sequence_length: 16, epochs: 8, minibatches: 2, lr: 1e-3, gamma: 0.98, gae_lambda: 0.9}
+  - when: {agents: game}
+    why: the result of the whole game counts, and entropy keeps self-play from settling on one line
     settings:
       steps: 1M
       envs: 64
-      net: {hidden: [128], activation: relu, normalizer: peak}
-      algo: {rollout_steps: 32, sequence_length: 16, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1,
-             entropy_coef: 0.02, normalize_obs: true, normalize_reward: true}
-
-  # Poker needs a policy that mixes its moves. A large entropy bonus keeps self-play from circling round it.
+      net: {hidden: [256, 256], activation: relu, normalizer: peak}
+      algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, gamma: 1, entropy_coef: 0.02}
+  - when: {agents: game, recurrent: true}
+    why: the recurrent cell takes the place of a layer
+    settings:
+      net: {hidden: [128]}
+      algo: {sequence_length: 16}
+presets:
   - envs: ["openspiel/*poker*", "rlcard/*holdem", "pettingzoo/classic/*holdem*"]
-    game: true
+    when: {agents: game, recurrent: false}
+    why: poker needs a policy that mixes its moves, and a large entropy bonus keeps self-play from circling round it
     settings:
       steps: 1M
       envs: 128
       net: {hidden: [128, 128], activation: relu}
       selfplay: {opponents: current}
       algo: {rollout_steps: 32, epochs: 2, lr: 1e-3, lr_decay_to: 0.02, gamma: 1, entropy_coef: 0.1}
-
-  # A kernel of 4 sees a whole line, and the discount prefers a win now to one later. Random play leads to positions
-  # that self-play alone never shows.
+  # The discount prefers a win now to one later.
   - envs: ["pettingzoo/classic/connect_four*", "openspiel/connect_four*"]
-    game: true
+    when: {agents: game, recurrent: false}
+    why: a kernel of 4 sees a whole line, and random play leads to positions that self-play never shows
     settings:
       steps: 1M
       envs: 64
       net: {hidden: [128], activation: relu, cnn: true, convolutions: [[64, 4, 1], [64, 2, 1]]}
       selfplay: {opponents: {current: 0.3, pool: 0.5, random: 0.2}}
       algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9, entropy_coef: 0.005}
-
-  - envs: ["*"]
-    game: true
-    settings:
-      steps: 1M
-      envs: 64
-      net: {hidden: [256, 256], activation: relu, normalizer: peak}
-      algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 1, entropy_coef: 0.02,
-             normalize_obs: true, normalize_reward: true}
-
-  - envs: ["*"]
-    recurrent: true
-    settings:
-      steps: 300k
-      envs: 16
-      net: {hidden: [64]}
-      algo: {rollout_steps: 32, sequence_length: 16, epochs: 8, minibatches: 2, lr: 1e-3, lr_decay_to: 0.05,
-             gamma: 0.98, gae_lambda: 0.9, normalize_obs: true, normalize_reward: true}
-  - envs: ["CartPole-v*", "gymnax/CartPole-v*"]
-    settings:
-      algo: {rollout_steps: 32, epochs: 10, minibatches: 1, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.98, gae_lambda: 0.8}
-  - envs: ["Acrobot-v*", "gymnax/Acrobot-v*"]
-    settings:
-      steps: 500k
-      envs: 16
-      algo: {rollout_steps: 128, minibatches: 8, lr: 1e-3, lr_decay_to: 0.05, gae_lambda: 0.94,
-             normalize_obs: true, normalize_reward: true}
-  - envs: ["LunarLander-v*"]
-    settings:
-      steps: 1M
-      envs: 16
-      algo: {rollout_steps: 256, minibatches: 16, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.999, gae_lambda: 0.98,
-             entropy_coef: 0.01, normalize_obs: true, normalize_reward: true}
-  - envs: ["Pendulum-v*", "gymnax/Pendulum-v*"]
-    settings:
-      steps: 200k
-      algo: {rollout_steps: 256, epochs: 10, minibatches: 16, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9,
-             normalize_obs: true, normalize_reward: true}
-  - envs: ["HalfCheetah-v*", "Hopper-v*", "Walker2d-v*", "Ant-v*", "Humanoid-v*"]
-    settings:
-      steps: 1M
-      algo: {rollout_steps: 256, epochs: 10, minibatches: 16, lr_decay_to: 0.05, normalize_obs: true,
-             normalize_reward: true}
-  # Schulman et al. 2017.
   - envs: ["ALE/*"]
+    when: {recurrent: false}
+    why: close to Schulman et al. 2017
     settings:
       steps: 10M
       net: {hidden: [512], activation: relu}
       algo: {lr: 2.5e-4, lr_decay_to: 0.05, clip: 0.1, entropy_coef: 0.01, clip_reward: 1}
   - envs: ["gymnax/*-MinAtar"]
+    when: {recurrent: false}
+    why: tuned on Breakout, where a flat board and a small network train fastest
     settings:
       steps: 10M
       envs: 64
       net: {cnn: false, activation: relu}
       algo: {rollout_steps: 128, minibatches: 8, lr: 5e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
-  - envs: ["*"]
-    settings:
-      algo: {normalize_obs: true, normalize_reward: true}
 search:
   algo:
     lr: log(1e-4,5e-3)

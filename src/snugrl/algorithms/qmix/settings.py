@@ -64,6 +64,10 @@ class QMIXSettings(QLearningSettings):
         return loaded
 
     @property
+    def learns_one_return(self) -> bool:
+        return self.mixer != "none" or bool(self.team_reward)
+
+    @property
     def window(self) -> int:
         return (self.sequence_length or 1) + 1
 

@@ -38,12 +38,15 @@ class SAC(ContinuousControl[SACSettings]):
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         actor_key, critics_key = jax.random.split(key)
-        actor, log_alpha = Actor(spec, self.net, 2 * spec.actions.continuous, actor_key), jnp.zeros((), jnp.float32)
+        actor = Actor(spec, self.net, 2 * spec.actions.continuous, actor_key)
         bias = actor.output.bias.at[spec.actions.continuous :].set(self.settings.log_std_init)
         actor = eqx.tree_at(lambda actor: actor.output.bias, actor, bias)
-        critics = Critics(spec, self.net, self.settings.critics, critics_key)
+        critics, log_alpha = self.init_critics(critics_key, spec), jnp.log(jnp.float32(self.settings.entropy_coef_init))
         weights, opt_state = Weights(actor, self.init_normalizer(spec)), self.optimizer.init((actor, log_alpha))
         return State(weights, log_alpha, opt_state, CriticState(critics, critics, self.optimizer.init(critics)))
+
+    def init_critics(self, key: PRNGKeyArray, spec: Spec) -> Critics:
+        return Critics(spec, self.net, self.settings.critics, key)
 
     def act(
         self,
@@ -60,7 +63,7 @@ class SAC(ContinuousControl[SACSettings]):
         if greedy:
             return carry, {"continuous": jnp.tanh(mean)}, {}
         action = sample_tanh_gaussian(outputs, jax.random.normal(key, mean.shape) if noise is None else noise)[0]
-        return carry, {"continuous": warm_up(action, clock, key, self.settings.learning_starts)}, {}
+        return carry, {"continuous": warm_up(action, clock, key, self.settings.learning_starts, noise)}, {}
 
     def log_prob(self, weights: Weights, carry: tuple[()], step: Step, action: Arrays) -> Float[Array, " batch"]:
         return tanh_gaussian_log_prob(weights.actor(weights.normalizer.observe(step.obs)), action["continuous"])

@@ -3,21 +3,23 @@ defaults:
   net: {hidden: [256, 256], activation: relu}
   replay: {capacity: 1M}
   algo: {batch_size: 256, updates_per_step: 1, max_grad_norm: none}
-presets:
-  - envs: ["Pendulum-v*", "gymnax/Pendulum-v*"]
+rules:
+  - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
     settings:
-      steps: 20k
+      algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
+  - when: {agents: one}
+    why: 3-step returns spread a reward quickly, and smooth noise explores further than jitter does
+    settings:
+      algo: {n_step: 3, noise_correlation: 0.8, learning_starts: 2000}
+  - when: {observation: vector, budget: {under: 500k}}
+    why: a short run needs a higher rate
+    settings:
+      algo: {lr: 1e-3}
+  - when: {observation: vector, obs_size: {under: 16}}
+    why: a small problem learns as well on a small network, in under half the time
+    settings:
       net: {hidden: [128, 128]}
-      replay: {capacity: 100k}
-      algo: {lr: 1e-3, lr_decay_to: 0.1, gamma: 0.98, batch_size: 128}
-  - envs: ["HalfCheetah-v*", "Hopper-v*", "Walker2d-v*", "Ant-v*", "Humanoid-v*"]
-    settings:
-      steps: 1M
-      algo: {learning_starts: 10k}
-  - envs: ["*"]
-    game: either
-    settings:
-      algo: {normalize_obs: true, normalize_reward: true}
+      algo: {batch_size: 128}
 search:
   algo:
     lr: log(1e-4,3e-3)

@@ -51,9 +51,9 @@ class TD3(ContinuousControl[TD3Settings]):
     ) -> tuple[tuple[()], Arrays, Arrays]:
         action = jnp.tanh(weights.actor(weights.normalizer.observe(step.obs)))
         if not greedy:
-            noise = jax.random.normal(key, action.shape) if noise is None else noise
-            action = jnp.clip(action + self.settings.action_noise * noise, -1, 1)
-            action = warm_up(action, clock, key, self.settings.learning_starts)
+            normal = jax.random.normal(key, action.shape) if noise is None else noise
+            action = jnp.clip(action + self.settings.action_noise * normal, -1, 1)
+            action = warm_up(action, clock, key, self.settings.learning_starts, noise)
         return carry, {"continuous": action}, {}
 
     def update(self, state: State, windows: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import absolute_paths, merge_config, resolve
+from snugrl.algorithms.auto import is_auto
+from snugrl.algorithms.resolve import absolute_paths, merge_config, resolve, resolve_with_reasons
 from snugrl.config.fields import tunable_floats
 from snugrl.config.references import UserCode
 from snugrl.config.secrets import scrub_secrets
@@ -31,6 +33,7 @@ from snugrl.experiments.tuning.space import (
     space_as_data,
 )
 from snugrl.resources.budget import allocate_resources
+from snugrl.runtime.choosing import env_traits
 from snugrl.runtime.session import Session
 from snugrl.system.files import to_json
 
@@ -48,9 +51,19 @@ def new_record(
     point = probe_points(space)[0]
     (flat,) = with_own_settings([fixed | point], code)
     first = resolve_run(flat, point) if space else resolve(flat)
-    space, start = (space, {}) if space else built_in_space(first, fixed)
+    if is_auto(fixed) and "env" in fixed:  # Once, so that no trial has to build the env for it.
+        fixed["algo.name"] = flat["algo.name"]
+    space, start = (space, {}) if space else built_in_space(_for_its_env(first, flat, code), fixed)
     plain = json.loads(to_json([fixed, shared, space_as_data(space), start]))
     return StudyRecord(*plain, options=options, steps=first.steps, seed=first.seed, seeds=first.seeds)  # type: ignore[misc]
+
+
+def _for_its_env(settings: Settings, flat: Mapping[str, Any], code: UserCode) -> Settings:
+    """The settings with the defaults for the env's traits, so that the first trial is what `train` would run."""
+    with suppress(InputError, RunError, RefusedError):  # `try_env` and the trials report what is wrong with the env.
+        if not settings.cluster:
+            return resolve_with_reasons(flat, env_traits(flat, code)).settings
+    return settings
 
 
 def checked_points(record: StudyRecord, code: UserCode) -> list[Settings]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from snugrl.algorithms.presets import search_space
+from snugrl.algorithms.presets import read_presets
 from snugrl.config.keys import flatten
 from snugrl.config.schedules import is_schedule
 from snugrl.config.secrets import redact
@@ -87,7 +87,7 @@ def built_in_space(settings: Settings, given: Collection[str]) -> tuple[Space, d
     The space is widened to hold that point, so that a search can find what a preset has found.
     """
     algo, defaults = settings.algo.built_in, flatten(settings.as_dict())
-    own = search_space(algo) if algo else _FOR_ANY_ALGORITHM
+    own = read_presets(algo).search if algo else _FOR_ANY_ALGORITHM
     left_out = {*given, *(key for key in own if is_schedule(defaults[key]))}
     left_out |= {"algo.lr_decay_to"} if "algo.lr" in left_out else set()
     space, start = parse_space({key: own[key] for key in own if key not in left_out}), {}

@@ -91,7 +91,7 @@ class Supervisor:
                 if self._monitor:
                     self._monitor.on_event(process.pid, event)
                 answer = self._listener(event)
-                if isinstance(event, events.MetricsRow | events.GameFound):
+                if isinstance(event, events.MetricsRow | events.EnvProbed):
                     trainer.answer(bool(answer))
                 if isinstance(event, events.Saved):
                     deadline = time.monotonic() + _CLOSING_SECONDS

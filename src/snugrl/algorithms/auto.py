@@ -1,0 +1,45 @@
+"""Chooses the algorithm for `snugrl train auto ENV`, from the env's traits and the step budget."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from snugrl.algorithms.traits import EnvTraits
+from snugrl.config.settings import Settings
+
+AUTO = "auto"
+_SMALL_BUDGET = 250_000
+
+
+class ChosenAlgorithm(str):
+    """An algorithm's name, with the reason that the plan gives for it."""
+
+    why: str
+
+    def because(self, why: str) -> Self:
+        self.why = why
+        return self
+
+
+def is_auto(flat: Mapping[str, Any]) -> bool:
+    return str(flat.get("algo.name")).strip().lower() == AUTO
+
+
+def choose_algorithm(env: EnvTraits, settings: Settings) -> ChosenAlgorithm:
+    """`settings` are the user's, whatever algorithm they name."""
+    budget = settings.algo.schedule_steps or settings.steps
+    if env.agents == "team":
+        name, why = "mappo", "several agents act at once, and each can learn from its own reward"
+    elif env.agents == "game":
+        name, why = "ppo", "the env is played in turns, and self-play needs a policy that can mix its moves"
+    elif settings.net.recurrent != "none":
+        name, why = "ppo", "the network is recurrent"
+    elif env.actions == "other":
+        name, why = "ppo", "the actions are neither a few choices nor a bounded Box"
+    elif budget >= _SMALL_BUDGET:
+        name, why = "ppo", f"{budget:,} steps are enough for an on-policy method, which takes the least time for each"
+    else:
+        name = "dqn" if env.actions == "discrete" else "sac"
+        why = f"the actions are {env.actions}, and {budget:,} steps are few enough to be worth replaying"
+    return ChosenAlgorithm(name).because(why)

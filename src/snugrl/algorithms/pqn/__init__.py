@@ -1,0 +1,1 @@
+"""PQN: parallelised Q-network (Gallici et al. 2024)."""

@@ -1,0 +1,1 @@
+"""TQC: truncated quantile critics (Kuznetsov et al. 2020)."""

@@ -1,0 +1,46 @@
+"""What defaults may depend on: the traits that an env shows once it is built, and never its name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from snugrl.envs.spec import Spec, image_layout
+
+_FEW_ACTIONS = 256
+
+
+@dataclass(frozen=True)
+class EnvTraits:
+    """A summary of an env's Spec. Until an env is built, it is taken to have these values, the most common ones.
+
+    The measured time of a step is left out, since the same command would then learn differently on a busy machine.
+    """
+
+    agents: Literal["one", "team", "game"] = "one"
+    actions: Literal["discrete", "continuous", "other"] = "discrete"
+    """`discrete` are few enough to have a Q-value each, and `continuous` all have finite bounds."""
+    action_size: int = 0
+    """The number of continuous actions."""
+    observation: Literal["vector", "image"] = "vector"
+    obs_size: int = 8
+    """The numbers in one observation."""
+    episode_steps: int | None = None
+    """The time limit, if the env declares one."""
+    jax: bool = False
+    """Whether it is a JAX env, whose steps cost next to nothing."""
+
+    @classmethod
+    def of(cls, spec: Spec, *, jax: bool) -> EnvTraits:
+        layout = spec.actions
+        few = not layout.continuous and math.prod(layout.choices) <= _FEW_ACTIONS
+        return cls(
+            agents="game" if spec.players else "team" if spec.team else "one",
+            actions="discrete" if few else "continuous" if layout.bounded and not layout.choices else "other",
+            action_size=layout.continuous,
+            observation="image" if any(map(image_layout, spec.obs.values())) else "vector",
+            obs_size=sum(math.prod(leaf.shape) for leaf in spec.obs.values()),
+            episode_steps=spec.max_steps,
+            jax=jax,
+        )
