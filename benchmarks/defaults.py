@@ -40,6 +40,12 @@ ROWS = {
     "dqn-mountaincar": Row("dqn", "MountainCar-v0", 200_000, -150),
     "sac-pendulum": Row("sac", "Pendulum-v1", 20_000, -180),
     "sac-mountaincar": Row("sac", "MountainCarContinuous-v0", 50_000, 90),
+    "ppo-hopper": Row("ppo", "Hopper-v5", 300_000, None),
+    "ppo-pusher": Row("ppo", "Pusher-v5", 300_000, None),
+    "ppo-taxi": Row("ppo", "Taxi-v4", 300_000, None),
+    "dqn-blackjack": Row("dqn", "Blackjack-v1", 100_000, None),
+    "dqn-taxi": Row("dqn", "Taxi-v4", 200_000, None),
+    "sac-invertedpendulum": Row("sac", "InvertedPendulum-v5", 20_000, None),
 }
 
 

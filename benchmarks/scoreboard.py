@@ -20,7 +20,7 @@ import numpy as np
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import read_spec
-from snugrl.system.files import append_rows, read_json, read_rows
+from snugrl.system.files import append_rows, as_lines, read_json, read_rows, write_atomically
 from snugrl.system.limits import inspect_machine
 
 HERE = Path(__file__).parent
@@ -111,6 +111,10 @@ class Scoreboard:
                 if not self._timed:
                     result |= {"seconds": None, "curve": [[step, None, mean] for step, _, mean in result["curve"]]}
                 line = {"row": name, "library": library, "seed": seed, **row._asdict(), "changes": self._changes}
+                if seed in found:
+                    write_atomically(
+                        self._file, as_lines([each for each in read_rows(self._file) if each != found[seed]])
+                    )
                 append_rows(self._file, [line | {"processor": inspect_machine(HERE).processor} | result])
         found = self._read(name, library)
         return [found[seed] for seed in self._seeds[: row.seeds] if seed in found]
