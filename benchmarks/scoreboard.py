@@ -28,7 +28,7 @@ RESULTS = HERE / "results"
 EPISODES = 100
 CURVE_POINTS = 25
 # For scoring only. Settings that are chosen on these seeds would be scored too high.
-FRESH_SEEDS = (101, 102, 103)
+FRESH_SEEDS = (201, 202, 203)
 
 
 class Row(NamedTuple):

@@ -8,7 +8,7 @@ import snugrl
 from snugrl.algorithms.auto import choose_algorithm
 from snugrl.algorithms.traits import EnvTraits
 from tests.errors import raises
-from tests.helpers import cli, game, hashes, settings_of, team
+from tests.helpers import cli, game, hashes, settings_of, team, train_here
 
 HERE = {"supervise": False, "eval.episodes": 0}
 
@@ -48,11 +48,29 @@ def test_the_plan_says_which_algorithm_and_why(env, name, why):
 
 
 def test_an_agent_takes_auto_with_a_live_env_and_a_run_that_starts_from_it_keeps_its_algorithm():
-    with snugrl.Agent("auto", gymnasium.make("CartPole-v1"), steps=40, net={"hidden": [4]}, **HERE) as agent:
+    with snugrl.Agent(
+        "auto", gymnasium.make("CartPole-v1"), steps=40, net={"hidden": [4]}, eval={"episodes": 0}
+    ) as agent:
         agent.learn()
         agent.save("first")
     assert agent.plan.title.startswith("dqn on ")
     assert snugrl.plan("auto", "CartPole-v1", steps="1M", init_from="first", **HERE).title.startswith("dqn on ")
+
+
+def test_auto_never_runs_the_class_that_a_folder_names():
+    run = train_here("ppo", "CartPole-v1", steps=32)
+    Path("theirs.py").write_text("open('ran', 'w').close()")
+    config = run.path / "config.yaml"
+    theirs = f"name: {Path('theirs.py').resolve()}:Mine\n  extends: ppo"
+    config.write_text(config.read_text().replace("name: ppo", theirs))
+    with raises("folder_taken"):
+        snugrl.train("auto", "CartPole-v1", out=run.path, **HERE)
+    assert not Path("ran").exists()
+
+
+def test_a_setting_of_another_algorithm_is_answered_with_the_choice():
+    with raises("unknown_setting", "auto chose ppo: 300,000 steps"):
+        snugrl.plan("auto", "CartPole-v1", steps="300k", algo={"n_step": 5}, **HERE)
 
 
 def test_auto_is_refused_on_a_cluster():

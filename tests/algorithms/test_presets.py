@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
@@ -6,12 +7,14 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
+import snugrl
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import resolve, resolve_with_reasons, settings_for_env
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.units import parse_count
 from snugrl.config.validation import with_changes
+from snugrl.resources.suggestions import _shrink
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.objects import pack_objects
 from snugrl.runtime.choosing import env_traits
@@ -91,6 +94,25 @@ def test_traits_are_read_from_the_spaces(observations, actions, traits):
 )
 def test_a_rollout_keeps_its_size_with_any_number_of_envs(given, rollout_steps):
     assert resolve(OWN | given).algo.rollout_steps == rollout_steps
+
+
+@pytest.mark.parametrize(("steps", "minibatches"), [(16, 1), (256, 4), (4096, 16)])
+def test_a_short_rollout_that_is_given_is_cut_into_fewer_minibatches(steps, minibatches):
+    assert resolve(OWN | {"envs": 1, "algo.rollout_steps": steps}).algo.minibatches == minibatches
+
+
+def test_a_suggestion_of_fewer_envs_holds_the_rollouts_length():
+    settings = resolve(OWN | {"algo.name": "pqn"})
+    change = _shrink(settings, "envs", 0.25, None)
+    assert resolve(OWN | {"algo.name": "pqn"} | change).algo.rollout_steps == settings.algo.rollout_steps
+
+
+@pytest.mark.parametrize(("first", "same"), [("tanh", False), ("silu", True)])
+def test_a_setting_that_a_second_command_leaves_out_is_compared_with_the_envs_default(first, same):
+    given = {"net.hidden": [4], "steps": 20, "supervise": False, "eval.episodes": 0, "out": "run", "resume": True}
+    snugrl.train("ppo", "Walker2d-v5", **given, **{"net.activation": first})
+    with nullcontext() if same else raises("folder_taken", "another net.activation"):
+        assert snugrl.train("ppo", "Walker2d-v5", **given).summary["status"] == "finished"
 
 
 def test_each_default_is_credited_to_the_last_rule_that_sets_it_and_never_one_that_was_given():

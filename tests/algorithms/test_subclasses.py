@@ -9,6 +9,7 @@ import pytest
 
 import snugrl
 from snugrl import algorithms
+from snugrl.algorithms.custom import complete_settings
 from snugrl.algorithms.registry import ALGORITHMS, CLASS_NAMES
 from snugrl.runs.folder import RunFolder
 from tests.algorithms.batches import KEY, clock
@@ -87,10 +88,12 @@ def test_a_subclasss_own_defaults_come_before_the_presets_and_its_floats_take_sc
             loss, metrics = super().loss(*arguments)
             return loss, metrics | {"bonus": self.settings.bonus}
 
-    with snugrl.Agent(Mine, "CartPole-v1", steps=600, algo={"bonus": "steps(0:2,400:3)"}, out="run") as agent:
+    with snugrl.Agent(
+        Mine, "CartPole-v1", steps=600, algo={"bonus": "steps(0:2,400:3)", "rollout_steps": 32}, out="run"
+    ) as agent:
         assert [row["bonus"] for row in agent.learn().metrics] == [2, 3, 3]
     settings = RunFolder(snugrl.Run("run").path).read_settings()
-    assert (settings.algo.epochs, settings.algo.gae_lambda, settings.net.hidden) == (4, 0.8, (5,))
+    assert (settings.algo.epochs, settings.algo.gamma, settings.net.hidden) == (4, 0.995, (5,))
     with raises("unknown_setting", "algo.bonus"):
         snugrl.Agent(Mine, "CartPole-v1", algo={"bonsu": 1})
 
@@ -117,3 +120,12 @@ def test_a_subclass_takes_a_users_networks_and_a_teams_hidden_state(name, env, s
     train_spec = train_spec_of(settings_of(mine, env, **small(algo, **settings), **{"algo.extends": algo}))
     assert train_spec._traces(train_spec.hyperparameters)
     assert "algo.lr" in train_spec.hyperparameters.values
+
+
+def test_an_act_that_takes_no_noise_turns_off_the_correlated_exploration_of_the_defaults():
+    class Mine(algorithms.DQN):
+        def act(self, weights, carry, step, clock, key, greedy):
+            return super().act(weights, carry, step, clock, key, greedy)
+
+    assert complete_settings(Mine, {"algo.name": "mine.py:Mine"})["algo.noise_correlation"] == 0
+    assert "algo.noise_correlation" not in complete_settings(type("Same", (algorithms.DQN,), {}), {"algo.name": "a:b"})

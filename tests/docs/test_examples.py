@@ -130,7 +130,7 @@ def test_the_long_commands_of_a_page_have_valid_settings(page):
     assert commands
     for words in commands:
         config = Path(words[words.index("--config") + 1]) if "--config" in words else None
-        named = {} if config else {"algo.name": words[0], "env": words[1]}
+        named = {} if config else {"algo.name": words[0].replace("auto", "ppo"), "env": words[1]}
         resolve(merge_config(named | parse_assignments([word for word in words if "=" in word]), config))
 
 

@@ -19,4 +19,4 @@ def test_every_published_score_is_of_todays_defaults_on_a_fresh_seed(name):
         given = {"algo.name": run["algo"], "env": env, "steps": run["steps"], **parse_assignments(run["given"])}
         presets = resolve_with_reasons(given, EnvTraits(**run["traits"])).presets
         assert {key: value for each in presets for key, value in each.settings.items()} == run["defaults"], run["row"]
-        assert run["seed"] > 100
+        assert run["seed"] > 200

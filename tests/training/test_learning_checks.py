@@ -19,13 +19,15 @@ slow = [pytest.mark.slow, pytest.mark.every_case]
 RISING, FLAT = np.linspace(0, 10, 2000), np.random.default_rng(0).normal(size=2000)
 
 
-def findings_of(returns, last_metrics=None, evaluation=None, algo="ppo", continuous=False, length=10, **settings):
+def findings_of(
+    returns, last_metrics=None, evaluation=None, algo="ppo", continuous=False, length=10, began=0, **settings
+):
     """From 2,000 episodes over 20,000 steps, with the evidence stored and read back at each row."""
     settings = settings_of(algo, probe("host"), steps=20_000, env_args={"continuous": continuous}, **settings)
     spec, found, stored = train_spec_of(settings).spec, [], {}
     link = Link(lambda event: found.append(event.finding), None, lambda: False)
     for row, returns_of_row in enumerate(np.split(np.asarray(returns, float), 20)):
-        checks = LearningChecks(settings, replace(spec, max_steps=10), link, 0, stored)
+        checks = LearningChecks(settings, replace(spec, max_steps=10), link, 0, began + 1000 * row, stored)
         checks.count([Episode(1000 * row + 10 * n, 0, float(each), length) for n, each in enumerate(returns_of_row)])
         checks.check_metrics(1000 * (row + 1), {"value": 0.0, "entropy": 0.69} | ((row and last_metrics) or {}))
         stored = json.loads(json.dumps(vars(checks.evidence)))
@@ -64,6 +66,9 @@ def test_a_fault_is_reported_once_with_its_evidence(arguments, kind, evidence):
         {"returns": RISING, "last_metrics": {"action_saturation": 1.0}, "continuous": True},
         {"returns": RISING, "last_metrics": {"value": 900}},
         {"last_metrics": {"entropy": 0.001}, "init_from": "trained"},
+        {"returns": 0 * FLAT + 10, "init_from": "trained"},
+        {"returns": 0 * FLAT + 10, "last_metrics": {"entropy": 0.001}, "began": 5000},
+        {"returns": RISING / 1e3, "last_metrics": {"value": 8, "entropy_coef": 0.2}},
     ],
 )
 def test_a_healthy_run_has_no_finding(arguments):

@@ -24,15 +24,12 @@ _UNITS = {
     "budget": "steps",
     "action_size": "continuous actions",
     "obs_size": "numbers in an observation",
-    "episode_steps": "steps in an episode",
 }
 _PHRASES = {
     ("agents", "one"): "one agent",
     ("agents", "game"): "a game",
     ("observation", "image"): "images",
     ("observation", "vector"): "vectors",
-    ("actions", "discrete"): "discrete actions",
-    ("actions", "continuous"): "continuous actions",
     ("recurrent", True): "a recurrent network",
     ("recurrent", False): "a feed-forward network",
     ("jax", True): "a JAX env",
@@ -101,7 +98,7 @@ def _meets(value: Any, wanted: Any) -> bool:
     if not isinstance(wanted, dict):
         return bool(value == wanted)
     ((side, bound),) = wanted.items()
-    return value is not None and (value < parse_count(bound)) == (side == "under")
+    return bool(value < parse_count(bound)) == (side == "under")
 
 
 def _phrase(name: str, wanted: Any) -> str:

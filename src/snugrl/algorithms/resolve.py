@@ -27,7 +27,7 @@ from snugrl.migrations import migrated_settings
 from snugrl.system.files import FORMAT, read_json
 
 _ENVS, _STEPS = (Settings.model_fields[name].default for name in ("envs", "steps"))
-_MIN_ROLLOUT_STEPS = 32
+_MIN_ROLLOUT_STEPS, _MIN_MINIBATCH = 32, 64
 OPPONENTS = "selfplay.opponents"
 ENV_KEYS = ("env", "eval.env")
 CODE_LISTS = ("wrappers", "loggers", "callbacks")
@@ -109,8 +109,13 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
         reasons["envs"] = f"raised from {envs}, so that each worker has an env"
         flat["envs"] = envs = workers
     if size := defaults.pop(ROLLOUT_SIZE, None):
-        defaults["algo.rollout_steps"] = max(_MIN_ROLLOUT_STEPS, size // max(envs, 1))
-    settings = validate(defaults | without_decay(flat))
+        defaults |= _rollout(size, max(envs, 1), defaults.get("algo.minibatches"), flat)
+    try:
+        settings = validate(defaults | without_decay(flat))
+    except InputError as error:
+        if why := reasons.get("algo.name"):
+            error.args = (f"{error}\nauto chose {name}: {why}.",)
+        raise
     # Fixed now, so that extending the run moves neither.
     hundredth = max(1, settings.steps // 100)
     fixed = {"algo.schedule_steps": settings.algo.schedule_steps or settings.steps}
@@ -145,6 +150,13 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
     if {"algo.v_min", "algo.v_max"} & set(flat):
         defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
     return defaults, presets
+
+
+def _rollout(size: int, envs: int, minibatches: int | None, flat: Mapping[str, Any]) -> dict[str, int]:
+    """A rollout of `size` steps in all. If the user has given a shorter one, it is cut into fewer minibatches."""
+    steps = _count(flat.get("algo.rollout_steps"), max(_MIN_ROLLOUT_STEPS, size // envs))
+    fewer = {"algo.minibatches": max(1, min(minibatches, envs * steps // _MIN_MINIBATCH))} if minibatches else {}
+    return {"algo.rollout_steps": steps} | fewer
 
 
 def _count(value: Any, otherwise: int) -> int:

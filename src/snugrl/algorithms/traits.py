@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from snugrl.envs.spec import Spec, image_layout
 
@@ -26,10 +27,13 @@ class EnvTraits:
     observation: Literal["vector", "image"] = "vector"
     obs_size: int = 8
     """The numbers in one observation."""
-    episode_steps: int | None = None
-    """The time limit, if the env declares one."""
     jax: bool = False
     """Whether it is a JAX env, whose steps cost next to nothing."""
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any] | None) -> EnvTraits:
+        """From a run's provenance, which another release may have written."""
+        return cls(**{name: value for name, value in (stored or {}).items() if name in cls.__dataclass_fields__})
 
     @classmethod
     def of(cls, spec: Spec, *, jax: bool) -> EnvTraits:
@@ -41,6 +45,5 @@ class EnvTraits:
             action_size=layout.continuous,
             observation="image" if any(map(image_layout, spec.obs.values())) else "vector",
             obs_size=sum(math.prod(leaf.shape) for leaf in spec.obs.values()),
-            episode_steps=spec.max_steps,
             jax=jax,
         )

@@ -132,6 +132,8 @@ def _shrink(settings: Settings, item: str, factor: float, estimate: Estimate) ->
     change: dict[str, Any] = {"envs": round_down(settings.envs * factor)}
     if settings.replay and getattr(algo, "rollout_steps", None):
         change["algo.rollout_steps"] = "auto"
+    elif length and settings.preset == "auto":  # Or a rule would lengthen the rollout of each env that is left.
+        change["algo.rollout_steps"] = length
     if (settings.workers or 0) > change["envs"]:
         change["workers"] = change["envs"]
     return change

@@ -42,7 +42,7 @@ class Restarted:
 
 @dataclass(frozen=True)
 class EnvProbed:
-    """The env's traits change the run's defaults, as when it turns out to be a game. It waits for an answer."""
+    """A run that has not trained yet has built its env, whose traits decide its defaults. It waits for an answer."""
 
     traits: dict[str, Any]
     """The fields of an `EnvTraits`."""

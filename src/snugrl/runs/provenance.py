@@ -38,7 +38,8 @@ class Invocation(TypedDict):
 class Provenance(Invocation, SettingsRecord):
     """What provenance.json holds: the call that began the run, and each resume.
 
-    A new run adds `given`, the keys that the user set. A branch adds `branched_from`.
+    A new run adds `given`, the keys that the user set, and `env_traits`, which chose the others.
+    A branch adds `branched_from`.
     """
 
     format: int
@@ -80,9 +81,9 @@ def begin_run(folder: RunFolder, settings: Settings, code: UserCode, machine: Ma
     folder.write_settings(settings)  # Last, because it is what makes the folder a run.
 
 
-def store_settings(folder: RunFolder, settings: Settings, resumed_on: Machine | None = None) -> None:
+def store_settings(folder: RunFolder, settings: Settings, resumed_on: Machine | None = None, **added: Any) -> None:
     """Makes these the settings that a stored run trains with. With `resumed_on`, it also records a resume."""
-    provenance = read_json(folder.provenance)
+    provenance = read_json(folder.provenance) | added
     if resumed_on:
         provenance["resumes"] = [*provenance.get("resumes", []), invocation(resumed_on, settings)]
     folder.write_settings(settings)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.algorithms.auto import ChosenAlgorithm, choose_algorithm, is_auto
+from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import resolve, resolve_env
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.local_modules import collect_sources
@@ -37,13 +38,23 @@ class TraitsJob:
         return vars(read_traits(self.settings, self.code, link.beat))
 
 
-def with_algorithm(flats: Sequence[Mapping[str, Any]], code: UserCode, out: Path | None = None) -> list[dict[str, Any]]:
-    """Each set of dotted keys, with an algorithm in place of `auto`. A run that has begun in `out` keeps its own."""
+def with_algorithm(
+    flats: Sequence[Mapping[str, Any]], code: UserCode, out: Path | None = None, *, here: bool = False
+) -> list[dict[str, Any]]:
+    """Each set of dotted keys, with an algorithm in place of `auto`. A run that has begun in `out` keeps its own.
+
+    With `here`, the env is built in this process.
+    """
     found: dict[str, EnvTraits] = {}
 
     def choose(flat: Mapping[str, Any]) -> str:
-        if out and RunFolder(out).config.exists():
-            return RunFolder(out).read_settings().algo.name
+        # Only a built-in one, since a folder's own class is code that the user has not named.
+        if (
+            out
+            and RunFolder(out).config.exists()
+            and (stored := RunFolder(out).read_settings().algo.name) in ALGORITHMS
+        ):
+            return stored
         if (source := source_of(flat)) and source.settings.algo.built_in:
             return ChosenAlgorithm(source.settings.algo.built_in).because("init_from's weights were trained with it")
         if str(flat.get("cluster")).lower() != "none":
@@ -51,7 +62,7 @@ def with_algorithm(flats: Sequence[Mapping[str, Any]], code: UserCode, out: Path
             raise InputError(message, code="setting_conflict")
         settings = resolve({key: flat[key] for key in _CHOICE_DEPENDS_ON if key in flat} | {"algo.name": "ppo"})
         if (env := repr(_env_keys(flat))) not in found:
-            found[env] = env_traits(flat, code)
+            found[env] = env_traits({**flat, "supervise": False} if here else flat, code)
         return choose_algorithm(found[env], settings)
 
     return [{**flat, "algo.name": choose(flat)} if is_auto(flat) else dict(flat) for flat in flats]

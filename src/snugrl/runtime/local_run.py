@@ -93,7 +93,7 @@ class LocalRun:
     def new(cls, given: Mapping[str, Any], config: Path | None, out: Path | None, consent: Consent) -> LocalRun:
         """`given` are the settings by dotted key, which may hold Python objects."""
         given, code = pack_objects(_for_one_process(given), config, consent, in_this_process=True)
-        (flat,) = with_inherited(with_algorithm([merge_config(given, config)], code))
+        (flat,) = with_inherited(with_algorithm([merge_config(given, config)], code, here=True))
         _require_one_seed(flat)
         if ":" in (name := str(flat.get("algo.name"))):
             from snugrl.algorithms.custom import complete_settings

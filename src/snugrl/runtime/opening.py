@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import AS_A_GAME, resolve, resolve_with_reasons, without_decay
+from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons, without_decay
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
@@ -168,15 +169,16 @@ def _require_same_run(
     """Gives the settings that differ, which only with `resume` may be any."""
     why = ""
     with suppress(InputError):
-        stored = folder.read_settings()
-        if stored.selfplay and not settings.selfplay:
-            settings = resolve({**flat, **AS_A_GAME})
+        stored, provenance = folder.read_settings(), read_json(folder.provenance)
+        if flat:  # As they would be for this env, and for the budget that the run began with.
+            known = {"algo.schedule_steps": stored.algo.schedule_steps} if resume else {}
+            known |= AS_A_GAME if stored.selfplay else {}
+            settings = resolve_with_reasons({**known, **flat}, EnvTraits.read(provenance.get("env_traits"))).settings
         chosen = {key: getattr(stored, key) for key in ("threads", "workers") if getattr(settings, key) is None}
         asked, kept = flatten(settings.as_dict()) | chosen, flatten(stored.as_dict())
         if resume:  # These follow the first `steps` unless they are given.
             asked |= {key: kept[key] for key in _SET_AT_THE_START if key in kept and key not in flat}
-        provenance = read_json(folder.provenance)
-        # What neither command gave is a default, and may depend on the env, the first `steps` and the release.
+        # What neither command gave is a default, which another release may have chosen.
         typed = {*flat, *provenance["given"]} if "given" in provenance and flat else {*asked, *kept}
         differing = [key for key in asked | kept if asked.get(key) != kept.get(key) and _is_among(key, typed)]
         if others := [

@@ -54,6 +54,8 @@ class RunRecorder:
         self.restarts = RestartPolicy(settings.max_restarts if settings.supervise else 0, lambda: session.stop.signals)
         self._loggers: dict[str, Any] = {}
         self._verdicts = VerdictSchedule()
+        self._found: dict[str, Any] = {}
+        """What the trainer has found that belongs in the provenance."""
 
     @property
     def stored_settings(self) -> Settings:
@@ -110,8 +112,9 @@ class RunRecorder:
                 case events.Found(found):
                     self.record(found)
                 case events.EnvProbed(traits):
-                    self.settings = settings_for_env(self.settings, self._run.given, EnvTraits(**traits)).settings
-                    if self._run.new:
+                    before, self._found = self.settings, {"env_traits": traits}
+                    self.settings = settings_for_env(before, self._run.given, EnvTraits(**traits)).settings
+                    if self._run.new and self.settings != before:
                         self._folder.write_settings(self.stored_settings)
                 case events.Planned(plan):
                     self._planned(plan)
@@ -194,7 +197,7 @@ class RunRecorder:
             folder.summary.unlink(missing_ok=True)
             with folder.write_lock():
                 store_code(folder.code, run.code, run.claims)
-        store_settings(folder, self.stored_settings, None if run.new else machine)
+        store_settings(folder, self.stored_settings, None if run.new else machine, **self._found)
         if self.settings.device == "auto" and machine.gpus and plan.device == "cpu":
             # The plan has said so, and a script reads only the summary.
             advice = install_advice(machine.gpus)

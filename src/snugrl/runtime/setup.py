@@ -202,9 +202,8 @@ class Setup:
             return []  # It is about to be refused.
         self.settings, reasons, presets = settings_for_env(before, given, traits)
         self._resources = replace(self._resources, reasons={**self._resources.reasons, **reasons})
-        if self.settings != before:
-            self.link.ask(EnvProbed(vars(traits)))
-            self.worker_factory.settings = self.settings
+        self.link.ask(EnvProbed(vars(traits)))
+        self.worker_factory.settings = self.settings
         if (self.settings.envs, self.settings.selfplay) != (before.envs, before.selfplay):
             self._probe_env(None, restarts)
         return [ChosenDefaults(scope=each.scope, why=each.why, settings=each.settings) for each in presets]

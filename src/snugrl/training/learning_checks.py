@@ -48,8 +48,10 @@ class Sample(NamedTuple):
 class Evidence:
     """What a seed's episodes and metrics have shown. Its checkpoints keep this, so each Sample may be a list."""
 
+    began_trained: bool = False
+    """Whether the first episodes were those of a trained policy, which may have had no more to learn."""
     first: Sequence[Any] = ()
-    """A Sample of the first episodes, which an untrained policy played."""
+    """A Sample of the first episodes."""
     latest: Sequence[Any] = ()
     """One of the last whole span of episodes."""
     gathering: Sequence[Any] = ()
@@ -60,6 +62,8 @@ class Evidence:
     largest_return: float = 0.0
     largest_reward: float = 0.0
     """The largest size of an episode's mean reward."""
+    largest_bonus: float = 0.0
+    """The largest entropy bonus that a soft value has held, where rewards are not normalised."""
     first_metrics: dict[str, float] = field(default_factory=dict)
     reported: Sequence[str] = ()
 
@@ -71,9 +75,12 @@ class LearningChecks:
     the training return is no higher than at the start.
     """
 
-    def __init__(self, settings: Settings, spec: Spec, link: Link, seed: int, stored: Mapping[str, Any]) -> None:
+    def __init__(
+        self, settings: Settings, spec: Spec, link: Link, seed: int, step: int, stored: Mapping[str, Any]
+    ) -> None:
+        """`stored` is the evidence in the checkpoint at `step`. That of an earlier release has none."""
         self._settings, self._spec, self._link, self._seed = settings, spec, link, seed
-        self.evidence = Evidence(**stored)
+        self.evidence = Evidence(**stored or {"began_trained": bool(step or settings.init_from)})
         self._budget = settings.algo.schedule_steps or settings.steps
         # One side's gain is another's loss in a game or between rivals, so there a mean return shows no progress.
         self._reads_returns = not spec.players and settings.algo.learns_one_return
@@ -100,12 +107,16 @@ class LearningChecks:
         } | seen.first_metrics
         if Sample(*seen.gathering).episodes >= _MIN_EPISODES and step - seen.gathering_since >= self._budget / 10:
             seen.latest, seen.gathering, seen.gathering_since = seen.gathering, (), step
+        if not self._settings.algo.normalize_reward:
+            seen.largest_bonus = max(
+                seen.largest_bonus, abs(metrics.get("entropy_coef", 0) * metrics.get("entropy", 0))
+            )
         if step < _MIN_STEPS:
             return
         self._check_values(step, metrics)
-        if self._reads_returns and self._is_late(step):
+        if self._reads_returns and self._is_late(step) and not seen.began_trained:
             self._check_rewards(step)
-            if seen.latest and not self._has_improved(2) and not self._settings.init_from:
+            if seen.latest and not self._has_improved(2):
                 self._check_entropy(step, metrics)
                 self._check_saturation(step, metrics)
 
@@ -165,7 +176,8 @@ class LearningChecks:
             return
         gamma, agents = float(settings.algo.gamma), math.prod(self._spec.agent_axes)
         # Values bootstrap through a time limit, so with a discount they may well exceed any episode's return.
-        possible = agents * max(seen.largest_return, seen.largest_reward / (1 - gamma) if gamma < 1 else 0)
+        forever = (seen.largest_reward + seen.largest_bonus) / (1 - gamma) if gamma < 1 else 0
+        possible = agents * max(seen.largest_return, forever)
         if abs(metrics["value"]) > _DIVERGED * max(possible, abs(seen.first_metrics["value"])):
             advice = self._lower_rate if settings.net.layer_norm else "net.layer_norm=true"
             advice = advice if gamma < 1 else "algo.gamma=0.99"

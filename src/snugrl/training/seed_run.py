@@ -127,7 +127,8 @@ class SeedRun:
         if progress.stopped and progress.stopped["stop"] != stop_settings(self._settings, self.total_steps):
             progress.stopped = None
         self._data = DataChecks(self._programs, self.loop, self._link, self.seed, self._checkpointer.folder.path)
-        self._learning = LearningChecks(self._settings, self._train_spec.spec, self._link, self.seed, progress.learning)
+        where = self._link, self.seed, self.loop.position.steps
+        self._learning = LearningChecks(self._settings, self._train_spec.spec, *where, progress.learning)
         progress.learning = vars(self._learning.evidence)
         self._finished = bool(seed_result(self._checkpointer.folder, self._settings, self.seed))
         self._saved_at = perf_counter()

@@ -78,13 +78,21 @@ def test_a_misspelt_argument_of_the_env_is_named_before_anything_is_made():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_each_algorithm_has_a_valid_space_whose_first_trial_is_its_defaults(algo):
     given = {"algo.name": algo, "env": "Pendulum-v1"}
-    record, defaults = record_of({}, given), flatten(resolve(given).as_dict())
+    record = record_of({}, given | {"supervise": False})
+    defaults = flatten(resolve(given | {"steps": record.steps}).as_dict())
     assert len(checked_points(record, UserCode())) > len(record.space) >= 3
     assert record.start.keys() == record.space.keys()
     for key, value in record.start.items():
         dimension = record.space[key]
         assert value == (defaults[key] or dimension.probes[0])
         assert value in dimension.values if isinstance(dimension, Choices) else dimension.low <= value <= dimension.high
+
+
+def test_the_first_trial_has_the_defaults_for_the_envs_traits():
+    given = {"algo.name": "auto", "env": "tests.stored.envs:Board", "net.recurrent": "none", "steps": "1M"}
+    record = record_of({}, given | {"supervise": False})
+    assert record.fixed["algo.name"] == "ppo"
+    assert record.start["algo.epochs"] == 4
 
 
 def test_a_setting_that_is_given_is_not_searched_by_default():
