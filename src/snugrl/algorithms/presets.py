@@ -98,7 +98,7 @@ def _meets(value: Any, wanted: Any) -> bool:
     if not isinstance(wanted, dict):
         return bool(value == wanted)
     ((side, bound),) = wanted.items()
-    return bool(value < parse_count(bound)) == (side == "under")
+    return bool((value < parse_count(bound)) == (side == "under"))
 
 
 def _phrase(name: str, wanted: Any) -> str:

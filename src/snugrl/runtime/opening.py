@@ -171,7 +171,7 @@ def _require_same_run(
     with suppress(InputError):
         stored, provenance = folder.read_settings(), read_json(folder.provenance)
         if flat:  # As they would be for this env, and for the budget that the run began with.
-            known = {"algo.schedule_steps": stored.algo.schedule_steps} if resume else {}
+            known: dict[str, Any] = {"algo.schedule_steps": stored.algo.schedule_steps} if resume else {}
             known |= AS_A_GAME if stored.selfplay else {}
             settings = resolve_with_reasons({**known, **flat}, EnvTraits.read(provenance.get("env_traits"))).settings
         chosen = {key: getattr(stored, key) for key in ("threads", "workers") if getattr(settings, key) is None}

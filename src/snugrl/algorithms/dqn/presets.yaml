@@ -11,7 +11,7 @@ rules:
       envs: 8
       net: {hidden: [128, 128], layer_norm: true}
       algo: {lr: 1e-3, batch_size: 128, updates_per_step: 0.125, n_step: 3, dueling: true, target_every: 100,
-             exploration_fraction: 0.2, noise_correlation: 0.9}
+             exploration_fraction: 0.35, noise_correlation: 0.97}
   - when: {agents: one, observation: image}
     why: convolutions are costly and need a lower rate, and images need more features
     settings:
