@@ -7,8 +7,9 @@ import pytest
 import snugrl
 from snugrl.algorithms.auto import choose_algorithm
 from snugrl.algorithms.traits import EnvTraits
+from snugrl.runs.folder import RunFolder
 from tests.errors import raises
-from tests.helpers import cli, game, hashes, settings_of, team, train_here
+from tests.helpers import cli, hashes, settings_of, team, train_here
 
 HERE = {"supervise": False, "eval.episodes": 0}
 
@@ -34,7 +35,7 @@ def test_the_choice_follows_the_env_and_the_budget(traits, settings, name):
     ("env", "name", "why"),
     [
         ("Pendulum-v1", "sac", "continuous"),
-        pytest.param(game("Pennies"), "ppo", "turns", marks=[pytest.mark.slow, pytest.mark.every_case]),
+        pytest.param("openspiel/kuhn_poker", "ppo", "turns", marks=[pytest.mark.slow, pytest.mark.every_case]),
         pytest.param(team("host"), "mappo", "several agents", marks=pytest.mark.slow),
         pytest.param("gymnax/CartPole-v1", "dqn", "discrete", marks=pytest.mark.slow),
     ],
@@ -85,11 +86,11 @@ def test_auto_trains_as_the_algorithm_that_it_names_and_resumes_with_it_past_its
     assert hashes(chosen.json) == hashes(cli("train", "dqn", *common, "steps=1200").json)
     longer = cli("train", "auto", *common, "steps=1M", "stop.time=1s", "--out", "chosen", "--resume")
     assert longer.code == 0, longer.err
-    assert snugrl.Run("chosen").settings["algo"]["name"] == "dqn"
+    assert RunFolder(Path("chosen")).read_settings().algo.name == "dqn"
 
 
 @pytest.mark.slow
 def test_a_sweep_chooses_for_each_env():
     vary = {"env": ["CartPole-v1", "Pendulum-v1"]}
     snugrl.sweep("auto", vary=vary, steps=20, net={"hidden": [4]}, eval={"episodes": 0}, out="grid")
-    assert [snugrl.Run(path).settings["algo"]["name"] for path in sorted(Path("grid").glob("[01]-*"))] == ["dqn", "sac"]
+    assert [RunFolder(path).read_settings().algo.name for path in sorted(Path("grid").glob("[01]-*"))] == ["dqn", "sac"]

@@ -19,11 +19,11 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.objects import pack_objects
 from snugrl.runtime.choosing import env_traits
 from tests.errors import raises
-from tests.helpers import cli, hashes, settings_of
+from tests.helpers import HERE, cli, hashes, settings_of
 
 IMAGES = EnvTraits(observation="image", obs_size=4096)
 OWN = {"algo.name": "ppo", "env": "any.py:Env"}
-BOARD = "tests.stored.envs:Board"
+BOARD = f"{HERE / 'stored' / 'envs.py'}:Board"
 
 
 def where_it_holds(preset):

@@ -28,12 +28,12 @@ def test_the_example_is_short_and_has_only_public_imports():
 @pytest.mark.parametrize("env", ["CartPole-v1", "gymnax/CartPole-v1"])
 @pytest.mark.slow
 @pytest.mark.every_case
-def test_ppo_with_another_loss_term_keeps_the_preset_and_resumes(env):
+def test_ppo_with_another_loss_term_keeps_the_defaults_and_resumes(env):
     settings = {"supervise": False, "algo": {"schedule_steps": 1000}, "eval": {"episodes": 0}, "log_every": 500}
     whole, plain = (snugrl.train(algo, env, steps=1000, **settings) for algo in (SMOOTH, "ppo"))
     own, parents = (RunFolder(run.path).read_settings().as_dict()["algo"] for run in (whole, plain))
     assert own == parents | {"name": SMOOTH, "extends": "ppo", "z_coef": 0.01}
-    assert (own["epochs"], own["gae_lambda"]) == (10, 0.8)
+    assert (own["epochs"], own["gamma"]) == (10, 0.995)
     assert whole.metrics[0]["z_loss"] == pytest.approx(np.log(2) ** 2, abs=0.02)
     assert hashes(whole.summary) != hashes(plain.summary)
     half = snugrl.train(SMOOTH, env, steps=500, **settings)

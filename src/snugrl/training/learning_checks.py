@@ -21,6 +21,7 @@ _FIRST_STEPS = 2_000
 _COLLAPSED = 0.02
 _SATURATED = 0.7
 _DIVERGED = 20
+_OUTLIER = 10
 
 
 class Sample(NamedTuple):
@@ -38,9 +39,18 @@ class Sample(NamedTuple):
     def mean(self) -> float:
         return self.total / self.episodes
 
+    @property
+    def size(self) -> float:
+        """The root mean square."""
+        return math.sqrt(self.squares / self.episodes)
+
+    @property
+    def spread(self) -> float:
+        return math.sqrt(max(self.squares / self.episodes - self.mean * self.mean, 0))
+
     def beats(self, other: Sample, errors: float = 2) -> bool:
         """Whether its mean is above the other's by over so many standard errors."""
-        variance = sum(max(each.squares / each.episodes - each.mean**2, 0) / each.episodes for each in (self, other))
+        variance = sum(each.spread * each.spread / each.episodes for each in (self, other))
         return self.mean - other.mean > errors * math.sqrt(variance) + 1e-9 * abs(other.mean)
 
 
@@ -116,14 +126,14 @@ class LearningChecks:
         self._check_values(step, metrics)
         if self._reads_returns and self._is_late(step) and not seen.began_trained:
             self._check_rewards(step)
-            if seen.latest and not self._has_improved(2):
+            if self._has_stalled:
                 self._check_entropy(step, metrics)
                 self._check_saturation(step, metrics)
 
     def check_evaluation(self, step: int, scores: Scores, random_play: Callable[[], Scores | None]) -> None:
         """If training has shown no progress, compares an evaluation with `random_play` of the same episodes."""
         seen = self.evidence
-        if not (self._reads_returns and self._is_late(step)) or self._has_improved(3) or len(scores.returns) < 2:
+        if not (self._reads_returns and self._is_late(step)) or self._has_improved or len(scores.returns) < 2:
             return
         if {"no_better_than_random", "no_reward"} & set(seen.reported) or not (random := random_play()):
             return
@@ -139,13 +149,25 @@ class LearningChecks:
     def _is_late(self, step: int) -> bool:
         return step >= max(_MIN_STEPS, min(self._budget / 2, _LATEST_VERDICT))
 
-    def _has_improved(self, errors: float) -> bool:
+    @property
+    def _has_improved(self) -> bool:
         seen = self.evidence
         later = (Sample(*each) for each in (seen.latest, seen.gathering))
-        return any(each.episodes > 1 and each.beats(Sample(*seen.first), errors) for each in later)
+        return any(each.episodes > 1 and each.beats(Sample(*seen.first), 3) for each in later)
 
     @property
-    def _stalled(self) -> str:
+    def _has_stalled(self) -> bool:
+        """False where rare, huge returns decide the means, since those would hide any progress."""
+        first, latest = Sample(*self.evidence.first), Sample(*self.evidence.latest)
+        if not latest.episodes or self.evidence.largest_return > _OUTLIER * max(first.size, latest.size):
+            return False
+        if 0 < _OUTLIER**2 * latest.size < first.spread:
+            return False
+        error = min(first.spread, latest.spread) * math.sqrt(1 / first.episodes + 1 / latest.episodes)
+        return latest.mean - first.mean <= 2 * error
+
+    @property
+    def _returns_text(self) -> str:
         first, latest = Sample(*self.evidence.first), Sample(*self.evidence.latest)
         return f"and the training return has not risen: {first.mean:.4g} at first, and {latest.mean:.4g} now"
 
@@ -204,7 +226,7 @@ class LearningChecks:
                 "entropy_collapsed",
                 step,
                 f"The policy's entropy has collapsed, so it no longer explores. Its {name} has fallen from {start:.2g} "
-                f"to {metrics[name]:.2g}, {self._stalled}. Try algo.entropy_coef={bonus:.2g}.",
+                f"to {metrics[name]:.2g}, {self._returns_text}. Try algo.entropy_coef={bonus:.2g}.",
             )
 
     def _check_saturation(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -214,7 +236,7 @@ class LearningChecks:
                 "actions_at_bounds",
                 step,
                 f"The actions are stuck at their bounds. {fraction:.0%} are in the outer tenth of their range, "
-                f"{self._stalled}. Try {advice}.",
+                f"{self._returns_text}. Try {advice}.",
             )
 
     @property

@@ -99,7 +99,22 @@ class SideBySide:
         ("dqn", "CartPole-v1", {"net.activation": "silu"}, "obs"),
         ("td3", REACH, {"net.encoder": f"{NETWORKS}:InFlax", "env_args.limit": 9}, "obs.camera obs.speed"),
     ],
-    ids=["mlp", "cnn", "dict", "masked", "continuous", "gru", "lstm", "dreamer", "gelu", "elu", "silu", "own encoder"],
+    ids=[
+        "mlp",
+        "cnn",
+        "dict",
+        "masked",
+        "continuous",
+        "tqc",
+        "pqn",
+        "gru",
+        "lstm",
+        "dreamer",
+        "gelu",
+        "elu",
+        "silu",
+        "own encoder",
+    ],
 )
 def test_a_single_agents_model_acts_as_its_policy(algo, env, settings, inputs):
     env, pair = store_random_run(algo, env, **settings), SideBySide()
@@ -109,7 +124,7 @@ def test_a_single_agents_model_acts_as_its_policy(algo, env, settings, inputs):
         pair.reset()
         while not over:
             mask, given, expected = info.get("action_mask"), by_name("obs", obs), {}
-            if algo in ("dqn", "ppo", "r2d2"):
+            if algo in ("dqn", "pqn", "ppo", "r2d2"):
                 expected["probabilities"] = np.float32(pair.policy.probabilities(obs, mask))
             action = pair.policy.act(obs, mask)
             pair.require(given | {"mask": given.get("obs.action_mask", mask)}, expected | by_name("action", action))
