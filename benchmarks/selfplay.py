@@ -1,4 +1,4 @@
-"""Trains the shipped presets for games, and holds them to their targets.
+"""Trains the shipped settings for games, and holds them to their targets.
 
     python benchmarks/selfplay.py [ROW ...] [--out DIR] [--set KEY=VALUE ...]
 
@@ -98,7 +98,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--out", type=Path, help="keep the run folders here")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="depart from the presets")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="depart from the shipped settings")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")

@@ -24,8 +24,10 @@ NOISE_STUDIES = 10
 
 
 def study(out, env=UNNAMED, **arguments):
+    """From PPO's plain defaults, so that the search has to find what the rules would give it."""
+    plain = {"preset": "none", "algo.normalize_obs": True, "algo.normalize_reward": True}
     began = time.monotonic()
-    result = snugrl.tune("ppo", env, out=out, **arguments).summary
+    result = snugrl.tune("ppo", env, out=out, **plain, **arguments).summary
     best, counts = result["best"], dict(Counter(trial["status"] for trial in result["trials"]))
     print(
         f"{out.name}: {len(result['trials'])} trials {counts}, {result['total_steps']:,} steps and "
@@ -61,7 +63,7 @@ def asha(folder, seed):
 
 
 def pbt(folder, seed):
-    """The same seed draws the same members. Each env's preset has ten times their learning rate."""
+    """The same seed draws the same members. The rules give ten times their learning rate."""
     slow = {"search": {"algo.lr": "log(8e-5,1.25e-4)"}, "sampler": "random", "trials": 8, "finalists": 1, "seed": seed}
     for name, env, gamma in (("lander", LANDER, 0.995), ("pendulum", PENDULUM, 0.9), ("cartpole", CARTPOLE, 0.98)):
         for scheduler in ("pbt", "none"):

@@ -18,10 +18,10 @@ rules:
       rollout_size: 4096
       algo: {epochs: 2, minibatches: 16}
   - when: {agents: game}
-    why: the result of the whole game counts, and each position needs its own move
+    why: the discount prefers a win now to one later, and exploration lasts while the opponent changes
     settings:
       net: {normalizer: peak}
-      algo: {gamma: 1, noise_correlation: 0}
+      algo: {gamma: 0.95, exploration_fraction: 0.5, epsilon_end: 0.1, noise_correlation: 0}
 search:
   algo:
     lr: log(1e-4,3e-3)
