@@ -89,7 +89,7 @@ def draw(results: dict[str, dict[str, list[dict]]], file: Path) -> None:
     from matplotlib.ticker import EngFormatter
 
     timed = any(run["seconds"] for row in results.values() for runs in row.values() for run in runs)
-    panels = [(name, column) for name in results for column in range(1 + timed)]
+    panels = [(name, column) for name, row in results.items() if any(row.values()) for column in range(1 + timed)]
     lines = -(-len(panels) // 4)
     figure, grid = plt.subplots(lines, 4, figsize=(11, 2 * lines), layout="constrained", squeeze=False)
     handles = {}
