@@ -143,7 +143,9 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
     budget = _count(flat.get("algo.schedule_steps"), _count(flat.get("steps", defaults.get("steps")), _STEPS))
     recurrent = str(flat.get("net.recurrent")).lower() != "none"
     presets = own.matching(str(flat["env"]), vars(env) | {"budget": budget, "recurrent": recurrent}) if tuned else []
-    for preset in (presets := list(map(for_any_units, presets)) if flat.get("wrappers") else presets):
+    if flat.get("wrappers"):
+        presets = list(map(for_any_units, presets))
+    for preset in presets:
         defaults |= preset.settings
     if on_policy and "algo.rollout_steps" in flat:
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.

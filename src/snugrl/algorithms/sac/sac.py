@@ -117,5 +117,9 @@ class SAC(ContinuousControl[SACSettings]):
             noise: Standard normal, for the actions.
         """
         action, log_prob = sample_tanh_gaussian(actor(batch.obs), noise)
-        loss = batch.mean(alpha * log_prob - critics(batch.obs, action).min(0))
+        loss = batch.mean(alpha * log_prob - self.combine_critics(critics(batch.obs, action)))
         return loss, {"policy_loss": loss, "entropy": -batch.mean(log_prob), "entropy_coef": alpha}
+
+    def combine_critics(self, q: Float[Array, "critics batch"]) -> Float[Array, " batch"]:
+        """The value that the actor climbs."""
+        return q.min(0)

@@ -69,18 +69,6 @@ class TQC(SAC):
         total = batch.weighted_mean(quantile_huber_loss(quantiles, atoms).mean(0))
         return total, (jnp.abs(q - atoms.mean(-1)).mean(0), {"loss": total, "value": batch.mean(q.mean(0))})
 
-    def actor_loss(
-        self, actor: Actor, critics: Critics, batch: Transitions, alpha: Array, noise: Array
-    ) -> tuple[Float[Array, ""], Arrays]:
-        """Returns SAC's J_π with the mean of all quantiles as the value, none dropped, and a dict of metrics.
-
-        Args:
-            actor: What is trained.
-            critics: The online networks.
-            batch: As for `target`.
-            alpha: The temperature.
-            noise: Standard normal, for the actions.
-        """
-        action, log_prob = sample_tanh_gaussian(actor(batch.obs), noise)
-        loss = batch.mean(alpha * log_prob - critics(batch.obs, action).mean(0))
-        return loss, {"policy_loss": loss, "entropy": -batch.mean(log_prob), "entropy_coef": alpha}
+    def combine_critics(self, q: Float[Array, "critics batch"]) -> Float[Array, " batch"]:
+        """The actor climbs the mean of all quantiles, with none dropped."""
+        return q.mean(0)
