@@ -42,6 +42,7 @@ ROWS = {
     "sac-mountaincar": Row("sac", "MountainCarContinuous-v0", 50_000, 90),
     "ppo-hopper": Row("ppo", "Hopper-v5", 300_000, None),
     "ppo-pusher": Row("ppo", "Pusher-v5", 300_000, None),
+    "ppo-swimmer": Row("ppo", "Swimmer-v5", 300_000, None),
     "ppo-taxi": Row("ppo", "Taxi-v4", 300_000, None),
     "dqn-blackjack": Row("dqn", "Blackjack-v1", 100_000, None),
     "dqn-taxi": Row("dqn", "Taxi-v4", 200_000, None),

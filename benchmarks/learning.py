@@ -9,6 +9,7 @@ mark and no run reports that it is not learning. A team's return is the mean ove
 import argparse
 import sys
 
+from measures import EXPLOITABILITY, PAYOFF, WINS, WINS_IN_EACH_SEAT, reaches
 from scoreboard import Row, Scoreboard, median_of, parse_arguments, run_snugrl
 
 HIDDEN_VELOCITY = ":hidden_velocity_cartpole"
@@ -38,8 +39,12 @@ ROWS = {
     "dreamer-pendulum": Row("dreamer", "Pendulum-v1", 10_000, -250, seeds=1),
     **{f"{algo}-spread": Row(algo, SPREAD, 2_000_000, -13.4) for algo in ("iql", "vdn", "qmix", "shaq")},
     **{f"{algo}-spread": Row(algo, SPREAD, 5_000_000, -12) for algo in ("ippo", "mappo")},
-    "mappo-2s3z": Row("mappo", "smax/2s3z", 2_000_000, 90, seeds=1, wins=True),
-    "qmix-3m": Row("qmix", "smax/3m", 2_000_000, 85, seeds=1, wins=True),
+    "mappo-2s3z": Row("mappo", "smax/2s3z", 2_000_000, 90, seeds=1, measure=WINS),
+    "qmix-3m": Row("qmix", "smax/3m", 2_000_000, 85, seeds=1, measure=WINS),
+    "ppo-kuhn": Row("ppo", "openspiel/kuhn_poker", 500_000, 0.07, measure=EXPLOITABILITY),
+    "ppo-leduc": Row("ppo", "openspiel/leduc_poker", 3_000_000, 0.6, seeds=1, measure=EXPLOITABILITY),
+    "ppo-connect-four": Row("ppo", "openspiel/connect_four", 1_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),
+    "ppo-gin-rummy": Row("ppo", "rlcard/gin-rummy", 300_000, 0, seeds=1, measure=PAYOFF),
 }
 
 
@@ -55,10 +60,10 @@ def main() -> int:
             median_of(results, "score"),
             NOT_LEARNING & {kind for each in results for kind in each["findings"]},
         )
-        holds = score >= row.mark and not found
+        holds = reaches(score, row.mark, row.measure) and not found
         missed |= not holds
-        listed = ", ".join(f"{each['score']:.1f}" for each in results)
-        cells = name, f"{row.steps:,}", listed, f"{score:.1f}", row.mark, ", ".join(found), "yes" if holds else "**no**"
+        listed = ", ".join(f"{each['score']:.4g}" for each in results)
+        cells = name, f"{row.steps:,}", listed, f"{score:.4g}", row.mark, ", ".join(found), "yes" if holds else "**no**"
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     return int(missed)
 

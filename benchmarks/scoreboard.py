@@ -1,7 +1,7 @@
 """Trains and scores one seed of a row, and keeps the results in the data files that the manual's tables are made from.
 
-A score is the mean return of the final greedy policy over 100 episodes, or its win rate in percent. A time is the whole
-of a run up to its last update, with imports and a cold compile cache.
+A score is the mean return of the final greedy policy over 100 episodes, unless its row has another measure. A time is
+the whole of a run up to its last update, with imports and a cold compile cache.
 """
 
 import argparse
@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from measures import MEASURES, RETURN
 
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.runs.folder import RunFolder
@@ -27,8 +29,8 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "results"
 EPISODES = 100
 CURVE_POINTS = 25
-# For scoring only. Settings that are chosen on these seeds would be scored too high.
-FRESH_SEEDS = (201, 202, 203)
+# For scoring only. An algorithm whose defaults are changed in the light of its scores needs new ones.
+FRESH_SEEDS = defaultdict(lambda: (201, 202, 203), ppo=(301, 302, 303))
 
 
 class Row(NamedTuple):
@@ -41,7 +43,7 @@ class Row(NamedTuple):
     given: tuple[str, ...] = ()
     """KEY=VALUE arguments that say what the row is of, such as a recurrent network."""
     seeds: int = 3
-    wins: bool = False
+    measure: str = RETURN
 
 
 def binned(steps, seconds, returns, episodes, total: int) -> list[list[float]]:
@@ -80,6 +82,7 @@ def run_snugrl(row: Row, seed: int, changes: list[str], *, hidden: bool = False)
         summary = snugrl("train", *arguments, "--out", str(run.path), JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
         seconds = time.perf_counter() - start - summary["seconds"]["evaluation"]
         logged, plan, spec = list(read_rows(run.metrics)), read_json(run.plan), read_spec(run)
+        score = MEASURES[row.measure](run.path, row.env)
     ended = [each for each in logged if each.get("episode_return") is not None]
     steps, times, returns, episodes = (
         np.array([each[key] for each in ended]) for key in ("step", "time", "episode_return", "episodes")
@@ -87,7 +90,7 @@ def run_snugrl(row: Row, seed: int, changes: list[str], *, hidden: bool = False)
     # A log's clock starts with training, so all other time is put before it.
     times += seconds - logged[-1]["time"]
     return {
-        "score": 100 * summary["win_rate"] if row.wins else summary["eval_return"],
+        "score": score,
         "seconds": round(seconds, 1),
         "findings": [each["kind"] for each in summary["findings"]],
         "traits": vars(EnvTraits.of(spec, jax=plan["loop"] == "fused")),
@@ -105,7 +108,8 @@ class Scoreboard:
 
     def results(self, name: str, row: Row, library: str, run=None) -> list[dict]:
         """Those of the row's seeds. `run` trains each one that is missing, or that lacks a time which is wanted."""
-        for seed in self._seeds[: row.seeds] if run else ():
+        seeds = (self._seeds or FRESH_SEEDS[row.algo])[: row.seeds]
+        for seed in seeds if run else ():
             if seed not in (found := self._read(name, library)) or (self._timed and not found[seed]["seconds"]):
                 result = run(row, seed, self._changes)
                 if not self._timed:
@@ -117,7 +121,7 @@ class Scoreboard:
                     )
                 append_rows(self._file, [line | {"processor": inspect_machine(HERE).processor} | result])
         found = self._read(name, library)
-        return [found[seed] for seed in self._seeds[: row.seeds] if seed in found]
+        return [found[seed] for seed in seeds if seed in found]
 
     def _read(self, name: str, library: str) -> dict[int, dict]:
         lines = read_rows(self._file) if self._file.exists() else ()
@@ -127,16 +131,17 @@ class Scoreboard:
 def parse_arguments(parser: argparse.ArgumentParser, rows: dict[str, Row], results: str) -> argparse.Namespace:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; all by default")
     parser.add_argument("--results", type=Path, default=RESULTS / results, metavar="FILE", help="another data file")
-    parser.add_argument("--seeds", default=FRESH_SEEDS, type=lambda text: tuple(map(int, text.split(","))))
+    parser.add_argument("--seeds", type=lambda text: tuple(map(int, text.split(","))), help="the fresh ones by default")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="depart from the shipped settings")
     parser.add_argument("--untimed", action="store_true", help="keep no times, since the machine is not idle")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     learns_the_same = all(each.partition("=")[0] in ("cores", "threads", "workers") for each in arguments.set)
-    if arguments.results.parent == RESULTS and not (learns_the_same and set(arguments.seeds) <= set(FRESH_SEEDS)):
-        parser.error("the published results are of the shipped settings on fresh seeds. Add --results FILE")
     arguments.rows = arguments.rows or list(rows)
+    fresh = all(seed in FRESH_SEEDS[rows[name].algo] for name in arguments.rows for seed in arguments.seeds or ())
+    if arguments.results.parent == RESULTS and not (learns_the_same and fresh):
+        parser.error("the published results are of the shipped settings on fresh seeds. Add --results FILE")
     return arguments
 
 

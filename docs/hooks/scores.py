@@ -43,11 +43,13 @@ def scores(algo: str) -> str:
     for name, libraries in read_results("learning.jsonl").items():
         if (run := (runs := libraries["snugrl"])[0])["algo"] == algo:
             env = ", ".join([run["env"].lstrip(":").replace("_", " " if ":" in run["env"] else "_"), *run["given"]])
+            env += "" if run["measure"] == "return" else f": {run['measure']}"
             by_seed = [run["score"] for run in runs]
             figures = "; ".join(map(number, by_seed)), number(median(by_seed)), number(run["mark"])
             rows.append((env, steps_of(run), *figures, f"`{name}`"))
-    text = "Mean return of the final policy over 100 episodes, on fresh seeds ([method](../performance.md#learning))."
-    return f"{text}\n\n{table(('env', 'steps', 'by seed', 'median', 'mark', 'benchmark'), rows)}"
+    text = "The final policy on fresh seeds, by its mean return unless a row says otherwise"
+    heads = "env", "steps", "by seed", "median", "mark", "benchmark"
+    return f"{text} ([method](../performance.md#learning)).\n\n{table(heads, rows)}"
 
 
 def defaults_scores() -> str:

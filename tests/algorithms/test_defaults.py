@@ -105,6 +105,13 @@ def test_a_large_penalty_that_recurs_is_not_taken_for_a_spike():
     assert np.mean([row["value"] for row in train("ppo", CLIFF).metrics[-5:]]) < -20
 
 
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_ppo_avoids_an_action_that_pays_more_but_for_a_rare_disaster(seed):
+    run = snugrl.train("ppo", CLIFF, steps=60_000, seed=seed, supervise=False, **{"eval.episodes": 0})
+    assert snugrl.load(run.path).probabilities(np.ones(1, np.float32))[0] > 0.8
+
+
 def matches(run, shift=0):
     """Whether the mouse plays what its coin shows."""
     policy = snugrl.load(run.path)

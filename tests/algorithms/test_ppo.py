@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from snugrl.algorithms.ppo.ppo import clipped_surrogate
+from snugrl.algorithms.ppo.ppo import Targets, clipped_surrogate
+from snugrl.envs.step import Row
 from tests.algorithms.batches import KEY, clock, one_transition
 from tests.helpers import probe, settings_of, train_spec_of
 
@@ -15,10 +16,14 @@ def test_the_surrogate_is_clipped_only_where_that_lowers_it():
     assert clipped_surrogate(ratio, advantage, None).tolist() == [2, -2, 0.5, -0.5]
 
 
-def test_policy_gradient_losses():
-    algo = {"gamma": 0.5, "rollout_steps": 1, "epochs": 1, "minibatches": 1, "normalize_advantage": False}
+def ppo_and_state(**algo):
+    algo |= {"gamma": 0.5, "rollout_steps": 1, "epochs": 1, "minibatches": 1}
     train_spec = train_spec_of(settings_of("ppo", probe("host"), envs=2, algo=algo))
-    state = jax.jit(train_spec.algorithm.init, static_argnums=1)(KEY, train_spec.spec)
+    return train_spec, jax.jit(train_spec.algorithm.init, static_argnums=1)(KEY, train_spec.spec)
+
+
+def test_policy_gradient_losses():
+    train_spec, state = ppo_and_state(normalize_advantage=False)
     state = eqx.tree_at(lambda s: s.weights.net.value.bias, state, jnp.array([2.0]))
     state, _, metrics = jax.jit(train_spec.algorithm.update)(state, one_transition(train_spec, 4), clock(), KEY)
     # The advantage is 4 + 2/2 - 2, under a uniform policy.
@@ -30,3 +35,28 @@ def test_policy_gradient_losses():
     taken, other = state.weights.net.policy.logits.bias
     assert taken > 0 > other
     assert state.weights.net.value.bias[0] > 2
+
+
+@pytest.mark.parametrize(("normalize", "gradient"), [(False, 1.5), ("center", 1.5), (True, 0.5)])
+def test_advantages_are_centred_and_scaled_as_asked(normalize, gradient):
+    """Actions 0 and 1 pay 2 and 8, under a uniform policy. Centred they are -3 and 3, and normalised -1 and 1."""
+    train_spec, state = ppo_and_state(normalize_advantage=normalize, entropy_coef=0)
+    step = jax.tree.map(jnp.asarray, train_spec.spec.zero_step(1, 2))
+    actions = jax.tree.map(lambda x: jnp.asarray(x).at[0, 1].set(1), train_spec.spec.actions.zeros(1, 2))
+    zeros, rewards = jnp.zeros((1, 2)), jnp.array([[2.0, 8.0]])
+    targets = Targets(zeros + np.log(0.5), zeros, rewards, zeros, zeros == 0, None)
+    net, normalizer = state.weights
+    grads, metrics = jax.grad(train_spec.algorithm.loss, has_aux=True)(
+        net, normalizer, (), Row(step, actions, {}), targets
+    )
+    assert grads.policy.logits.bias.tolist() == pytest.approx([gradient, -gradient], abs=1e-5)
+    assert metrics["policy_loss"] == pytest.approx(0 if normalize else -5, abs=1e-5)
+
+
+def test_nothing_moves_the_policy_before_the_first_reward():
+    train_spec, before = ppo_and_state(normalize_advantage=False, entropy_coef=0)
+    batch = one_transition(train_spec, 0)
+    obs = jax.tree.map(lambda x: jnp.ones_like(x).at[0].set(2), batch.rows.step.obs)
+    batch = batch._replace(rows=batch.rows._replace(step=batch.rows.step._replace(obs=obs)))
+    after, _, _ = jax.jit(train_spec.algorithm.update)(before, batch, clock(), KEY)
+    assert eqx.tree_equal(after.weights.net, before.weights.net)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 import snugrl
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.algorithms.resolve import resolve, resolve_with_reasons, settings_for_env
+from snugrl.algorithms.resolve import follows_traits, resolve, resolve_with_reasons, settings_for_env
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.units import parse_count
 from snugrl.config.validation import with_changes
@@ -55,7 +55,14 @@ def test_what_is_known_only_once_the_env_is_built_changes_only_hyperparameters(a
     """The parent has read the other settings by then. A game is resolved anew."""
     of_the_env = {each.name for each in fields(EnvTraits)} - {"agents"}
     for rule in (rule for rule in read_presets(algo).rules if of_the_env & rule.when.keys()):
-        assert {key.partition(".")[0] for key in rule.settings} <= {"algo", "net", "replay", "envs", "rollout_size"}
+        assert all(map(follows_traits, rule.settings.keys() - {"rollout_size"}))
+
+
+def test_a_board_game_gets_its_opponents_once_its_board_is_seen():
+    before = resolve({"algo.name": "ppo", "env": "openspiel/any"})
+    after = settings_for_env(before, ["algo.name", "env"], EnvTraits(agents="game", observation="image", obs_size=126))
+    assert "random" not in before.selfplay.opponents
+    assert after.settings.selfplay.opponents["random"] == 0.2
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
@@ -160,6 +167,13 @@ def test_rewards_are_clipped_only_on_atari_and_a_range_that_is_given_is_in_the_e
     own = settings_of("rainbow", "any.py:Env", preset="auto", algo={"v_min": 0, "v_max": 500}).algo
     assert own.clip_reward is None
     assert not own.normalize_reward
+
+
+def test_an_entropy_bonus_that_is_given_is_weighed_against_normalised_advantages():
+    assert resolve(OWN).algo.normalize_advantage == "center"
+    assert resolve(OWN | {"algo.entropy_coef": 0.01}).algo.normalize_advantage is True
+    both = {"algo.entropy_coef": 0.01, "algo.normalize_advantage": "center"}
+    assert resolve(OWN | both).algo.normalize_advantage == "center"
 
 
 def test_the_automatic_support_needs_normalised_rewards():

@@ -28,6 +28,7 @@ _UNITS = {
 _PHRASES = {
     ("agents", "one"): "one agent",
     ("agents", "game"): "a game",
+    ("actions", "continuous"): "bounded continuous actions",
     ("observation", "image"): "images",
     ("observation", "vector"): "vectors",
     ("recurrent", True): "a recurrent network",

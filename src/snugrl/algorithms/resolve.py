@@ -151,6 +151,8 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     if {"algo.v_min", "algo.v_max"} & set(flat):
         defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
+    if "algo.entropy_coef" in flat and defaults.get("algo.normalize_advantage") == "center":
+        del defaults["algo.normalize_advantage"]  # The coefficients that people know are for normalised advantages.
     return defaults, presets
 
 
@@ -208,9 +210,12 @@ def settings_for_env(settings: Settings, given: Collection[str], env: EnvTraits)
 
 
 def _hyperparameters(settings: Settings) -> dict[str, Any]:
-    """All that a rule may set, by dotted key."""
-    flat = flatten(settings.as_dict())
-    return {key: value for key, value in flat.items() if key == "envs" or key.startswith(("algo.", "net.", "replay."))}
+    return {key: value for key, value in flatten(settings.as_dict()).items() if follows_traits(key)}
+
+
+def follows_traits(key: str) -> bool:
+    """Whether a rule may set this by what an env shows only once it is built."""
+    return key in ("envs", OPPONENTS) or key.startswith(("algo.", "net.", "replay."))
 
 
 def _is_game(algo: str, flat: Mapping[str, Any], env: EnvTraits) -> bool:

@@ -42,7 +42,8 @@ class ActorCritic(eqx.Module):
         policy_key, value_key, *keys = jax.random.split(key, 3 if shared else 4)
         self.torsos = list(map(Torso, (actor_spec or spec, spec), (net, net.for_critic()), keys))
         self.policy = PolicyHead(net.hidden[-1], spec.actions, policy_key, log_std)
-        self.value = Dense(net.for_critic().hidden[-1], 1, value_key, 1.0)
+        # Values start at 0. Until the first reward, random ones would be the only advantages, and steer the policy.
+        self.value = Dense(net.for_critic().hidden[-1], 1, value_key, 0.0)
 
     def learning_rates(self, actor: Any, critic: Any) -> Any:
         """A rate for each leaf, or None if the critic has none of its own. A shared torso takes the actor's."""

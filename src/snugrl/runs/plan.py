@@ -106,7 +106,8 @@ class ChosenDefaults(BaseModel):
 
     def __str__(self) -> str:
         assignments = " ".join(f"{key}={as_typed(value)}" for key, value in self.settings.items())
-        return f"Defaults for {self.scope}: {self.why}.\n{textwrap.indent(textwrap.fill(assignments, 110), '  ')}"
+        heading = textwrap.fill(f"Defaults for {self.scope}: {self.why}.", 120)
+        return f"{heading}\n{textwrap.indent(textwrap.fill(assignments, 110), '  ')}"
 
 
 class Plan(BaseModel):

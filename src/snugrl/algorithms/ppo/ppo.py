@@ -152,6 +152,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         advantage = targets.advantage
         if s.normalize_advantage:
             advantage -= mean(advantage)
+        if s.normalize_advantage is True:
             advantage /= jnp.sqrt(mean(advantage**2)) + 1e-8
         log_ratio = jnp.where(acted, policy.log_prob(rows.action) - targets.old_log_prob, 0.0)
         ratio = jnp.exp(log_ratio)

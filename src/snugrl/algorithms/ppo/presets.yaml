@@ -3,15 +3,19 @@ rules:
     settings:
       algo: {normalize_obs: true, normalize_reward: true, lr_decay_to: 0.05}
   - when: {agents: one, recurrent: false, observation: vector}
-    why: a small network can take many large steps on each rollout, and a little entropy keeps it exploring
+    why: a small network can take many large steps, if advantages that are only noise are not scaled up
     settings:
       rollout_size: 2048
-      algo: {lr: 1e-3, epochs: 10, minibatches: 16, gamma: 0.995, entropy_coef: 0.003}
+      algo: {lr: 1e-3, epochs: 10, minibatches: 16, gamma: 0.995, normalize_advantage: center, entropy_coef: 0.002}
+  - when: {agents: one, recurrent: false, observation: vector, actions: continuous}
+    why: less noise explores as well, and a policy that must unlearn less of it ends up more precise
+    settings:
+      algo: {log_std_init: -0.7, entropy_coef: 0.0003}
   - when: {agents: one, recurrent: false, observation: vector, action_size: {from: 4}}
-    why: noise and its bonus add up over many actions, so there is less of both, and SiLU fits such control better
+    why: an entropy bonus adds up over many actions, so there is none, and SiLU fits such control better
     settings:
       net: {activation: silu}
-      algo: {log_std_init: -0.7, entropy_coef: 0}
+      algo: {entropy_coef: 0}
   - when: {agents: one, recurrent: false, observation: vector, budget: {under: 50k}}
     why: short rollouts give a short run enough updates
     settings:
@@ -43,6 +47,13 @@ rules:
       envs: 64
       net: {hidden: [256, 256], activation: relu, normalizer: peak}
       algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, gamma: 1, entropy_coef: 0.02}
+  # The discount prefers a win now to one later. These kernels fit the smallest board that counts as an image.
+  - when: {agents: game, recurrent: false, observation: image, obs_size: {under: 2000}}
+    why: convolutions see a board's patterns anywhere, and random play leads to positions that self-play never shows
+    settings:
+      net: {hidden: [128], cnn: true, convolutions: [[64, 4, 1], [64, 2, 1]]}
+      selfplay: {opponents: {current: 0.3, pool: 0.5, random: 0.2}}
+      algo: {lr: 2e-3, epochs: 4, gamma: 0.9, entropy_coef: 0.005}
   - when: {agents: game, recurrent: true}
     why: the recurrent cell takes the place of a layer
     settings:
@@ -58,16 +69,6 @@ presets:
       net: {hidden: [128, 128], activation: relu}
       selfplay: {opponents: current}
       algo: {rollout_steps: 32, epochs: 2, lr: 1e-3, lr_decay_to: 0.02, gamma: 1, entropy_coef: 0.1}
-  # The discount prefers a win now to one later.
-  - envs: ["pettingzoo/classic/connect_four*", "openspiel/connect_four*"]
-    when: {agents: game, recurrent: false}
-    why: a kernel of 4 sees a whole line, and random play leads to positions that self-play never shows
-    settings:
-      steps: 1M
-      envs: 64
-      net: {hidden: [128], activation: relu, cnn: true, convolutions: [[64, 4, 1], [64, 2, 1]]}
-      selfplay: {opponents: {current: 0.3, pool: 0.5, random: 0.2}}
-      algo: {rollout_steps: 32, epochs: 3, lr: 1e-3, lr_decay_to: 0.05, gamma: 0.9, entropy_coef: 0.005}
   - envs: ["ALE/*"]
     when: {recurrent: false}
     why: close to Schulman et al. 2017

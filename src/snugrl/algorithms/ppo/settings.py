@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import NetSettings
@@ -47,8 +47,8 @@ class PPOSettings(OnPolicySettings):
     """Coefficient of the entropy bonus."""
     value_coef: NonNegative = 0.5
     """Coefficient of the value loss."""
-    normalize_advantage: bool = True
-    """Normalise advantages in each minibatch."""
+    normalize_advantage: bool | Literal["center"] = True
+    """Normalise advantages in each minibatch. `center` subtracts their mean, and leaves their scale."""
 
     def check_network(self, net: NetSettings) -> None:
         if net.recurrent != "none" and self.rollout_steps % self.rollout_multiple:
