@@ -171,6 +171,7 @@ def test_rewards_are_clipped_only_on_atari_and_a_range_that_is_given_is_in_the_e
 
 def test_an_entropy_bonus_that_is_given_is_weighed_against_normalised_advantages():
     assert resolve(OWN).algo.normalize_advantage == "center"
+    assert resolve(OWN | {"algo.entropy_coef": resolve(OWN).algo.entropy_coef}) == resolve(OWN)
     assert resolve(OWN | {"algo.entropy_coef": 0.01}).algo.normalize_advantage is True
     both = {"algo.entropy_coef": 0.01, "algo.normalize_advantage": "center"}
     assert resolve(OWN | both).algo.normalize_advantage == "center"

@@ -151,7 +151,8 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
         defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
     if {"algo.v_min", "algo.v_max"} & set(flat):
         defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
-    if "algo.entropy_coef" in flat and defaults.get("algo.normalize_advantage") == "center":
+    bonus = defaults.get("algo.entropy_coef")
+    if defaults.get("algo.normalize_advantage") == "center" and flat.get("algo.entropy_coef", bonus) != bonus:
         del defaults["algo.normalize_advantage"]  # The coefficients that people know are for normalised advantages.
     return defaults, presets
 

@@ -6,7 +6,8 @@ import pytest
 
 import snugrl
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.algorithms.resolve import resolve
+from snugrl.algorithms.resolve import resolve_with_reasons
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.keys import flatten
 from snugrl.config.references import UserCode
 from snugrl.experiments.tuning.checks import checked_points
@@ -79,7 +80,8 @@ def test_a_misspelt_argument_of_the_env_is_named_before_anything_is_made():
 def test_each_algorithm_has_a_valid_space_whose_first_trial_is_its_defaults(algo):
     given = {"algo.name": algo, "env": "Pendulum-v1"}
     record = record_of({}, given | {"supervise": False})
-    defaults = flatten(resolve(given | {"steps": record.steps}).as_dict())
+    traits = EnvTraits(actions="continuous", action_size=1, obs_size=3)
+    defaults = flatten(resolve_with_reasons(given | {"steps": record.steps}, traits).settings.as_dict())
     assert len(checked_points(record, UserCode())) > len(record.space) >= 3
     assert record.start.keys() == record.space.keys()
     for key, value in record.start.items():
