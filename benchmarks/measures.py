@@ -36,4 +36,4 @@ MEASURES = {
 
 
 def reaches(score: float, mark: float, measure: str) -> bool:
-    return score <= mark if measure == EXPLOITABILITY else score >= mark
+    return {EXPLOITABILITY: score <= mark, PAYOFF: score > mark}.get(measure, score >= mark)

@@ -62,6 +62,7 @@ def test_a_fault_is_reported_once_with_its_evidence(arguments, kind, evidence):
         {"returns": 0 * FLAT + 1, "length": 3},
         {"evaluation": ([5, 6, 7], [0, 1, 2])},
         {"returns": RISING, "evaluation": ([1, 2, 3], [0, 1, 2])},
+        {"returns": [-1e5, *FLAT[1:]], "evaluation": ([1, 1, 1], [1, 2, 2])},
         {"returns": RISING, "last_metrics": {"entropy": 0.001}},
         {"returns": [-2000, *RISING[1:]], "last_metrics": {"entropy": 0.001}},
         {"returns": RISING - 1e9 * (np.arange(2000) % 200 == 0), "last_metrics": {"entropy": 0.001}},

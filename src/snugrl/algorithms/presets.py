@@ -69,23 +69,36 @@ class Presets(NamedTuple):
     named: list[Preset]
     search: dict[str, Any]
     """What `tune` searches by default."""
+    assumes: dict[str, list[str]]
+    """For a setting, the others that its default was chosen for. It is dropped if the user changes one of them."""
 
     def matching(self, env: str, traits: Mapping[str, Any]) -> list[Preset]:
         """The first preset that names `env`, or else the rules that hold."""
         named = [preset for preset in self.named if preset.names(env) and preset.holds(traits)]
         return named[:1] or [rule for rule in self.rules if rule.holds(traits)]
 
+    def still_fitting(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """`defaults`, less those that assume a value which `given` changes."""
+        changed = {key for key, value in given.items() if value != defaults.get(key)}
+        return {key: value for key, value in defaults.items() if changed.isdisjoint(self.assumes.get(key, ()))}
+
 
 @cache  # A sweep resolves thousands of runs.
 def read_presets(algo: str) -> Presets:
     data = read_yaml(Path(__file__).with_name(algo) / "presets.yaml")
-    parent = read_presets(data["extends"]) if "extends" in data else Presets({}, [], [], {})
+    parent = read_presets(data["extends"]) if "extends" in data else Presets({}, [], [], {}, {})
     rules, named = (
         [Preset(**entry | {"settings": flatten(entry["settings"])}) for entry in data.get(kind, [])]
         for kind in ("rules", "presets")
     )
     defaults, search = (flatten(data.get(part, {})) for part in ("defaults", "search"))
-    return Presets(parent.defaults | defaults, parent.rules + rules, named + parent.named, search or parent.search)
+    return Presets(
+        parent.defaults | defaults,
+        parent.rules + rules,
+        named + parent.named,
+        search or parent.search,
+        parent.assumes | data.get("assumes", {}),
+    )
 
 
 def for_any_units(preset: Preset) -> Preset:

@@ -131,7 +131,6 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
 def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[str, Any], list[Preset]]:
     """The defaults by dotted key, and the preset or the rules that they came from."""
     tuned, built_in = str(flat.get("preset", "auto")).lower() == "auto", str(flat.get("algo.extends", name))
-    on_policy = not settings_type(name, flat).abilities.off_policy
     defaults: dict[str, Any] = {}
     if env.agents == "game" and not settings_type(name, flat).abilities.multi_agent:
         defaults = {"eval.episodes": 200, "eval.greedy": False, "selfplay.snapshot_every": "auto"}
@@ -147,14 +146,7 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
         presets = list(map(for_any_units, presets))
     for preset in presets:
         defaults |= preset.settings
-    if on_policy and "algo.rollout_steps" in flat:
-        defaults.pop("algo.sequence_length", None)  # It was chosen to divide the preset's own rollout.
-    if {"algo.v_min", "algo.v_max"} & set(flat):
-        defaults.pop("algo.normalize_reward", None)  # A range that is given is in the env's units.
-    bonus = defaults.get("algo.entropy_coef")
-    if defaults.get("algo.normalize_advantage") == "center" and flat.get("algo.entropy_coef", bonus) != bonus:
-        del defaults["algo.normalize_advantage"]  # The coefficients that people know are for normalised advantages.
-    return defaults, presets
+    return own.still_fitting(defaults, flat), presets
 
 
 def _rollout(size: int, envs: int, minibatches: int | None, flat: Mapping[str, Any]) -> dict[str, int]:

@@ -137,7 +137,10 @@ class LearningChecks:
             return
         if {"no_better_than_random", "no_reward"} & set(seen.reported) or not (random := random_play()):
             return
-        if not Sample().including(*scores.returns).beats(Sample().including(*random.returns)):
+        own, chance = (Sample().including(*each.returns) for each in (scores, random))
+        # Where rare, huge returns decide the means, a few episodes without one show nothing.
+        missed_rare_returns = seen.largest_return > _OUTLIER**2 * max(own.size, chance.size) > 0
+        if not own.beats(chance) and not missed_rare_returns:
             advice = "Check that the observation shows what the reward depends on. If it does, give more steps"
             self._report(
                 "no_better_than_random",

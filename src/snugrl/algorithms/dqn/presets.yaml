@@ -44,6 +44,8 @@ presets:
       replay: {capacity: 1M}
       algo: {lr: 1e-4, batch_size: 32, learning_starts: 20k, target_every: 2000, epsilon_end: 0.01, clip_reward: 1,
              huber_delta: 1}
+assumes:
+  algo.normalize_reward: [algo.v_min, algo.v_max]  # A range that is given is in the env's units.
 search:
   algo:
     lr: log(5e-5,3e-3)

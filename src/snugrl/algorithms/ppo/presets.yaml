@@ -84,6 +84,9 @@ presets:
       envs: 64
       net: {cnn: false, activation: relu}
       algo: {rollout_steps: 128, minibatches: 8, lr: 5e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
+assumes:
+  algo.sequence_length: [algo.rollout_steps]  # It must divide the rollout.
+  algo.normalize_advantage: [algo.entropy_coef]  # The coefficients that people know are for normalised advantages.
 search:
   algo:
     lr: log(1e-4,5e-3)

@@ -24,6 +24,8 @@ presets:
       replay: {capacity: 1M}
       algo: {lr: 6.25e-5, batch_size: 32, learning_starts: 20k, target_every: 2000, clip_reward: 1, v_min: -10,
              v_max: 10}
+assumes:
+  algo.normalize_reward: [algo.v_min, algo.v_max]  # A range that is given is in the env's units.
 search:
   algo:
     lr: log(5e-5,3e-3)
