@@ -47,6 +47,22 @@ class Cliff(gym.Env):
         return np.ones(1, np.float32), -1e5 if falls else 1.0 + action, True, False, {}
 
 
+class Salaried(gym.Env):
+    """Episodes of 200 steps. Each pays 10, and 1 more for naming which of four cues is shown."""
+
+    observation_space, action_space = Discrete(4), Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.cue = 0, self.np_random.integers(4)
+        return self.cue, {}
+
+    def step(self, action):
+        reward = 10.0 + (action == self.cue)
+        self.time, self.cue = self.time + 1, self.np_random.integers(4)
+        return self.cue, reward, False, self.time == 200, {}
+
+
 class Pair:
     """A PettingZoo parallel env of two agents and one step, in which each sees a coin."""
 

@@ -7,7 +7,9 @@ import snugrl
 from tests.errors import raises
 from tests.helpers import HERE
 
-WAGER, CLIFF, PAIR = (f"{HERE / 'algorithms' / 'ordinary.py'}:{name}" for name in ("Wager", "Cliff", "Pair"))
+WAGER, CLIFF, PAIR, SALARIED = (
+    f"{HERE / 'algorithms' / 'ordinary.py'}:{name}" for name in ("Wager", "Cliff", "Pair", "Salaried")
+)
 ROLLOUT = {"steps": 12_000, "algo.rollout_steps": 16, "algo.lr": 0.003}
 REPLAY = {"steps": 3000, "envs": 4, "algo.learning_starts": 1000, "algo.batch_size": 64, "algo.lr": 0.003}
 REPLAY |= {"algo.updates_per_step": 0.25}
@@ -110,6 +112,12 @@ def test_a_large_penalty_that_recurs_is_not_taken_for_a_spike():
 def test_ppo_avoids_an_action_that_pays_more_but_for_a_rare_disaster(seed):
     run = snugrl.train("ppo", CLIFF, steps=60_000, seed=seed, supervise=False, **{"eval.episodes": 0})
     assert snugrl.load(run.path).probabilities(np.ones(1, np.float32))[0] > 0.8
+
+
+@slow
+def test_ppo_commits_to_a_small_gain_beside_a_large_constant_reward():
+    policy = snugrl.load(snugrl.train("ppo", SALARIED, steps=60_000, supervise=False, **{"eval.episodes": 0}).path)
+    assert np.mean([policy.probabilities(cue)[cue] for cue in range(4)]) > 0.6
 
 
 def matches(run, shift=0):

@@ -37,20 +37,33 @@ def test_policy_gradient_losses():
     assert state.weights.net.value.bias[0] > 2
 
 
-@pytest.mark.parametrize(("normalize", "gradient"), [(False, 1.5), ("center", 1.5), (True, 0.5)])
-def test_advantages_are_centred_and_scaled_as_asked(normalize, gradient):
-    """Actions 0 and 1 pay 2 and 8, under a uniform policy. Centred they are -3 and 3, and normalised -1 and 1."""
-    train_spec, state = ppo_and_state(normalize_advantage=normalize, entropy_coef=0)
+def two_actions(**algo):
+    """PPO, and the arguments of its loss where actions 0 and 1 pay 2 and 8 under a uniform policy."""
+    train_spec, state = ppo_and_state(**algo)
     step = jax.tree.map(jnp.asarray, train_spec.spec.zero_step(1, 2))
     actions = jax.tree.map(lambda x: jnp.asarray(x).at[0, 1].set(1), train_spec.spec.actions.zeros(1, 2))
     zeros, rewards = jnp.zeros((1, 2)), jnp.array([[2.0, 8.0]])
     targets = Targets(zeros + np.log(0.5), zeros, rewards, zeros, zeros == 0, None)
-    net, normalizer = state.weights
-    grads, metrics = jax.grad(train_spec.algorithm.loss, has_aux=True)(
-        net, normalizer, (), Row(step, actions, {}), targets
-    )
+    return train_spec, (*state.weights, (), Row(step, actions, {}), targets)
+
+
+@pytest.mark.parametrize(("normalize", "gradient"), [(False, 1.5), ("center", 1.5), (True, 0.5)])
+def test_advantages_are_centred_and_scaled_as_asked(normalize, gradient):
+    """Centred they are -3 and 3, and normalised -1 and 1."""
+    train_spec, arguments = two_actions(normalize_advantage=normalize, entropy_coef=0)
+    grads, metrics = jax.grad(train_spec.algorithm.loss, has_aux=True)(*arguments)
     assert grads.policy.logits.bias.tolist() == pytest.approx([gradient, -gradient], abs=1e-5)
     assert metrics["policy_loss"] == pytest.approx(0 if normalize else -5, abs=1e-5)
+
+
+@pytest.mark.parametrize(("normalize", "bonus"), [(False, 0.5), ("center", 1.5), (True, 0.5)])
+def test_the_entropy_bonus_keeps_its_weight_against_centred_advantages(normalize, bonus):
+    """Their deviation is 3. The bonus is all that the coefficient adds to the loss."""
+    with_bonus, without = (
+        train_spec.algorithm.loss(*arguments)[0]
+        for train_spec, arguments in (two_actions(normalize_advantage=normalize, entropy_coef=c) for c in (0.5, 0))
+    )
+    assert without - with_bonus == pytest.approx(bonus * np.log(2), abs=1e-5)
 
 
 def test_nothing_moves_the_policy_before_the_first_reward():

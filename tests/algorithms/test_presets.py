@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 import snugrl
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
-from snugrl.algorithms.resolve import follows_traits, resolve, resolve_with_reasons, settings_for_env
+from snugrl.algorithms.resolve import follows_traits, given_keys, resolve, resolve_with_reasons, settings_for_env
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.units import parse_count
 from snugrl.config.validation import with_changes
@@ -58,9 +58,10 @@ def test_what_is_known_only_once_the_env_is_built_changes_only_hyperparameters(a
         assert all(map(follows_traits, rule.settings.keys() - {"rollout_size"}))
 
 
-def test_a_board_game_gets_its_opponents_once_its_board_is_seen():
-    before = resolve({"algo.name": "ppo", "env": "openspiel/any"})
-    after = settings_for_env(before, ["algo.name", "env"], EnvTraits(agents="game", observation="image", obs_size=126))
+@pytest.mark.parametrize("said", [{}, {"selfplay.opponents": "auto"}])
+def test_a_board_game_gets_its_opponents_once_its_board_is_seen(said):
+    before = resolve(flat := {"algo.name": "ppo", "env": "openspiel/any"} | said)
+    after = settings_for_env(before, given_keys(flat), EnvTraits(agents="game", observation="image", obs_size=126))
     assert "random" not in before.selfplay.opponents
     assert after.settings.selfplay.opponents["random"] == 0.2
 
@@ -169,12 +170,11 @@ def test_rewards_are_clipped_only_on_atari_and_a_range_that_is_given_is_in_the_e
     assert not own.normalize_reward
 
 
-def test_an_entropy_bonus_that_is_given_is_weighed_against_normalised_advantages():
-    assert resolve(OWN).algo.normalize_advantage == "center"
-    assert resolve(OWN | {"algo.entropy_coef": resolve(OWN).algo.entropy_coef}) == resolve(OWN)
-    assert resolve(OWN | {"algo.entropy_coef": 0.01}).algo.normalize_advantage is True
-    both = {"algo.entropy_coef": 0.01, "algo.normalize_advantage": "center"}
-    assert resolve(OWN | both).algo.normalize_advantage == "center"
+def test_advantages_are_normalised_centred_or_left_alone():
+    assert resolve(OWN | {"algo.normalize_advantage": "Center"}).algo.normalize_advantage == "center"
+    assert resolve(OWN | {"algo.normalize_advantage": False}).algo.normalize_advantage is False
+    with raises("invalid_setting", "expected true, false or center"):
+        resolve(OWN | {"algo.normalize_advantage": "centred"})
 
 
 def test_the_automatic_support_needs_normalised_rewards():

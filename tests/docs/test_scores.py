@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 
 
 @pytest.mark.parametrize("name", ["defaults.jsonl", "learning.jsonl"])
-def test_every_published_score_is_of_todays_defaults_on_a_fresh_seed(name):
+def test_every_published_score_is_of_todays_defaults(name):
     runs = [run for run in read_rows(RESULTS / name) if run["library"] == "snugrl"]
     assert runs
     for run in runs:
@@ -19,4 +20,10 @@ def test_every_published_score_is_of_todays_defaults_on_a_fresh_seed(name):
         given = {"algo.name": run["algo"], "env": env, "steps": run["steps"], **parse_assignments(run["given"])}
         presets = resolve_with_reasons(given, EnvTraits(**run["traits"])).presets
         assert {key: value for each in presets for key, value in each.settings.items()} == run["defaults"], run["row"]
-        assert run["seed"] > 200
+
+
+@pytest.mark.parametrize("name", ["defaults.jsonl", "learning.jsonl"])
+def test_every_published_score_is_of_a_fresh_seed(name, monkeypatch):
+    monkeypatch.syspath_prepend(RESULTS.parent)
+    fresh = runpy.run_path(RESULTS.parent / "scoreboard.py")["FRESH_SEEDS"]
+    assert [run["row"] for run in read_rows(RESULTS / name) if run["seed"] not in fresh[run["algo"]]] == []

@@ -70,7 +70,7 @@ class Presets(NamedTuple):
     search: dict[str, Any]
     """What `tune` searches by default."""
     assumes: dict[str, list[str]]
-    """For a setting, the others that its default was chosen for. It is dropped if the user changes one of them."""
+    """For a setting, the others that its default was chosen for. It is dropped if the user gives one of them."""
 
     def matching(self, env: str, traits: Mapping[str, Any]) -> list[Preset]:
         """The first preset that names `env`, or else the rules that hold."""
@@ -78,9 +78,8 @@ class Presets(NamedTuple):
         return named[:1] or [rule for rule in self.rules if rule.holds(traits)]
 
     def still_fitting(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """`defaults`, less those that assume a value which `given` changes."""
-        changed = {key for key, value in given.items() if value != defaults.get(key)}
-        return {key: value for key, value in defaults.items() if changed.isdisjoint(self.assumes.get(key, ()))}
+        """`defaults`, less those that assume the default of a setting in `given`."""
+        return {key: value for key, value in defaults.items() if given.keys().isdisjoint(self.assumes.get(key, ()))}
 
 
 @cache  # A sweep resolves thousands of runs.

@@ -58,6 +58,11 @@ def keys_of(algo: str, flat: Mapping[str, Any]) -> set[str]:
 ALL_KEYS = frozenset(key for algo in ALGORITHMS for key in keys_of(algo, {}))
 
 
+def given_keys(flat: Mapping[str, Any]) -> list[str]:
+    """The keys whose values the user has chosen, and that no rule may change once the env is built."""
+    return sorted(key for key, value in flat.items() if (key, str(value).lower()) not in AS_A_GAME.items())
+
+
 def resolve(given: Mapping[str, Any]) -> Settings:
     """The settings of a new run, from dotted keys."""
     return resolve_with_reasons(given).settings

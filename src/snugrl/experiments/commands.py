@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snugrl.algorithms.resolve import absolute_paths, merge_config, resolve, resolve_env, resolve_with_reasons
+from snugrl.algorithms.resolve import (
+    absolute_paths,
+    given_keys,
+    merge_config,
+    resolve,
+    resolve_env,
+    resolve_with_reasons,
+)
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import OBJECT_PREFIX, UserCode, anchor_opponent
@@ -49,7 +56,7 @@ def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAU
     settings, reasons, _ = resolve_with_reasons(flat)
     resources = replace(allocate_resources(settings, Path("runs")), reasons=reasons)
     with Session().opened(settings.cores) as session:
-        job = PlanJob(settings, collect_sources(settings.code_names, code), resources, given=list(flat))
+        job = PlanJob(settings, collect_sources(settings.code_names, code), resources, given=given_keys(flat))
         return session.answer(job, resources.environment())
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import AS_A_GAME, resolve_with_reasons, without_decay
+from snugrl.algorithms.resolve import AS_A_GAME, given_keys, resolve_with_reasons, without_decay
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
@@ -66,9 +66,9 @@ def new_run(
     code, settings = collect_sources(settings.code_names, code), with_changes(settings, {"threads": resources.threads})
     folder = RunFolder(out) if out else RunFolder.named_for(settings)
     with folder.staging() as draft:
-        begin_run(draft, settings, code, resources.machine, given=sorted(flat))
+        begin_run(draft, settings, code, resources.machine, given=given_keys(flat))
     with folder.locked() as lock:
-        yield OpenRun(folder, lock, settings, code, resources, new=True, given=sorted(flat))
+        yield OpenRun(folder, lock, settings, code, resources, new=True, given=given_keys(flat))
 
 
 @contextmanager

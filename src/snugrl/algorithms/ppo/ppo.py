@@ -149,11 +149,14 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         acted = targets.valid if targets.alive is None else targets.valid & targets.alive
         s, mean = self.settings, partial(masked_mean, counted=acted)
         _, policy, value = net(normalizer, carry, rows.step)
-        advantage = targets.advantage
+        advantage, entropy_coef = targets.advantage, s.entropy_coef
         if s.normalize_advantage:
             advantage -= mean(advantage)
-        if s.normalize_advantage is True:
-            advantage /= jnp.sqrt(mean(advantage**2)) + 1e-8
+            deviation = jnp.sqrt(mean(advantage**2))
+            if s.normalize_advantage == "center":  # The normalised objective, times the deviation.
+                entropy_coef *= deviation
+            else:
+                advantage /= deviation + 1e-8
         log_ratio = jnp.where(acted, policy.log_prob(rows.action) - targets.old_log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
         policy_loss = -mean(clipped_surrogate(ratio, advantage, s.clip))
@@ -165,7 +168,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
             metrics["clip_fraction"] = mean((jnp.abs(ratio - 1) > s.clip).astype(jnp.float32))
         if net.policy.log_std is not None:
             metrics["action_std"] = jnp.exp(net.policy.log_std).mean()
-        return policy_loss + s.value_coef * value_loss - s.entropy_coef * entropy, metrics
+        return policy_loss + s.value_coef * value_loss - entropy_coef * entropy, metrics
 
     def evaluate_rollout(self, weights: Weights, batch: Batch) -> tuple[Carry, Array, Array]:
         """The hidden state before each row, and its log-probability and value, under the weights that acted.

@@ -6,11 +6,11 @@ rules:
     why: a small network can take many large steps, if advantages that are only noise are not scaled up
     settings:
       rollout_size: 2048
-      algo: {lr: 1e-3, epochs: 10, minibatches: 16, gamma: 0.995, normalize_advantage: center, entropy_coef: 0.002}
+      algo: {lr: 1e-3, epochs: 10, minibatches: 16, gamma: 0.995, normalize_advantage: center, entropy_coef: 0.01}
   - when: {agents: one, recurrent: false, observation: vector, actions: continuous}
-    why: less noise explores as well, and a policy that must unlearn less of it ends up more precise
+    why: this much noise still finds a gait, and leaves little to unlearn for precise control
     settings:
-      algo: {log_std_init: -0.7, entropy_coef: 0.0003}
+      algo: {log_std_init: -0.35}
   - when: {agents: one, recurrent: false, observation: vector, action_size: {from: 4}}
     why: an entropy bonus adds up over many actions, so there is none, and SiLU fits such control better
     settings:
@@ -86,7 +86,6 @@ presets:
       algo: {rollout_steps: 128, minibatches: 8, lr: 5e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
 assumes:
   algo.sequence_length: [algo.rollout_steps]  # It must divide the rollout.
-  algo.normalize_advantage: [algo.entropy_coef]  # The coefficients that people know are for normalised advantages.
 search:
   algo:
     lr: log(1e-4,5e-3)

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator
 
 from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.config.fields import AutoCount, BelowOne, NonNegative, OptionalPositive, PositiveCount, UnitInterval
+
+
+def _bool_or_center(value: object) -> bool | str:
+    words: dict[str, bool | str] = {"true": True, "1": True, "false": False, "0": False, "center": "center"}
+    if (word := str(value).strip().lower()) not in words:
+        raise ValueError("expected true, false or center")
+    return words[word]
 
 
 class Batching(NamedTuple):
@@ -47,8 +56,8 @@ class PPOSettings(OnPolicySettings):
     """Coefficient of the entropy bonus."""
     value_coef: NonNegative = 0.5
     """Coefficient of the value loss."""
-    normalize_advantage: bool | Literal["center"] = True
-    """Normalise advantages in each minibatch. `center` subtracts their mean, and leaves their scale."""
+    normalize_advantage: Annotated[bool | Literal["center"], BeforeValidator(_bool_or_center)] = True
+    """Normalise advantages in each minibatch. `center` subtracts their mean, and scales the entropy bonus instead."""
 
     def check_network(self, net: NetSettings) -> None:
         if net.recurrent != "none" and self.rollout_steps % self.rollout_multiple:

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snugrl.algorithms.resolve import given_keys
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
@@ -102,7 +103,7 @@ class RunFolders:
             settings = resolve_run(self._missing[name], self._sweep.runs[name])
             settings = with_changes(settings, {"threads": settings.threads or self._sweep.threads})
             with drafting(self._folder, run) as draft:
-                begin_run(draft, settings, self._code, self._machine, given=sorted(self._missing[name]))
+                begin_run(draft, settings, self._code, self._machine, given=given_keys(self._missing[name]))
             del self._missing[name]
         return run
 
@@ -127,7 +128,7 @@ class RunFolders:
                 store_code(run.code, code, claims_to_sign([], code))
         if not run.has_checkpoints() and "given" not in (provenance := read_json(run.provenance)):
             # Format 1 did not record it, and a game takes its defaults by it.
-            given = sorted(run_configs(self._sweep, [name], self._code)[name])
+            given = given_keys(run_configs(self._sweep, [name], self._code)[name])
             with run.locked():
                 write_json(run.provenance, provenance | {"given": given})
         return settings

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.algorithms.auto import is_auto
-from snugrl.algorithms.resolve import absolute_paths, merge_config, resolve, resolve_with_reasons
+from snugrl.algorithms.resolve import absolute_paths, given_keys, merge_config, resolve, resolve_with_reasons
 from snugrl.config.fields import tunable_floats
 from snugrl.config.references import UserCode
 from snugrl.config.secrets import scrub_secrets
@@ -104,7 +104,7 @@ def try_env(record: StudyRecord, code: UserCode, session: Session) -> None:
             changing = perturbable(record.space, settings) if record.options.scheduler == "pbt" else []
             settings = with_changes(settings, {key: f"steps(0:{point[key]})" for key in changing})
             resources = allocate_resources(settings, Path("runs"))
-            session.answer(PlanJob(settings, code, resources, given=list(flat)), resources.environment())
+            session.answer(PlanJob(settings, code, resources, given=given_keys(flat)), resources.environment())
         except InputError as error:
             errors.append(error)
         except (RunError, RefusedError):

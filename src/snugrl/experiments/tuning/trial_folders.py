@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.resolve import resolve
+from snugrl.algorithms.resolve import given_keys, resolve
 from snugrl.config.references import REGISTRATION, REGISTRY, UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
@@ -58,7 +58,7 @@ class TrialFolders:
             settings = resolve(flat := self._with_own_settings(config) | {"seed": seed})
             settings = with_changes(settings, {"threads": settings.threads or self._record.threads})
             with drafting(self.root, self[name]) as draft:
-                begin_run(draft, settings, self._code, self._machine, given=sorted(flat))
+                begin_run(draft, settings, self._code, self._machine, given=given_keys(flat))
 
     def _with_own_settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """For a user's algorithm this takes a process, which has the signals meanwhile."""
