@@ -46,12 +46,13 @@ ROWS = {
     "dqn-taxi": Row("dqn", "Taxi-v4", 200_000, None),
     "sac-invertedpendulum": Row("sac", "InvertedPendulum-v5", 20_000, None),
 }
+ROWS = {name: row._replace(hidden=True) for name, row in ROWS.items()}
 
 
 def run_ours(row: Row, seed: int, changes: list[str]) -> dict:
     """With the algorithm that `auto` picks. Where that is the row's, its run is this one."""
-    picked = snugrl("plan", *arguments_of(row._replace(algo="auto"), hidden=True))["title"].split()[0]
-    return run_snugrl(row, seed, changes, hidden=True) | {"auto": picked}
+    picked = snugrl("plan", *arguments_of(row._replace(algo="auto")))["title"].split()[0]
+    return run_snugrl(row, seed, changes) | {"auto": picked}
 
 
 def run_sb3(row: Row, seed: int, _: list[str]) -> dict:

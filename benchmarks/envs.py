@@ -14,9 +14,11 @@ def hidden_velocity_cartpole() -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], shown)
 
 
-def unnamed(id: str) -> gymnasium.Env:
-    """A Gymnasium env under a name that no preset matches."""
-    return gymnasium.make(id)
+def unnamed(id: str):
+    """A library's env under a name that no preset matches."""
+    from snugrl.envs.adapters.registry import find_builder
+
+    return find_builder(id, None)({})
 
 
 class Noise(gymnasium.Env):

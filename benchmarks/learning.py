@@ -3,7 +3,7 @@
     python benchmarks/learning.py [ROW ...] [--untimed] [--results FILE --seeds 0,1,2 --set KEY=VALUE ...]
 
 Results go to results/learning.jsonl, and a seed that has one there is not trained again. A row holds if it reaches its
-mark and no run reports that it is not learning. A team's return is the mean over its agents.
+mark and no run reports that it is not learning. One with no mark is a control. A team's return is the mean over its agents.
 """
 
 import argparse
@@ -46,6 +46,9 @@ ROWS = {
     "ppo-connect-four": Row("ppo", "openspiel/connect_four", 1_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),
     "ppo-gin-rummy": Row("ppo", "rlcard/gin-rummy", 300_000, 0, seeds=1, measure=PAYOFF),
 }
+# For each preset that is not a paper's, what its env scores by the rules alone.
+WITH_PRESETS = "ppo-breakout", "ppo-kuhn", "mappo-spread", "iql-spread", "mappo-2s3z", "qmix-3m", "dqn-pong"
+ROWS |= {f"{name}-no-preset": ROWS[name]._replace(mark=None, seeds=1, hidden=True) for name in WITH_PRESETS}
 
 
 def main() -> int:
@@ -60,7 +63,7 @@ def main() -> int:
             median_of(results, "score"),
             NOT_LEARNING & {kind for each in results for kind in each["findings"]},
         )
-        holds = reaches(score, row.mark, row.measure) and not found
+        holds = row.mark is None or (reaches(score, row.mark, row.measure) and not found)
         missed |= not holds
         listed = ", ".join(f"{each['score']:.4g}" for each in results)
         cells = name, f"{row.steps:,}", listed, f"{score:.4g}", row.mark, ", ".join(found), "yes" if holds else "**no**"

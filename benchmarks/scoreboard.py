@@ -44,6 +44,8 @@ class Row(NamedTuple):
     """KEY=VALUE arguments that say what the row is of, such as a recurrent network."""
     seeds: int = 3
     measure: str = RETURN
+    hidden: bool = False
+    """Whether the env gets a name that no preset matches."""
 
 
 def binned(steps, seconds, returns, episodes, total: int) -> list[list[float]]:
@@ -60,10 +62,9 @@ def binned(steps, seconds, returns, episodes, total: int) -> list[list[float]]:
     ]
 
 
-def arguments_of(row: Row, *, hidden: bool) -> list[str]:
-    """With `hidden`, the env has a name that no preset matches."""
+def arguments_of(row: Row) -> list[str]:
     env = [f"{HERE / 'envs.py'}{row.env}" if row.env.startswith(":") else row.env]
-    env = [f"{HERE / 'envs.py'}:unnamed", f"env_args.id={row.env}"] if hidden else env
+    env = [f"{HERE / 'envs.py'}:unnamed", f"env_args.id={row.env}"] if row.hidden else env
     return [row.algo, *env, f"steps={row.steps}", *row.given, "device=cpu"]
 
 
@@ -75,10 +76,10 @@ def snugrl(*arguments: str, **variables: str) -> dict:
     return json.loads(done.stdout)
 
 
-def run_snugrl(row: Row, seed: int, changes: list[str], *, hidden: bool = False) -> dict:
+def run_snugrl(row: Row, seed: int, changes: list[str]) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         run, start = RunFolder(Path(scratch, "run")), time.perf_counter()
-        arguments = *arguments_of(row, hidden=hidden), f"seed={seed}", f"eval.episodes={EPISODES}", *changes
+        arguments = *arguments_of(row), f"seed={seed}", f"eval.episodes={EPISODES}", *changes
         summary = snugrl("train", *arguments, "--out", str(run.path), JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
         seconds = time.perf_counter() - start - summary["seconds"]["evaluation"]
         logged, plan, spec = list(read_rows(run.metrics)), read_json(run.plan), read_spec(run)

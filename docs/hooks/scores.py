@@ -43,6 +43,7 @@ def scores(algo: str) -> str:
     for name, libraries in read_results("learning.jsonl").items():
         if (run := (runs := libraries["snugrl"])[0])["algo"] == algo:
             env = ", ".join([run["env"].lstrip(":").replace("_", " " if ":" in run["env"] else "_"), *run["given"]])
+            env += ", without its preset" if run["hidden"] else ""
             env += "" if run["measure"] == "return" else f": {run['measure']}"
             by_seed = [run["score"] for run in runs]
             figures = "; ".join(map(number, by_seed)), number(median(by_seed)), number(run["mark"])

@@ -16,7 +16,7 @@ def test_every_published_score_is_of_todays_defaults(name):
     runs = [run for run in read_rows(RESULTS / name) if run["library"] == "snugrl"]
     assert runs
     for run in runs:
-        env = "any.py:Env" if name == "defaults.jsonl" or run["env"].startswith(":") else run["env"]
+        env = "any.py:Env" if run["hidden"] or run["env"].startswith(":") else run["env"]
         given = {"algo.name": run["algo"], "env": env, "steps": run["steps"], **parse_assignments(run["given"])}
         presets = resolve_with_reasons(given, EnvTraits(**run["traits"])).presets
         assert {key: value for each in presets for key, value in each.settings.items()} == run["defaults"], run["row"]

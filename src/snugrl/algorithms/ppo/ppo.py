@@ -149,7 +149,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         acted = targets.valid if targets.alive is None else targets.valid & targets.alive
         s, mean = self.settings, partial(masked_mean, counted=acted)
         _, policy, value = net(normalizer, carry, rows.step)
-        advantage, entropy_coef = targets.advantage, s.entropy_coef
+        advantage, entropy_coef = targets.advantage, jnp.asarray(s.entropy_coef)
         if s.normalize_advantage:
             advantage -= mean(advantage)
             deviation = jnp.sqrt(mean(advantage**2))
