@@ -3,7 +3,8 @@
     python benchmarks/learning.py [ROW ...] [--untimed] [--results FILE --seeds 0,1,2 --set KEY=VALUE ...]
 
 Results go to results/learning.jsonl, and a seed that has one there is not trained again. A row holds if it reaches its
-mark and no run reports that it is not learning. One with no mark is a control. A team's return is the mean over its agents.
+mark and no run reports that it is not learning. One with no mark is a control. A team's return is the mean over its
+agents.
 """
 
 import argparse
