@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -29,8 +28,8 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "results"
 EPISODES = 100
 CURVE_POINTS = 25
-# For scoring only. An algorithm whose defaults are changed in the light of its scores needs new ones.
-FRESH_SEEDS = defaultdict(lambda: (201, 202, 203), ppo=(301, 302, 303))
+# For scoring only. A row or an algorithm whose defaults are changed in the light of its scores needs new ones.
+_FIRST_SEEDS = {"ppo": 301, "ppo-frozenlake": 401}
 
 
 class Row(NamedTuple):
@@ -46,6 +45,11 @@ class Row(NamedTuple):
     measure: str = RETURN
     hidden: bool = False
     """Whether the env gets a name that no preset matches."""
+
+
+def fresh_seeds(name: str, algo: str) -> range:
+    first = _FIRST_SEEDS.get(name) or _FIRST_SEEDS.get(algo, 201)
+    return range(first, first + 3)
 
 
 def binned(steps, seconds, returns, episodes, total: int) -> list[list[float]]:
@@ -109,7 +113,7 @@ class Scoreboard:
 
     def results(self, name: str, row: Row, library: str, run=None) -> list[dict]:
         """Those of the row's seeds. `run` trains each one that is missing, or that lacks a time which is wanted."""
-        seeds = (self._seeds or FRESH_SEEDS[row.algo])[: row.seeds]
+        seeds = (self._seeds or fresh_seeds(name, row.algo))[: row.seeds]
         for seed in seeds if run else ():
             if seed not in (found := self._read(name, library)) or (self._timed and not found[seed]["seconds"]):
                 result = run(row, seed, self._changes)
@@ -140,7 +144,7 @@ def parse_arguments(parser: argparse.ArgumentParser, rows: dict[str, Row], resul
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     learns_the_same = all(each.partition("=")[0] in ("cores", "threads", "workers") for each in arguments.set)
     arguments.rows = arguments.rows or list(rows)
-    fresh = all(seed in FRESH_SEEDS[rows[name].algo] for name in arguments.rows for seed in arguments.seeds or ())
+    fresh = all(seed in fresh_seeds(name, rows[name].algo) for name in arguments.rows for seed in arguments.seeds or ())
     if arguments.results.parent == RESULTS and not (learns_the_same and fresh):
         parser.error("the published results are of the shipped settings on fresh seeds. Add --results FILE")
     return arguments

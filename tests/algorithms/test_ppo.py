@@ -66,6 +66,15 @@ def test_the_entropy_bonus_keeps_its_weight_against_centred_advantages(normalize
     assert without - with_bonus == pytest.approx(bonus * np.log(2), abs=1e-5)
 
 
+@pytest.mark.parametrize(("reward", "evens_out"), [(0, True), (4, False)])
+def test_a_rollout_with_no_reward_evens_the_policy_out(reward, evens_out):
+    """One transition's centred advantage is 0, so only a bonus that is not scaled by it can move the policy."""
+    train_spec, state = ppo_and_state(normalize_advantage="center", entropy_coef=0.01)
+    state = eqx.tree_at(lambda s: s.weights.net.policy.logits.bias, state, jnp.array([1.0, 0.0]))
+    after, _, _ = jax.jit(train_spec.algorithm.update)(state, one_transition(train_spec, reward), clock(), KEY)
+    assert (after.weights.net.policy.logits.bias[0] < 1) == evens_out
+
+
 def test_nothing_moves_the_policy_before_the_first_reward():
     train_spec, before = ppo_and_state(normalize_advantage=False, entropy_coef=0)
     batch = one_transition(train_spec, 0)

@@ -25,5 +25,5 @@ def test_every_published_score_is_of_todays_defaults(name):
 @pytest.mark.parametrize("name", ["defaults.jsonl", "learning.jsonl"])
 def test_every_published_score_is_of_a_fresh_seed(name, monkeypatch):
     monkeypatch.syspath_prepend(RESULTS.parent)
-    fresh = runpy.run_path(RESULTS.parent / "scoreboard.py")["FRESH_SEEDS"]
-    assert [run["row"] for run in read_rows(RESULTS / name) if run["seed"] not in fresh[run["algo"]]] == []
+    fresh = runpy.run_path(RESULTS.parent / "scoreboard.py")["fresh_seeds"]
+    assert [run["row"] for run in read_rows(RESULTS / name) if run["seed"] not in fresh(run["row"], run["algo"])] == []

@@ -41,6 +41,8 @@ class Targets(NamedTuple):
     valid: Bool[Array, "time batch"]
     alive: Bool[Array, "time batch"] | None
     """In a team. The critic learns from the rows of a dead agent too, but the policy does not."""
+    unrewarded: Bool[Array, "time batch"] | None = None
+    """Whether the whole rollout had no reward. Only for centred advantages and discrete actions."""
 
 
 def clipped_surrogate(
@@ -98,6 +100,8 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         advantage = self.advantages(outcomes, values)
         alive = None if step.alive is None else step.alive[:-1]
         all_targets = Targets(log_prob[:-1], values[:-1], advantage, advantage + values[:-1], valid, alive)
+        if s.normalize_advantage == "center" and state.weights.net.policy.log_std is None:
+            all_targets = all_targets._replace(unrewarded=jnp.full_like(valid, ~jnp.any(outcomes.reward, where=valid)))
 
         def gradient_step(
             carried: tuple[Any, Array], indices: Int[Array, " batch"]
@@ -153,10 +157,12 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         if s.normalize_advantage:
             advantage -= mean(advantage)
             deviation = jnp.sqrt(mean(advantage**2))
-            if s.normalize_advantage == "center":  # The normalised objective, times the deviation.
-                entropy_coef *= deviation
-            else:
+            if s.normalize_advantage is True:
                 advantage /= deviation + 1e-8
+            elif targets.unrewarded is None:  # The normalised objective, times the deviation.
+                entropy_coef *= deviation
+            else:  # With no reward to go by, the full bonus undoes what one lucky episode has taught.
+                entropy_coef *= jnp.where(targets.unrewarded.any(), 1, deviation)
         log_ratio = jnp.where(acted, policy.log_prob(rows.action) - targets.old_log_prob, 0.0)
         ratio = jnp.exp(log_ratio)
         policy_loss = -mean(clipped_surrogate(ratio, advantage, s.clip))
