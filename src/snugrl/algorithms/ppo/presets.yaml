@@ -12,10 +12,10 @@ rules:
     settings:
       algo: {log_std_init: -0.35}
   - when: {agents: one, recurrent: false, observation: vector, action_size: {from: 4}}
-    why: an entropy bonus adds up over many actions, so there is none, and SiLU fits such control better
+    why: entropy and KL add up over many actions, so there is no bonus and a KL guard; SiLU and a shorter horizon suit gaits
     settings:
       net: {activation: silu}
-      algo: {entropy_coef: 0}
+      algo: {entropy_coef: 0, target_kl: 0.03, gamma: 0.99}
   - when: {agents: one, recurrent: false, observation: vector, budget: {under: 50k}}
     why: short rollouts give a short run enough updates
     settings:
