@@ -173,6 +173,7 @@ def test_rewards_are_clipped_only_on_atari_and_a_range_that_is_given_is_in_the_e
 def test_advantages_are_normalised_centred_or_left_alone():
     assert resolve(OWN | {"algo.normalize_advantage": "Center"}).algo.normalize_advantage == "center"
     assert resolve(OWN | {"algo.normalize_advantage": False}).algo.normalize_advantage is False
+    assert resolve(OWN | {"algo.normalize_advantage": "yes"}).algo.normalize_advantage is True
     with raises("invalid_setting", "expected true, false or center"):
         resolve(OWN | {"algo.normalize_advantage": "centred"})
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.config.fields import AutoCount, BelowOne, NonNegative, OptionalPositive, PositiveCount, UnitInterval
 
 
-def _bool_or_center(value: object) -> bool | str:
-    words: dict[str, bool | str] = {"true": True, "1": True, "false": False, "0": False, "center": "center"}
-    if (word := str(value).strip().lower()) not in words:
-        raise ValueError("expected true, false or center")
-    return words[word]
+def _bool_or_center(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """One message, where pydantic gives one for each member of the union."""
+    try:
+        return validate(value.strip().lower() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError("expected true, false or center") from None
 
 
 class Batching(NamedTuple):
@@ -56,7 +57,7 @@ class PPOSettings(OnPolicySettings):
     """Coefficient of the entropy bonus."""
     value_coef: NonNegative = 0.5
     """Coefficient of the value loss."""
-    normalize_advantage: Annotated[bool | Literal["center"], BeforeValidator(_bool_or_center)] = True
+    normalize_advantage: Annotated[bool | Literal["center"], WrapValidator(_bool_or_center)] = True
     """Normalise advantages in each minibatch. `center` subtracts their mean, and scales the entropy bonus instead."""
 
     def check_network(self, net: NetSettings) -> None:
