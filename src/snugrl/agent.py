@@ -135,10 +135,10 @@ class Agent:
         """
         local = self._held("learn")
         with self._working() as run:
-            goal, requested = run.goal_after(None if steps is None else _count(steps))
-            if goal > run.total_steps:
+            goal, requested = run.stopping.goal_after(None if steps is None else _count(steps))
+            if goal > run.stopping.total_steps:
                 local.extend(goal)
-            run.aim_at(goal, requested)
+            run.stopping.aim_at(goal, requested)
             with local.training(self._group):
                 run.prepare_to_learn()
                 learn_together([self])
@@ -175,7 +175,7 @@ class Agent:
 
     def stop(self) -> None:
         """From a callback or another thread: has the seed finish after this update, with a final evaluation."""
-        self._run.ask_to_stop()
+        self._run.stopping.ask()
 
     def evaluate(
         self, episodes: int | None = None, *, opponent: Any = None, video: Location | None = None, **settings: Any

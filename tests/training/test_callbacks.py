@@ -9,7 +9,7 @@ import pytest
 import snugrl
 from snugrl.runs.folder import RunFolder
 from snugrl.training import seed_run
-from snugrl.training.early_stopping import score_of, with_score
+from snugrl.training.ranking import score_of, with_score
 from tests.errors import raises
 from tests.helpers import (
     FUSED_IS_SLOW,

@@ -20,7 +20,7 @@ def train(setup: Setup) -> bool:
             return False
         with closing(SeedGroup(setup, {seed: starts[seed] for seed in waiting[first : first + setup.width]})) as group:
             for run in group.runs.values():
-                run.aim_at(setup.settings.steps, 0)  # What an Agent's `learn` was asked for no longer counts.
+                run.stopping.aim_at(setup.settings.steps, 0)  # What `Agent.learn` was asked for no longer counts.
             try:
                 if not learn_together(Agent._of_group(group)):
                     return False

@@ -83,11 +83,11 @@ class SeedGroup:
         release_freed_memory()
         with closing(SeedGroup(setup, starts, until)) if starts else nullcontext() as group:
             for run in group.runs.values() if group else ():
-                run.aim_at(self._total_steps, 0)
+                run.stopping.aim_at(self._total_steps, 0)
             yield group
 
     def close(self) -> None:
-        self._total_steps = max([self._total_steps, *(run.total_steps for run in self.runs.values())])
+        self._total_steps = max([self._total_steps, *(run.stopping.total_steps for run in self.runs.values())])
         self._final_steps |= {seed: self.steps(seed) for seed in self.runs}
         self.runs, self.inline_envs, self._wave = {}, [], None
         self._stack.close()

@@ -1,4 +1,4 @@
-"""Decides when one seed checkpoints, evaluates, logs and stops.
+"""Decides when one seed checkpoints, evaluates and logs.
 
 All that is counted in steps happens at the end of the first round at or past its step, so it does not depend on
 timing. Checkpoints by the clock or for a signal can fall inside a round. So can an evaluation that borrows the only
@@ -25,17 +25,18 @@ from snugrl.errors import FaultError, InputError, SnugError
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.events import Link, Progress
 from snugrl.runs.policy import Policy
-from snugrl.runs.summary import seed_result, stop_settings
+from snugrl.runs.summary import seed_result
 from snugrl.training.callbacks import episode_record
 from snugrl.training.checkpointer import Checkpointer, LastHealthy, diverged
 from snugrl.training.data_checks import DataChecks
-from snugrl.training.early_stopping import missing_scores, rule_met, score_of, with_score
 from snugrl.training.evaluation import EvalProgress, Scores, eval_result
 from snugrl.training.host_loop import HostLoop
 from snugrl.training.learning_checks import LearningChecks
 from snugrl.training.loop import Loop, Position
 from snugrl.training.programs import Programs
+from snugrl.training.ranking import missing_scores, rule_met, score_of, with_score
 from snugrl.training.steering import LiveHyperparameters, checked_state
+from snugrl.training.stopping import Stopping
 from snugrl.training.waves import Chunk, Outcome
 
 _CHUNK_SECONDS = 0.25
@@ -88,8 +89,7 @@ class SeedRun:
         self._settings = programs.train_spec.settings
         self.loop, self._checkpointer, self._link, self._score, self._lent = loop, checkpointer, link, score, lent
         self._stopwatch, self._eval_progress = stopwatch, eval_progress
-        self._seconds = self._deadline = seconds
-        self._stop_asked = False
+        self.stopping = Stopping(self._settings, loop, checkpointer, seconds)
         self.seed, self.hooks = checkpointer.seed, checkpointer.hooks
         self.film: Callable[[], None] = lambda: None
         """Records the current policy, for `eval.video`."""
@@ -99,8 +99,6 @@ class SeedRun:
         """Whether its user has changed it since it last learned."""
         self._saved_by_hook = False
         self._said: set[str] = set()
-        self.total_steps = self._goal = self._settings.steps
-        """Where the run finishes, with a checkpoint and an evaluation. It may pause earlier, at its goal."""
         self.envs_lent = False
         """Whether an evaluation, or the owner of a live env, has left the training envs in other episodes."""
         self._finished, self._assignments = False, 0
@@ -124,8 +122,7 @@ class SeedRun:
         self._checkpointer.begin(self.loop, self._train_spec, start)
         progress = self._checkpointer.progress
         self._hyperparameters = LiveHyperparameters(self._train_spec, progress.changes)
-        if progress.stopped and progress.stopped["stop"] != stop_settings(self._settings, self.total_steps):
-            progress.stopped = None
+        self.stopping.forget_other_rules()
         self._data = DataChecks(self._programs, self.loop, self._link, self.seed, self._checkpointer.folder.path)
         where = self._link, self.seed, self.loop.position.steps
         self._learning = LearningChecks(self._settings, self._train_spec.spec, *where, progress.learning)
@@ -139,52 +136,14 @@ class SeedRun:
         return self.loop.position, self._assignments
 
     @property
-    def stopped_by(self) -> str | None:
-        return (self._checkpointer.progress.stopped or {}).get("stopped_by")
-
-    @property
     def reports_success(self) -> bool:
         return self._checkpointer.log.totals.reports_success
-
-    def ask_to_stop(self) -> None:
-        """For `Agent.stop`. From anywhere but a `Callback`, it is heeded where the loop next looks."""
-        if self.hooks.running:
-            self._stop("callback")
-        else:
-            self._stop_asked = True
-
-    def _stop(self, reason: str) -> None:
-        """Has it finish at the end of this round, unless it does so anyway."""
-        if not self.stopped_by and self.loop.position.steps < self.total_steps:
-            terms = stop_settings(self._settings, self.total_steps)
-            self._checkpointer.progress.stopped = {"stopped_by": reason, "stop": terms}
-            self._checkpointer.outdated = True
-
-    def goal_after(self, steps: int | None) -> tuple[int, int]:
-        """The step that is `steps` further on, and the sum of the steps that have then been asked for.
-
-        Each call ends a little past its goal, at the end of a round. Calls that add up to the total still end there.
-        """
-        if steps is None:
-            return self.total_steps, self.total_steps
-        done = self.loop.position.steps
-        requested = min(self._checkpointer.progress.requested_steps or done, done) + steps
-        if requested > self.total_steps:
-            return done + steps, done + steps
-        return min(done + steps, self.total_steps), requested
-
-    def aim_at(self, goal: int, requested: int) -> None:
-        self._goal, self.total_steps = goal, max(goal, self.total_steps)
-        self._checkpointer.progress.requested_steps = requested
 
     def prepare_to_learn(self) -> None:
         """Takes in what was done to an Agent since it last learned. One that has stopped early goes on."""
         self._take_envs_back()
-        if self._goal > self.loop.position.steps:
-            self._checkpointer.progress.stopped, self._finished = None, False
-        self._stop_asked = False
-        if self._seconds_spent >= self._deadline:
-            self._deadline = self._seconds_spent + self._seconds
+        if self.stopping.go_on():
+            self._finished = False
         if self._edited:  # After a fault, training goes back to the last checkpoint.
             self.save_now()
 
@@ -196,7 +155,7 @@ class SeedRun:
             self.save()
         # A round adds at most one step a row, so this many never run past what is due next.
         rows = self._train_spec.schedule.ticks * settings.envs
-        rounds = 1 if self.stopped_by or self._stop_asked else max(1, int(min(self._goal, *due) - steps) // rows)
+        rounds = 1 if self.stopping.imminent else max(1, int(min(self.stopping.goal, *due) - steps) // rows)
         if until := self._checkpointer.until:
             rounds = min(rounds, self._rounds_to(until))
         # With no time the host loop makes one tick, so an episode's end that an evaluation waits for is not missed.
@@ -221,13 +180,9 @@ class SeedRun:
     def checkpoint_evaluate_and_log(self) -> bool:
         """Does whichever of these is due. True once the seed has reached its goal."""
         checkpointer, progress, due = self._checkpointer, self._checkpointer.progress, self._due()
-        steps, between_rounds, every = (
-            self.loop.position.steps,
-            self.loop.between_rounds,
-            self._settings.checkpoint_every,
-        )
-        if self._stop_asked or self._seconds_spent >= self._deadline:
-            self._stop("callback" if self._stop_asked else "stop.time")
+        steps, between_rounds = self.loop.position.steps, self.loop.between_rounds
+        every = self._settings.checkpoint_every
+        self.stopping.check()
         # The checkpoint comes first, so that a fault while evaluating loses no training.
         marks = [steps - steps % every] if every and between_rounds and steps >= due.checkpoint else []
         if marks := marks + self._final_marks():
@@ -252,7 +207,7 @@ class SeedRun:
         if checkpointer.until and self._rounds_to(checkpointer.until) <= 0:
             self.save()
             return True
-        return between_rounds and steps >= self._goal
+        return between_rounds and steps >= self.stopping.goal
 
     def save(self, marks: Sequence[int] = (), *, provisional: bool = False) -> None:
         """Writes a checkpoint. `marks` are the round step numbers that it also answers to."""
@@ -268,7 +223,7 @@ class SeedRun:
             self.save(provisional=True)
             return
         self._stopwatch.lap()
-        self.save([self._goal] if self.loop.position.steps >= self._goal else ())
+        self.save([self.stopping.goal] if self.loop.position.steps >= self.stopping.goal else ())
 
     def rescue(self, fault: SnugError, *, restarting: bool) -> bool:
         """Saves the last healthy state if the loop still has it, and otherwise notes where it lay."""
@@ -329,16 +284,11 @@ class SeedRun:
         return Policy(*parts, weights, self.seed, steps)
 
     @property
-    def _seconds_spent(self) -> float:
-        return self._checkpointer.progress.time + self._checkpointer.progress.seconds.get("evaluation", 0.0)
-
-    @property
     def _ending(self) -> bool:
-        has_ended = self.stopped_by or self.loop.position.steps >= self.total_steps
-        return bool(has_ended) and self.loop.between_rounds and not self._finished
+        return self.stopping.has_ended and self.loop.between_rounds and not self._finished
 
     def _final_marks(self) -> list[int]:
-        return [min(self.total_steps, self.loop.position.steps)] if self._ending else []
+        return [min(self.stopping.total_steps, self.loop.position.steps)] if self._ending else []
 
     def _mark_edited(self) -> None:
         self._checkpointer.outdated = True
@@ -434,7 +384,7 @@ class SeedRun:
             self._checkpointer.keep_if_best(self.loop, weights, score, scores.mean)
         progress.history = with_score(progress.history, score, settings)
         if rule := rule_met(settings.stop, metrics, progress.history):
-            self._stop(rule)
+            self.stopping.stop(rule)
         for message in missing_scores(settings, metrics):
             self._report_once("missing_score", message)
 
@@ -462,7 +412,7 @@ class SeedRun:
             phase,
             checkpointer.seed,
             self.loop.position.steps,
-            self.total_steps,
+            self.stopping.total_steps,
             checkpointer.progress.time,
             checkpointer.log.totals.recent_return,
             self._latest_scores(),
