@@ -11,6 +11,7 @@ import pytest
 
 import snugrl
 from snugrl.algorithms.resolve import merge_config, resolve
+from snugrl.algorithms.traits import EnvTraits
 from snugrl.experiments import reporting
 from snugrl.replay import Buffer
 from snugrl.runs.folder import RunFolder
@@ -66,6 +67,7 @@ def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
     assert lasting(before) <= lasting(after)
     assert lasting(read_json(stored / "plan.json")) <= lasting(read_json(run / "plan.json"))
     provenance = new_provenance(inspect_machine(run), RunFolder(run).read_settings())
+    provenance["env_traits"] = vars(EnvTraits())  # Added once the env is built.
     assert lasting(read_json(stored / "provenance.json")) - {"given"} <= lasting(provenance)
     then = json.loads(stored.with_suffix(".resumed.json").read_text())
     then = {key: value for key, value in then.items() if value is not None}
