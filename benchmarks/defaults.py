@@ -5,7 +5,7 @@
 
 Only the steps are given. Results go to results/defaults.jsonl, and a seed that has one there is not trained again.
 A row holds if snugrl's median reaches the mark and SB3's median and, but for SAC, takes under half the time.
-Rows with no mark are envs that were chosen after the defaults were fixed, and so hold whatever they score.
+Rows with no mark are envs that no default was chosen on, and so hold whatever they score.
 """
 
 import argparse
@@ -42,6 +42,9 @@ ROWS = {
     "sac-mountaincar": Row("sac", "MountainCarContinuous-v0", 50_000, 90),
     "ppo-humanoid": Row("ppo", "Humanoid-v5", 300_000, None),
     "ppo-invertedpendulum": Row("ppo", "InvertedPendulum-v5", 100_000, None),
+    "ppo-pusher": Row("ppo", "Pusher-v5", 300_000, None),
+    "ppo-swimmer": Row("ppo", "Swimmer-v5", 300_000, None),
+    "ppo-taxi": Row("ppo", "Taxi-v4", 300_000, None),
     "dqn-blackjack": Row("dqn", "Blackjack-v1", 100_000, None),
     "dqn-taxi": Row("dqn", "Taxi-v4", 200_000, None),
     "sac-invertedpendulum": Row("sac", "InvertedPendulum-v5", 20_000, None),
@@ -84,12 +87,12 @@ def format_cells(results: list[dict]) -> str:
 
 
 def draw(results: dict[str, dict[str, list[dict]]], file: Path) -> None:
-    """Each seed's training return against steps, and if any run was timed, against seconds."""
+    """Each seed's training return against steps, and where it was timed, against seconds."""
     import matplotlib.pyplot as plt
     from matplotlib.ticker import EngFormatter
 
-    timed = any(run["seconds"] for row in results.values() for runs in row.values() for run in runs)
-    panels = [(name, column) for name, row in results.items() if any(row.values()) for column in range(1 + timed)]
+    timed = {name for name, row in results.items() if any(run["seconds"] for runs in row.values() for run in runs)}
+    panels = [(name, x) for name, row in results.items() if any(row.values()) for x in range(1 + (name in timed))]
     lines = -(-len(panels) // 4)
     figure, grid = plt.subplots(lines, 4, figsize=(11, 2 * lines), layout="constrained", squeeze=False)
     handles = {}

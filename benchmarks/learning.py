@@ -3,8 +3,8 @@
     python benchmarks/learning.py [ROW ...] [--untimed] [--results FILE --seeds 0,1,2 --set KEY=VALUE ...]
 
 Results go to results/learning.jsonl, and a seed that has one there is not trained again. A row holds if it reaches its
-mark and no run reports that it is not learning. One with no mark is a control. A team's return is the mean over its
-agents.
+mark and no run reports that it is not learning. One with no mark is a control, or an env that the rules were tuned on.
+A team's return is the mean over its agents.
 """
 
 import argparse
@@ -22,6 +22,9 @@ ROWS = {
     "ppo-acrobot": Row("ppo", "Acrobot-v1", 500_000, -90),
     "ppo-lunarlander": Row("ppo", "LunarLander-v3", 1_000_000, 250),
     "ppo-halfcheetah": Row("ppo", "HalfCheetah-v5", 1_000_000, 4000),
+    **{
+        f"ppo-{env[:-3].lower()}": Row("ppo", env, 300_000, None) for env in ("Ant-v5", "BipedalWalker-v3", "Hopper-v5")
+    },
     **{f"{algo}-breakout": Row(algo, "gymnax/Breakout-MinAtar", 10_000_000, 50, seeds=1) for algo in ("ppo", "pqn")},
     **{
         f"ppo-{cell}": Row("ppo", HIDDEN_VELOCITY, 300_000, 450, (f"net.recurrent={cell}",)) for cell in ("gru", "lstm")
@@ -36,7 +39,7 @@ ROWS = {
     **{f"{algo}-pendulum": Row(algo, "Pendulum-v1", 20_000, -180) for algo in ("sac", "td3", "ddpg", "tqc")},
     "sac-halfcheetah": Row("sac", "HalfCheetah-v5", 100_000, 5000, seeds=1),
     "tqc-bipedalwalker": Row("tqc", "BipedalWalker-v3", 100_000, 250, seeds=1),
-    "dreamer-cartpole": Row("dreamer", "CartPole-v1", 30_000, 400, seeds=1),
+    "dreamer-cartpole": Row("dreamer", "CartPole-v1", 30_000, 400),
     "dreamer-pendulum": Row("dreamer", "Pendulum-v1", 10_000, -250, seeds=1),
     **{f"{algo}-spread": Row(algo, SPREAD, 2_000_000, -13.4) for algo in ("iql", "vdn", "qmix", "shaq")},
     **{f"{algo}-spread": Row(algo, SPREAD, 5_000_000, -12) for algo in ("ippo", "mappo")},

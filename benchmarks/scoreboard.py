@@ -29,7 +29,7 @@ RESULTS = HERE / "results"
 EPISODES = 100
 CURVE_POINTS = 25
 # For scoring only. A row or an algorithm whose defaults are changed in the light of its scores needs new ones.
-_FIRST_SEEDS = {"ppo": 301, "ppo-frozenlake": 401}
+_FIRST_SEEDS = {"ppo": 301, "dqn": 301, "dreamer": 301, "ppo-frozenlake": 401, "dqn-pong": 201}
 
 
 class Row(NamedTuple):
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 def fresh_seeds(name: str, algo: str) -> range:
-    first = _FIRST_SEEDS.get(name) or _FIRST_SEEDS.get(algo, 201)
+    first = _FIRST_SEEDS.get(name.removesuffix("-no-preset")) or _FIRST_SEEDS.get(algo, 201)
     return range(first, first + 3)
 
 

@@ -12,6 +12,11 @@ rules:
       net: {hidden: [128, 128], layer_norm: true}
       algo: {lr: 1e-3, batch_size: 128, updates_per_step: 0.125, n_step: 3, dueling: true, target_every: 100,
              exploration_fraction: 0.35, noise_correlation: 0.97}
+  - when: {agents: one, budget: {from: 50k}}
+    why: such a run learns as well, in less time, on more envs or with smaller batches
+    settings:
+      envs: 16
+      algo: {lr: 1.5e-3, batch_size: 96}
   - when: {agents: one, observation: image}
     why: convolutions are costly and need a lower rate, and images need more features
     settings:

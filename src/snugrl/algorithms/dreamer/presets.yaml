@@ -6,14 +6,14 @@ defaults:
   replay: {capacity: 1M}
   algo: {lr: 1e-4, gamma: 0.997, max_grad_norm: 1000, batch_size: 16, updates_per_step: 0.03125}
 rules:
-  - why: a model small enough for a CPU, on normalised observations and rewards
+  - why: a model small enough for a CPU, on normalised observations and rewards, whose rates anneal
     settings:
       steps: 50k
       net: {hidden: [64, 64]}
       replay: {capacity: 100k}
-      algo: {lr: 1e-3, actor_lr: 3e-4, gamma: 0.99, sequence_length: 16, memory_size: 64, latents: 8, classes: 8,
-             channels: 8, bins: 63, updates_per_step: 0.125, normalize_obs: true, normalize_reward: true,
-             obs_weight: 10}
+      algo: {lr: 1e-3, actor_lr: 6e-4, critic_lr: 1e-3, lr_decay_to: 0.1, gamma: 0.99, sequence_length: 16,
+             memory_size: 64, latents: 8, classes: 8, channels: 8, bins: 63, updates_per_step: 0.125,
+             normalize_obs: true, normalize_reward: true, obs_weight: 10}
 presets:
   - envs: ["ALE/*"]
     why: the frames of Hafner et al. 2023, whose memory takes the place of a stack
