@@ -62,7 +62,7 @@ class SeedGroup:
         return self.runs[seed].loop.position.steps if self.runs else self._final_steps[seed]
 
     def stopped_by(self, seed: int) -> str | None:
-        return (self._checkpointers[seed].progress.stopped or {}).get("stopped_by")
+        return self._checkpointers[seed].progress.stopped_by
 
     @contextmanager
     def retrained(self) -> Iterator[SeedGroup | None]:

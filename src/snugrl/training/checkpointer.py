@@ -59,6 +59,10 @@ class SeedProgress:
     learning: dict[str, Any] = field(default_factory=dict)
     """The evidence for the findings about learning."""
 
+    @property
+    def stopped_by(self) -> str | None:
+        return (self.stopped or {}).get("stopped_by")
+
 
 class LastHealthy(NamedTuple):
     """The last tick before a fault."""

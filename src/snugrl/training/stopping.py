@@ -25,17 +25,13 @@ class Stopping:
         """Where this call of `learn` pauses."""
 
     @property
-    def reason(self) -> str | None:
-        return (self._checkpointer.progress.stopped or {}).get("stopped_by")
-
-    @property
     def imminent(self) -> bool:
         """Whether this round is the last, whatever the goal."""
-        return bool(self.reason) or self._asked
+        return bool(self._checkpointer.progress.stopped_by) or self._asked
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.reason) or self._loop.position.steps >= self.total_steps
+        return bool(self._checkpointer.progress.stopped_by) or self._loop.position.steps >= self.total_steps
 
     def forget_other_rules(self) -> None:
         """A seed that stopped under other `stop.*` settings or `steps` goes on."""
