@@ -48,6 +48,12 @@ def test_a_recurrent_net_gets_a_recurrent_preset():
     assert read("net.recurrent=gru", "algo.rollout_steps=100").algo.sequence_length is None
 
 
+def test_dreamers_critic_follows_an_actor_rate_that_is_given():
+    given = {"algo.name": "dreamer", "env": "CartPole-v1"}
+    assert resolve(given).algo.critic_lr == 1e-3
+    assert resolve(given | {"algo.actor_lr": 1e-5}).algo.critic_lr is None
+
+
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one():
     text = "algo:\n  name: PPO\n  lr: 3e-4\nenv: CartPole-v1\nsteps: 1e6\ndevice: CPU\n"
     made = resolve(merge_config({}, file_of(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())))

@@ -20,6 +20,8 @@ presets:
     settings:
       steps: 10M
       env_args: {stack_num: 1, img_height: 64, img_width: 64}
+assumes:
+  algo.critic_lr: [algo.actor_lr]  # It follows an actor_lr that is given.
 search:
   algo:
     lr: log(5e-5,3e-3)
