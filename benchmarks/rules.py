@@ -31,7 +31,7 @@ def progress(trials: list[dict], row: Row) -> list[float]:
 def seconds(trial: dict) -> float:
     """Those of training, without start-up or evaluation."""
     spent = read_json(Path(trial["out"], "summary.json"))["seconds"]
-    return sum(spent[part] for part in ("env", "inference", "learner", "replay"))
+    return sum(spent[part] for part in ("env", "inference", "learner", "replay", "transport"))
 
 
 def main() -> None:
