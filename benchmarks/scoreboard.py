@@ -29,7 +29,12 @@ RESULTS = HERE / "results"
 EPISODES = 100
 CURVE_POINTS = 25
 # For scoring only. A row or an algorithm whose defaults are changed in the light of its scores needs new ones.
-_FIRST_SEEDS = {"ppo": 301, "dqn": 301, "dreamer": 301, "ppo-frozenlake": 401, "dqn-pong": 201}
+_FIRST_SEEDS = {"ppo": 301, "dqn": 301, "dreamer": 301, ("ppo", "FrozenLake8x8-v1"): 401, ("dqn", "ALE/Pong-v5"): 201}
+_CONTINUOUS = (
+    *("Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "InvertedDoublePendulum-v5", "InvertedPendulum-v5"),
+    *("Pusher-v5", "Reacher-v5", "Swimmer-v5", "BipedalWalker-v3", "LunarLanderContinuous-v3", "Pendulum-v1"),
+)
+_FIRST_SEEDS |= {("ppo", env): 501 for env in _CONTINUOUS}
 
 
 class Row(NamedTuple):
@@ -47,8 +52,8 @@ class Row(NamedTuple):
     """Whether the env gets a name that no preset matches."""
 
 
-def fresh_seeds(name: str, algo: str) -> range:
-    first = _FIRST_SEEDS.get(name.removesuffix("-no-preset")) or _FIRST_SEEDS.get(algo, 201)
+def fresh_seeds(algo: str, env: str) -> range:
+    first = _FIRST_SEEDS.get((algo, env)) or _FIRST_SEEDS.get(algo, 201)
     return range(first, first + 3)
 
 
@@ -113,7 +118,7 @@ class Scoreboard:
 
     def results(self, name: str, row: Row, library: str, run=None) -> list[dict]:
         """Those of the row's seeds. `run` trains each one that is missing, or that lacks a time which is wanted."""
-        seeds = (self._seeds or fresh_seeds(name, row.algo))[: row.seeds]
+        seeds = (self._seeds or fresh_seeds(row.algo, row.env))[: row.seeds]
         for seed in seeds if run else ():
             if seed not in (found := self._read(name, library)) or (self._timed and not found[seed]["seconds"]):
                 result = run(row, seed, self._changes)
@@ -144,7 +149,8 @@ def parse_arguments(parser: argparse.ArgumentParser, rows: dict[str, Row], resul
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     learns_the_same = all(each.partition("=")[0] in ("cores", "threads", "workers") for each in arguments.set)
     arguments.rows = arguments.rows or list(rows)
-    fresh = all(seed in fresh_seeds(name, rows[name].algo) for name in arguments.rows for seed in arguments.seeds or ())
+    chosen = [rows[name] for name in arguments.rows]
+    fresh = all(seed in fresh_seeds(row.algo, row.env) for row in chosen for seed in arguments.seeds or ())
     if arguments.results.parent == RESULTS and not (learns_the_same and fresh):
         parser.error("the published results are of the shipped settings on fresh seeds. Add --results FILE")
     return arguments

@@ -21,6 +21,7 @@ _FORMAT_1_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     "dqn": {"algo.huber_delta": 1.0},
     "rainbow": {"algo.huber_delta": 1.0},
     "dreamer": {"algo.two_hot_mean": "symlog"},
+    **{name: {"algo.greedy_action": "mode"} for name in ("ppo", "a2c", "pg", "impala", "ippo", "mappo")},
 }
 
 

@@ -82,3 +82,16 @@ def test_nothing_moves_the_policy_before_the_first_reward():
     batch = batch._replace(rows=batch.rows._replace(step=batch.rows.step._replace(obs=obs)))
     after, _, _ = jax.jit(train_spec.algorithm.update)(before, batch, clock(), KEY)
     assert eqx.tree_equal(after.weights.net, before.weights.net)
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala"])
+@pytest.mark.parametrize(("algo", "expected"), [({}, 0.6096), ({"greedy_action": "mode"}, 1)])
+def test_the_greedy_action_is_the_mean_of_the_clipped_samples(name, algo, expected):
+    """At a mean of 1 and a deviation of 1, the upper bound takes off φ(0) and the lower adds φ(2) - 2Φ(-2)."""
+    train_spec = train_spec_of(settings_of(name, "Pendulum-v1", envs=1, algo={"log_std_init": 0, **algo}))
+    algorithm = train_spec.algorithm
+    weights = algorithm.weights(algorithm.init(KEY, train_spec.spec))
+    weights = eqx.tree_at(lambda w: w.net.policy.mean.bias, weights, jnp.ones(1))
+    step = jax.tree.map(jnp.asarray, train_spec.spec.zero_step(1))
+    _, action, _ = algorithm.act(weights, algorithm.initial_carry(1), step, clock(), KEY, greedy=True)
+    assert action["continuous"].item() == pytest.approx(expected, abs=1e-4)

@@ -26,4 +26,4 @@ def test_every_published_score_is_of_todays_defaults(name):
 def test_every_published_score_is_of_a_fresh_seed(name, monkeypatch):
     monkeypatch.syspath_prepend(RESULTS.parent)
     fresh = runpy.run_path(RESULTS.parent / "scoreboard.py")["fresh_seeds"]
-    assert [run["row"] for run in read_rows(RESULTS / name) if run["seed"] not in fresh(run["row"], run["algo"])] == []
+    assert [run["row"] for run in read_rows(RESULTS / name) if run["seed"] not in fresh(run["algo"], run["env"])] == []

@@ -6,12 +6,33 @@ from gymnasium import spaces
 
 from snugrl.envs.actions import ActionLayout
 from snugrl.envs.spaces import read_space
+from snugrl.envs.spec import Spec
+from snugrl.envs.team import Team
 from tests.errors import raises
 from tests.odd_envs import ACTIONS
 
 
 def layout_of(space):
     return ActionLayout(read_space(space, "action"))
+
+
+def spec_of(actions):
+    return Spec(read_space(spaces.Discrete(2), "obs"), read_space(actions, "action"))
+
+
+def test_the_limits_are_where_the_env_clips_a_policys_output():
+    boxes = [spaces.Box(*bounds, (1,)) for bounds in [(2, 6), (3, np.inf), (-np.inf, 4), (-np.inf, np.inf), (2, 2)]]
+    others = spaces.Discrete(2), spaces.Box(0, 1, ()), spaces.Box(0, 4, (1,), np.int32)
+    low, high = spec_of(spaces.Tuple([*boxes, *others])).action_limits.tolist()
+    assert low == pytest.approx([-1, 0, -1e30, -1e30, 0, -1, -1e30])
+    assert high == pytest.approx([1, 1e30, 4, 1e30, 0, 1, 1e30])
+
+
+def test_unlike_agents_have_the_widest_of_their_own_limits():
+    actions = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, np.inf, (2,)), spaces.Box(5, 9, (1,)), spaces.Discrete(2)
+    team = Team(tuple("abcd"), tuple(map(spec_of, actions)))
+    for spec in Spec.of_team(team, None), Spec.of_game(team, None):
+        assert spec.action_limits == pytest.approx(np.array([[-1e30, 0], [1e30, 1e30]]))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from snugrl.networks.distributions import (
     BoundedDistribution,
     TwoHot,
     categorical_projection,
+    clipped_gaussian_mean,
     kl,
     sample_one_hot,
     sample_tanh_gaussian,
@@ -22,6 +23,15 @@ from tests.helpers import (
 from tests.networks.spaces import KEY
 
 IN_SYMLOG = TwoHot(5, in_symlog=True)
+
+
+@pytest.mark.parametrize("bounds", [(-1, 1), (0, np.inf), (-np.inf, 0.5), (-np.inf, np.inf), (0, 0)])
+@pytest.mark.parametrize("std", [1e-6, 0.6, 3.0])
+def test_the_mean_of_a_clipped_gaussian_is_its_integral(bounds, std):
+    means, z = np.float32([-50, -1, -0.3, 0, 0.9, 1.7]), np.linspace(-9, 9, 20_001)
+    expected = np.average(np.clip(means[:, None] + std * z, *bounds), 1, np.exp(-0.5 * z**2))
+    found = clipped_gaussian_mean(jnp.asarray(means), jnp.float32(std), *bounds)
+    assert np.asarray(found) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("bins", [63, 254, 255])

@@ -35,6 +35,7 @@ FILM = {
 RUNS = {
     "ppo": ("ppo", "CartPole-v1", (4,), {"net.recurrent": "gru", "algo.normalize_obs": True, "seeds": 2}),
     "centred": ("ppo", "CartPole-v1", (4,), {"algo.normalize_advantage": "center", "algo.entropy_coef": 0.1}),
+    "gaussian": ("ppo", "Pendulum-v1", (3,), {"algo.lr": 0.1}),
     "impala": ("impala", "CartPole-v1", (4,), {"log_episodes": True}),
     "rainbow": ("rainbow", "tests.odd_envs:stacked_film", (4, 16, 16), FILM),
     "r2d2": ("r2d2", "gymnax/CartPole-v1", (4,), {}),

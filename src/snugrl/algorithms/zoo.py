@@ -37,8 +37,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # What Stable-Baselines3 does without a key for it.
 _IMPLIED: dict[str, dict[str, Any]] = {
-    "ppo": {"net.hidden": [64, 64], "net.activation": "tanh"},
-    "a2c": {"net.hidden": [64, 64], "net.activation": "tanh"},
+    "ppo": {"net.hidden": [64, 64], "net.activation": "tanh", "algo.greedy_action": "mode"},
+    "a2c": {"net.hidden": [64, 64], "net.activation": "tanh", "algo.greedy_action": "mode"},
     "dqn": {"net.hidden": [64, 64], "net.activation": "relu", "algo.double": False, "algo.huber_delta": 1.0},
     "sac": {"net.hidden": [256, 256], "net.activation": "relu"},
     "td3": {"net.hidden": [400, 300], "net.activation": "relu"},

@@ -44,6 +44,19 @@ class ActionLayout:
         """Whether -1..1 reaches all of every continuous dimension."""
         return all(_bounded(leaf).all() for leaf in self._scales)
 
+    def limits(self, width: int) -> NDArray[np.float64]:
+        """The lowest and the highest value of each of `width` continuous dimensions, in the units that policies emit.
+
+        Integers are given none, since they are rounded, as choices are. Dimensions beyond its own are NaN.
+        """
+        limits, start = np.full((2, width), np.nan), 0
+        for leaf in (leaf for _, leaf in leaves(self.space) if leaf.kind == "Box"):
+            middle, radius = self._scales[leaf]
+            own = np.reshape(np.array([leaf.low - middle, leaf.high - middle]) / np.where(radius, radius, 1), (2, -1))
+            limits[:, start : start + leaf.size] = own if leaf.dtype.kind == "f" else [[-np.inf], [np.inf]]
+            start += leaf.size
+        return limits.clip(-_UNBOUNDED, _UNBOUNDED)
+
     @property
     def log_scale(self) -> float:
         """What a log-density loses when -1..1 is stretched to the bounds."""

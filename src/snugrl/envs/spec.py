@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from snugrl.envs import spaces
 from snugrl.envs.actions import ActionLayout
-from snugrl.envs.lazy import np
+from snugrl.envs.lazy import NDArray, np
 from snugrl.envs.precision import require_precision
 from snugrl.envs.spaces import Leaf, Path, Space, leaf_name
 from snugrl.envs.step import Arrays, Step, aligned_zeros
@@ -102,6 +102,13 @@ class Spec:
     def actions(self) -> ActionLayout:
         """The action space as policies see it: its discrete `choices`, and its `continuous` dimensions."""
         return ActionLayout(self.action_space)
+
+    @cached_property
+    def action_limits(self) -> NDArray[np.float32]:
+        """Where the env clips each continuous output of a policy, low and high. Over unlike agents, the widest."""
+        members = self.group.members if self.group else (self,)
+        lows, highs = np.stack([member.actions.limits(self.actions.continuous) for member in members], 1)
+        return np.array([np.nanmin(lows, 0), np.nanmax(highs, 0)], np.float32)
 
     @cached_property
     def paths(self) -> dict[str, tuple[Path, Leaf]]:

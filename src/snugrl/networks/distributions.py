@@ -19,6 +19,7 @@ ILLEGAL = -1e30
 """The logit of a masked action. Its exponential is 0 and, unlike minus infinity, it keeps gradients finite."""
 _LOG_STD_RANGE = (-20.0, 2.0)
 _MIN_STD, _MAX_STD = 0.1, 1.0
+_NO_TAIL = 8.0  # Standard deviations beyond which float32 sees no probability.
 _UNIMIX = 0.01
 _MAX_SYMLOG = 20.0
 
@@ -34,6 +35,17 @@ def _gaussian_entropy(log_std: Array) -> Array:
 
 def _p_log_p(log_probs: Array) -> Array:
     return jnp.exp(log_probs) * jnp.maximum(log_probs, -1e3)
+
+
+def clipped_gaussian_mean(mean: Array, std: Array, low: Any, high: Any) -> Array:
+    """E[clip(X, low, high)] for X ~ N(mean, std²). A bound may be infinite."""
+
+    def overshoot(bound: Any) -> Array:
+        """How far X passes the bound on average, on the side away from its mean: σ(φ(z) - zΦ(-z))."""
+        z = jnp.minimum(jnp.abs(bound - mean) / std, _NO_TAIL)
+        return std * (jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi) - 0.5 * z * (1 - jax.lax.erf(z / math.sqrt(2))))
+
+    return jnp.clip(mean, low, high) + overshoot(low) - overshoot(high)
 
 
 class Distribution(NamedTuple):

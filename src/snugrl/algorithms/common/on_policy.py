@@ -17,7 +17,7 @@ from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import AlgoSettings
 from snugrl.envs.step import Arrays, Step
 from snugrl.networks.actor_critic import ActorCritic, Carry, initial_carry
-from snugrl.networks.distributions import Distribution
+from snugrl.networks.distributions import Distribution, clipped_gaussian_mean
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.spikes import MAX_SPIKES
 
@@ -47,6 +47,14 @@ class OnPolicyAlgorithm(BaseAlgorithm[SettingsT]):
 
     def initial_carry(self, batch: int) -> Carry:
         return initial_carry(self.net, batch)
+
+    def choose(self, policy: Distribution, key: PRNGKeyArray, *, greedy: bool, noise: Array | None = None) -> Arrays:
+        """A sample of the policy, or its greedy action."""
+        action = policy.sample(key, greedy=greedy, noise=noise)
+        if greedy and policy.mean is not None and policy.log_std is not None and self.settings.greedy_action == "mean":
+            low, high = (jnp.broadcast_to(each, policy.mean.shape) for each in self.spec.action_limits)
+            action["continuous"] = clipped_gaussian_mean(policy.mean, jnp.exp(policy.log_std), low, high)
+        return action
 
     def probabilities(self, weights: Weights, carry: Carry, step: Step) -> Array:
         log_probs = weights.forward(carry, step)[1].log_probs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ class OnPolicySettings(AlgoSettings):
     """Initial learning rate of the critic, or of its head alone on a shared torso. `auto` is `lr`."""
     log_std_init: Annotated[Number, Field(ge=-20, le=2)] = 0.0
     """Initial log standard deviation of continuous actions, where they run from -1 to 1."""
+    greedy_action: Literal["mean", "mode"] = "mean"
+    """The greedy continuous action: the `mean` of the clipped samples that the env saw, or the Gaussian's `mode`."""
 
     def check_network(self, net: NetSettings) -> None:
         if net.shared and net.critic_hidden:

@@ -53,7 +53,7 @@ class IMPALA(OnPolicyAlgorithm[IMPALASettings]):
         self, weights: Weights, carry: Carry, step: Step, clock: Clock, key: PRNGKeyArray, greedy: bool
     ) -> tuple[Carry, Arrays, Arrays]:
         carry, policy, _ = weights.forward(carry, step)
-        action = policy.sample(key, greedy=greedy)
+        action = self.choose(policy, key, greedy=greedy)
         return carry, action, {"log_prob": policy.log_prob(action)}
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, None, Arrays]:

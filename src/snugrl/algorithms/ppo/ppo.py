@@ -88,7 +88,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         noise: Any = None,
     ) -> tuple[Carry, Arrays, Arrays]:
         carry, policy, _ = weights.forward(carry, step)
-        return carry, policy.sample(key, greedy=greedy, noise=noise), {}
+        return carry, self.choose(policy, key, greedy=greedy, noise=noise), {}
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, None, Arrays]:
         """Estimates the advantages of a rollout, then takes a gradient step on each minibatch of each epoch."""
