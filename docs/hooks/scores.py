@@ -30,7 +30,9 @@ def steps_of(run: dict) -> str:
 
 def spread(runs: list[dict]) -> str:
     scores = [run["score"] for run in runs]
-    return f"{number(median(scores))} ({number(min(scores))} to {number(max(scores))})" if scores else ""
+    if len(scores) < 2:
+        return "".join(map(number, scores))
+    return f"{number(median(scores))} ({number(min(scores))} to {number(max(scores))})"
 
 
 def seconds(runs: list[dict]) -> str:
