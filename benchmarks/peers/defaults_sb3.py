@@ -22,13 +22,18 @@ def main() -> None:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.monitor import Monitor
 
+    def make_env() -> gymnasium.Env:
+        env = gymnasium.make(args.env)
+        is_tuple = isinstance(env.observation_space, gymnasium.spaces.Tuple)  # Stable-Baselines3 does not take one.
+        return gymnasium.wrappers.FlattenObservation(env) if is_tuple else env
+
     tune_torch()
-    env = Monitor(gymnasium.make(args.env))
+    env = Monitor(make_env())
     env_start = time.perf_counter() - start
     model = getattr(stable_baselines3, args.algo.upper())("MlpPolicy", env, seed=args.seed, device="cpu")
     model.learn(args.steps)
     seconds = time.perf_counter() - start
-    score, _ = evaluate_policy(model, make_vec_env(args.env, 10, seed=10_000 * args.seed), args.episodes)
+    score, _ = evaluate_policy(model, make_vec_env(make_env, 10, seed=10_000 * args.seed), args.episodes)
     episodes = {
         "lengths": env.get_episode_lengths(),
         "returns": env.get_episode_rewards(),
