@@ -69,6 +69,7 @@ nav:
       - tuning.md
       - publishing.md
       - teams.md
+      - policies.md
       - selfplay.md
       - export.md
       - extending.md
@@ -98,8 +99,10 @@ nav:
       - algorithms/vdn.md
       - algorithms/qmix.md
       - algorithms/shaq.md
+      - algorithms/transfqmix.md
       - algorithms/ippo.md
       - algorithms/mappo.md
+      - algorithms/masac.md
   - Reference:
       - commands.md
       - settings.md

@@ -10,11 +10,13 @@ A team's return is the mean over its agents.
 import argparse
 import sys
 
-from measures import EXPLOITABILITY, PAYOFF, WINS, WINS_IN_EACH_SEAT, reaches
+from measures import EXPLOITABILITY, LEAD_OVER_RANDOM, PAYOFF, WINS, WINS_IN_EACH_SEAT, reaches
 from scoreboard import Row, Scoreboard, median_of, parse_arguments, run_snugrl
 
 HIDDEN_VELOCITY = ":hidden_velocity_cartpole"
 SPREAD = "jaxmarl/MPE_simple_spread_v3"
+SPEAKER_LISTENER = "jaxmarl/MPE_simple_speaker_listener_v4"
+RIVALS = ("checkpoint_every=100k", "checkpoint_keep=20")
 NOT_LEARNING = {"no_better_than_random", "no_reward", "entropy_collapsed", "values_diverging", "actions_at_bounds"}
 
 ROWS = {
@@ -45,6 +47,13 @@ ROWS = {
     **{f"{algo}-spread": Row(algo, SPREAD, 5_000_000, -12) for algo in ("ippo", "mappo")},
     "mappo-2s3z": Row("mappo", "smax/2s3z", 2_000_000, 90, seeds=1, measure=WINS),
     "qmix-3m": Row("qmix", "smax/3m", 2_000_000, 85, seeds=1, measure=WINS),
+    "transfqmix-spread": Row("transfqmix", SPREAD, 2_000_000, -14.5, seeds=1),
+    "mappo-speaker-listener": Row("mappo", SPEAKER_LISTENER, 1_000_000, -18),
+    "masac-speaker-listener": Row("masac", SPEAKER_LISTENER, 300_000, -18, ("env_args.action_type=Continuous",)),
+    "ippo-tag": Row("ippo", "jaxmarl/MPE_simple_tag_v3", 2_000_000, 3, RIVALS, measure=LEAD_OVER_RANDOM),
+    # These marks are the scores of JaxMARL's own IPPO, from peers/score_jaxmarl.py.
+    "ippo-overcooked": Row("ippo", "jaxmarl/overcooked", 5_000_000, 240, seeds=1),
+    "ippo-hanabi": Row("ippo", "jaxmarl/hanabi", 10_000_000, 0, seeds=1),
     "ppo-kuhn": Row("ppo", "openspiel/kuhn_poker", 500_000, 0.07, measure=EXPLOITABILITY),
     "ppo-leduc": Row("ppo", "openspiel/leduc_poker", 3_000_000, 0.6, seeds=1, measure=EXPLOITABILITY),
     "ppo-connect-four": Row("ppo", "openspiel/connect_four", 1_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),

@@ -87,6 +87,15 @@ ROWS = {
     "shaq-smax": ("shaq", "smax/2s3z", 310_000, TEN_SEEDS),
     "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
     "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),
+    "mappo-separate": ("mappo", "smax/2s3z", 50_000, "policies=separate"),
+    "qmix-roles": ("qmix", "pettingzoo/mpe/simple_speaker_listener-v4", 11_000, "replay.capacity=10k workers=0"),
+    "ppo-against-dqn": (
+        "ippo",
+        "jaxmarl/MPE_simple_tag_v3",
+        410_000,
+        "policies.adversary.net.hidden=[256,256] policies.agent.algo=dqn policies.agent.algo.learning_starts=400k "
+        "policies.agent.replay.capacity=400k selfplay.opponents=[current,pool] algo.epochs=1",
+    ),
     "vdn-host": ("vdn", "pettingzoo/mpe/simple_spread-v4", 11_000, "replay.capacity=10k workers=0"),
     # Past policies are read when they are drawn, so the games must be short for the pool to fill.
     "ppo-selfplay": (

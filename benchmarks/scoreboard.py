@@ -20,7 +20,7 @@ from measures import MEASURES, RETURN
 
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.stored_weights import read_spec
+from snugrl.runs.stored_policies import read_spec
 from snugrl.system.files import append_rows, as_lines, read_json, read_rows, write_atomically
 from snugrl.system.limits import inspect_machine
 

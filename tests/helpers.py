@@ -43,6 +43,7 @@ SMALL["r2d2"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.burn_in": 2, "a
 SMALL |= dict.fromkeys(
     ("iql", "vdn", "qmix", "shaq"), SMALL["sac"] | {"algo.mixer_hidden": [4, 8], "algo.orderings": 2}
 )
+SMALL |= {"masac": SMALL["sac"], "transfqmix": SMALL["sac"] | {"algo.heads": 2, "algo.depth": 1}}
 SMALL["dreamer"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.horizon": 2, "algo.batch_size": 2, "algo.bins": 9}
 SMALL["dreamer"] |= {"algo.memory_size": 8, "algo.latents": 2, "algo.classes": 4, "algo.channels": 2}
 SMALL |= dict.fromkeys(("ippo", "mappo", "pqn"), SMALL["ppo"])
@@ -57,6 +58,10 @@ def probe(loop):
 
 def team(name):
     return f"{HERE / 'team_probes.py'}:{name}"
+
+
+def roles(name):
+    return f"{HERE / 'policy_probes.py'}:{name}"
 
 
 def game(name):

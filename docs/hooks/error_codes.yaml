@@ -60,6 +60,7 @@ Envs:
   unsupported_space: a space is empty, or has no fixed shape
   vector_env_given: a vectorized env was given. Give a single one
 The algorithm and the env do not match:
+  invalid_policies: "`policies` leaves an agent with no policy or with two, or names policies that cannot train together"
   needs_bounded_actions: the algorithm needs finite bounds on every action
   needs_continuous_actions: the algorithm takes only continuous actions
   needs_discrete_actions: the algorithm takes only discrete actions, few enough to list
@@ -69,9 +70,10 @@ The algorithm and the env do not match:
   not_a_game: a player or an opponent was given for an env that is not a game
   rival_agents: a mixer would add up the rewards of rivals
   self_play_unsupported: the algorithm cannot train by self-play
+  unshareable_spaces: one network was asked to give both discrete and continuous actions
 Your code:
   file_not_found: a file that a setting or an argument names does not exist
-  illegal_action: your opponent function chose an illegal action
+  illegal_action: your opponent function or scripted policy chose an illegal action
   import_failed: importing your file or module raised
   invalid_callback: a `Callback` logs something that is no number, or has only one of its two methods of state
   invalid_algorithm: your algorithm does not follow the interface
@@ -128,6 +130,7 @@ Run folders and resuming:
   no_checkpoint: the run has no checkpoint yet
   no_such_checkpoint: the run has no checkpoint at that step
   no_such_metric: the run has no metric of that name
+  no_such_policy: the run has no policy of that name, or has several and none was named
   no_such_seed: the run has no such seed
   not_a_run: the folder is not a run
   restart_failed: the run could not be restarted after a fault

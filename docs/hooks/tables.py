@@ -8,6 +8,7 @@ from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings, OffPolicySettings
 from snugrl.config.fields import Group
 from snugrl.config.keys import as_typed
+from snugrl.config.policies import PolicySettings
 
 ACTIONS = {"any": "any", "bounded": "any that are bounded", "discrete": "discrete", "continuous": "bounded Box"}
 RECURRENCE = {"optional": "optional", "required": "always", "never": "no", "built-in": "built in"}
@@ -31,6 +32,8 @@ def setting_rows(prefix: str, group: type[Group], defaults: dict[str, object]) -
 
 
 def settings(group: str = "") -> str:
+    if group == "policy":
+        return table(SETTING_COLUMNS, setting_rows("policies.NAME", PolicySettings, {}))
     if group != "off_policy":
         return table(SETTING_COLUMNS, setting_rows(group, GROUP_CLASSES[group], {}))
     inherited = setting_rows("algo", AlgoSettings, {})
@@ -66,7 +69,7 @@ def supported(algo: str) -> dict[str, str]:
         "learns": "off-policy" if can.off_policy else "on-policy",
         "actions": ACTIONS[can.actions],
         "recurrent": RECURRENCE[can.recurrence],
-        "multi-agent": "yes" if can.multi_agent else "no",
+        "multi-agent": "yes" if can.trains_teams else "no",
         "self-play": "yes" if can.self_play else "no",
         "parallel actors": "yes" if can.actors else "no",
     }

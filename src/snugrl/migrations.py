@@ -17,6 +17,7 @@ from typing import Any
 
 _FORMAT_1_NET = {"padding": False, "scale_integers": True, "normalizer": "plain"}
 _FORMAT_1 = {f"net.{name}": value for name, value in _FORMAT_1_NET.items()} | {"greedy_policy": True}
+_FORMAT_1 |= {"policies": "shared", "reward_shaping": 0.0}
 _FORMAT_1_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     "dqn": {"algo.huber_delta": 1.0},
     "rainbow": {"algo.huber_delta": 1.0},
@@ -30,6 +31,15 @@ def migrated_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]
     if version > 1:
         return dict(stored)
     return _FORMAT_1 | _FORMAT_1_BY_ALGORITHM.get(str(stored.get("algo.name")), {}) | dict(stored)
+
+
+def migrated_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's arrays. Format 1 kept only a JAX team's mean return, which stands in for each agent's."""
+    added = {}
+    for envs in ("envs", "pool/batch"):
+        if (reward := saved.get(f"{envs}/step/reward")) is not None and reward.ndim == 2:
+            added[f"{envs}/tally/returns"] = saved[f"{envs}/tally/total_reward"][:, None].repeat(reward.shape[1], 1)
+    return added | dict(saved)
 
 
 def limits_config_values(version: int) -> bool:

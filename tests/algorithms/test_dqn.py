@@ -11,7 +11,6 @@ from snugrl.algorithms.dqn.dqn import make_support
 from snugrl.networks.distributions import (
     categorical_projection,
 )
-from snugrl.training.train_spec import SUMS
 from tests.algorithms.batches import KEY, clock, initialized, one_transition, q_biases
 from tests.helpers import probe, settings_of, train_spec_of
 
@@ -74,7 +73,7 @@ def test_priorities_weigh_the_loss_and_come_back_as_a_power_of_the_error():
         counts[counters.STEPS] = steps
         batch, words = one_transition(train_spec, 3), counters.as_words(counts.copy())
         _, sums, priorities = update(
-            state, SUMS, batch, jnp.float32([16, 1]), words, train_spec.hyperparameters.table()
+            state, train_spec.sums, batch, jnp.float32([16, 1]), words, train_spec.hyperparameters.table()
         )
         assert train_spec.means(sums)["loss"] == pytest.approx(3.5 * weight)
         assert priorities.tolist() == pytest.approx([2, 0.001], rel=1e-4)

@@ -23,7 +23,15 @@ from tests.helpers import cli, rows, small, words
 HERE = Path(__file__).parent
 SPREAD, TEAM = "pettingzoo/mpe/simple_spread-v4", ("agent_0", "agent_1", "agent_2")
 BOARD, LEDGER, RIVALS = (f"tests.stored.envs:{name}" for name in ("Board", "Ledger", "Rivals"))
+SPEAKER, ROLES = "jaxmarl/MPE_simple_speaker_listener_v4", {"speaker_0": (3,), "listener_0": (11,)}
+MIXED = {
+    "policies": {
+        "speaker": {},
+        "listener": {"algo": {"name": "dqn", "learning_starts": 20}, "replay": {"capacity": 40}},
+    }
+}
 NORMALIZED = {"algo.normalize_obs": True, "algo.normalize_reward": True}
+KITCHEN = {"net.cnn": False, "net.hidden": [2], "eval.max_steps": 20}
 FILM = {
     "replay.storage": "compressed",
     "net.cnn": False,
@@ -53,6 +61,11 @@ RUNS = {
     "integers": ("dqn", LEDGER, (3,), NORMALIZED),
     "integers-dreamer": ("dreamer", LEDGER, (3,), {"algo.normalize_obs": True}),
     "rainbow-support": ("rainbow", LEDGER, (3,), {"net.hidden": [2]}),
+    "roles": ("mappo", SPEAKER, ROLES, {}),
+    "roles-mixed": ("ippo", SPEAKER, ROLES, {**MIXED, "selfplay.opponents": "pool", "selfplay.pool_size": 2}),
+    "roles-masac": ("masac", SPEAKER, ROLES, {"env_args.action_type": "Continuous", "replay.capacity": 40}),
+    "roles-transfqmix": ("transfqmix", SPEAKER, ROLES, {"replay.capacity": 110, "net.hidden": [4]}),
+    "kitchen": ("ippo", "jaxmarl/overcooked", dict.fromkeys(TEAM[:2], (4, 5, 26)), KITCHEN),
     "rivals-ippo": ("ippo", RIVALS, (3,), NORMALIZED),
     "rivals-qmix": ("qmix", RIVALS, (3,), {"algo.sequence_length": 3, "algo.team_reward": True, **NORMALIZED}),
 }
@@ -60,20 +73,28 @@ RUNS = {
 WHOLE = {LEDGER: [4, 100, 5000], RIVALS: [4, 100, 5000], BOARD: 1000, None: 100}
 
 
+def observation(env, shape, turn):
+    obs = np.sin(turn + np.arange(np.prod(shape))).reshape(shape)
+    if env in WHOLE:
+        return (obs**2 * WHOLE[env]).astype(np.int32)
+    return (255 * obs**2).astype(np.uint8) if obs.ndim > 1 else obs
+
+
 def behaviour(folder):
     """What the policy does over three fixed observations: its action, or its chances where it has any."""
-    (_, env, shape, _), policy, seen = RUNS[folder.name], snugrl.load(folder, trust_code=True), []
+    (algo, env, shape, _), policy, seen = RUNS[folder.name], snugrl.load(folder, trust_code=True), []
     for turn in range(3):
-        obs = np.sin(turn + np.arange(np.prod(shape))).reshape(shape)
-        if env in WHOLE:
-            obs = (obs**2 * WHOLE[env]).astype(np.int32)
-        elif obs.ndim > 1:
-            obs = (255 * obs**2).astype(np.uint8)
+        by_agent = isinstance(shape, dict)
+        obs = (
+            {agent: observation(env, own, turn) for agent, own in shape.items()}
+            if by_agent
+            else observation(env, shape, turn)
+        )
         obs = dict.fromkeys(TEAM, obs) if env in (SPREAD, RIVALS) else obs
         mask = [True, True] if folder.name == "selfplay" else None
-        chances = None if env == "Pendulum-v1" else policy.probabilities(obs, mask)
+        chances = None if env == "Pendulum-v1" or algo == "masac" else policy.probabilities(obs, mask)
         for result in filter(lambda each: each is not None, (chances, policy.act(obs, mask))):
-            seen += np.ravel(list(result.values()) if isinstance(result, dict) else result).tolist()
+            seen += np.hstack(list(result.values()) if isinstance(result, dict) else [result]).tolist()
     return seen
 
 

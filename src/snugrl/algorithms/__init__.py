@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.impala.impala import IMPALA as IMPALA
     from snugrl.algorithms.ippo.ippo import IPPO as IPPO
     from snugrl.algorithms.mappo.mappo import MAPPO as MAPPO
+    from snugrl.algorithms.masac.masac import MASAC as MASAC
     from snugrl.algorithms.ppo.ppo import A2C as A2C
     from snugrl.algorithms.ppo.ppo import PG as PG
     from snugrl.algorithms.ppo.ppo import PPO as PPO
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.td3.td3 import DDPG as DDPG
     from snugrl.algorithms.td3.td3 import TD3 as TD3
     from snugrl.algorithms.tqc.tqc import TQC as TQC
+    from snugrl.algorithms.transfqmix.transfqmix import TransfQMIX as TransfQMIX
 
 
 def __getattr__(name: str) -> Any:

@@ -24,18 +24,25 @@ class Hyperparameters:
     """A run's tunable floats by dotted key, and their layout as a table with the segments of a schedule for each.
 
     Args:
-        groups: The settings under `algo.` and `replay.`, by that prefix.
+        groups: The settings under `algo.`, `replay.` and each policy's `algo.`, by that prefix.
         load: Gives the function that a schedule names.
+        follows: For a key of one policy, the run's key that it changes with, unless it has been set itself.
         keys: Only these floats. By default, all that may change.
     """
 
     def __init__(
-        self, groups: Mapping[str, Group], horizon: int, load: Callable[[str], Any], keys: Collection[str] | None = None
+        self,
+        groups: Mapping[str, Group],
+        horizon: int,
+        load: Callable[[str], Any],
+        follows: Mapping[str, str],
+        keys: Collection[str] | None = None,
     ) -> None:
         self._groups, self._horizon = groups, horizon
         self._all = {prefix + name: x for prefix, group in groups.items() for name, x in tunable_floats(group).items()}
         self.values = {key: value for key, value in self._all.items() if keys is None or key in keys}
         """As the settings give them. A constant is a schedule of one point."""
+        self.follows = {key: source for key, source in follows.items() if key in self.values}
         self.scheduled = [key for key, value in self.values.items() if isinstance(value, Schedule)]
         self._functions = {
             key: self._checked(key, load(value.text))
@@ -45,7 +52,10 @@ class Hyperparameters:
 
     def table(self, changes: Mapping[str, Any] | None = None) -> np.ndarray:
         """The programs' argument, with `changes` applied. Raises InputError for one that cannot be made."""
-        values = self.values | self._validated(changes or {})
+        changes = changes or {}
+        followers = {key: changes[source] for key, source in self.follows.items() if source in changes}
+        own = {key: value for key, value in changes.items() if key not in self.follows.values()}
+        values = self.values | self._validated(followers | own)
         table = np.zeros((_SHAPE + 1, len(values), MAX_POINTS), np.float32)
         table[_START], table[_LENGTH] = np.inf, 1
         for row, value in enumerate(values.values()):
@@ -98,6 +108,6 @@ class Hyperparameters:
         with tracing_errors(f"The schedule of {key}"), jax.ensure_compile_time_eval():
             steps = np.linspace(0, self._horizon, _SAMPLES, dtype=np.float32)
             values = np.asarray(jax.vmap(function)(steps), np.float64).reshape(_SAMPLES)
-        group, dot, name = key.partition(".")
+        group, dot, name = key.rpartition(".")
         require_in_range(self._groups[group + dot], name, [values.min(), values.max()], group + dot)
         return function

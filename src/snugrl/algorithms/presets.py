@@ -24,10 +24,12 @@ _UNITS = {
     "budget": "steps",
     "action_size": "continuous actions",
     "obs_size": "numbers in an observation",
+    "time_limit": "steps in an episode",
 }
 _PHRASES = {
     ("agents", "one"): "one agent",
     ("agents", "game"): "a game",
+    ("agents", "team"): "a team",
     ("actions", "continuous"): "bounded continuous actions",
     ("observation", "image"): "images",
     ("observation", "vector"): "vectors",
@@ -116,6 +118,6 @@ def _meets(value: Any, wanted: Any) -> bool:
 
 def _phrase(name: str, wanted: Any) -> str:
     if not isinstance(wanted, dict):
-        return _PHRASES[name, wanted]
+        return f"{wanted:,} {_UNITS[name]}" if name in _UNITS else _PHRASES[name, wanted]
     ((side, bound),) = wanted.items()
     return f"{'under' if side == 'under' else 'at least'} {parse_count(bound):,} {_UNITS[name]}"

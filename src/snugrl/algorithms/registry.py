@@ -30,10 +30,14 @@ _BUILT_IN = {
     "vdn": ("qmix.settings:QMIXSettings", "qmix.qmix:VDN"),
     "qmix": ("qmix.settings:QMIXSettings", "qmix.qmix:QMIX"),
     "shaq": ("qmix.settings:QMIXSettings", "qmix.qmix:SHAQ"),
+    "transfqmix": ("transfqmix.settings:TransfQMIXSettings", "transfqmix.transfqmix:TransfQMIX"),
     "ippo": ("ippo.settings:IPPOSettings", "ippo.ippo:IPPO"),
     "mappo": ("mappo.settings:MAPPOSettings", "mappo.mappo:MAPPO"),
+    "masac": ("masac.settings:MASACSettings", "masac.masac:MASAC"),
 }
+_FOR_TEAMS = {"pqn": "pqn.team:TeamPQN"}
 _NOT_FIXED = {"sequence_length", "log_std_init", "noise_correlation", "entropy_coef_init", "quantiles"}
+_NOT_FIXED |= {"entities", "state_entities", "heads", "depth"}
 
 
 def _import(path: str) -> Any:
@@ -47,9 +51,9 @@ CLASS_NAMES = {path.partition(":")[2]: name for name, (_, path) in _BUILT_IN.ite
 """Each algorithm's name, by that of its class."""
 
 
-def algorithm_class(name: str) -> Any:
+def algorithm_class(name: str, *, team: bool = False) -> Any:
     """The class that implements a built-in algorithm. This imports JAX."""
-    return _import(_BUILT_IN[name][1])
+    return _import(_FOR_TEAMS[name] if team and name in _FOR_TEAMS else _BUILT_IN[name][1])
 
 
 def built_in_name(cls: object) -> str | None:

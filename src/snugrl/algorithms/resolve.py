@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from snugrl.algorithms.auto import AUTO, ChosenAlgorithm
+from snugrl.algorithms.policies.resolving import check_policies, policy_defaults, without_replaced_policies
 from snugrl.algorithms.presets import ROLLOUT_SIZE, Preset, for_any_units, read_presets
 from snugrl.algorithms.registry import ALGORITHMS, settings_type
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.algorithms.zoo import is_zoo_file, zoo_settings
 from snugrl.config.calls import split_call
 from snugrl.config.keys import flatten, nest
+from snugrl.config.policies import keys_by_policy, split_policy_key
 from snugrl.config.references import Reference, anchor_opponent
 from snugrl.config.schedules import is_schedule
 from snugrl.config.settings import EnvSettings, Settings
@@ -34,8 +37,10 @@ CODE_LISTS = ("wrappers", "loggers", "callbacks")
 CODE_CLASSES = (
     "algo.name",
     "net.encoder",
+    "acts",
     *sorted({f"algo.{name}" for settings in ALGORITHMS.values() for name in settings.code_settings}),
 )
+"""These keys, of the run or of one of its policies, may name a class or a function of the user's."""
 AS_A_GAME = {OPPONENTS: "auto"}
 """Says that an env is a game, where its name does not."""
 
@@ -75,6 +80,7 @@ def merge_config(given: Mapping[str, Any], config: Path | None) -> dict[str, Any
         return absolute_paths(given, Path.cwd())
     data = read_yaml(config)
     stored = zoo_settings(data, given, config) if is_zoo_file(data) else _as_trained(flatten(data), config)
+    stored = without_replaced_policies(stored, given)
     return absolute_paths(stored, config.parent) | absolute_paths(without_decay(given), Path.cwd())
 
 
@@ -89,7 +95,8 @@ def _as_trained(stored: dict[str, Any], config: Path) -> dict[str, Any]:
 
 def without_decay(changes: Mapping[str, Any]) -> dict[str, Any]:
     """A schedule of the learning rate takes the place of its decay, unless the same changes ask for both."""
-    return {"algo.lr_decay_to": 1.0, **changes} if is_schedule(changes.get("algo.lr")) else dict(changes)
+    scheduled = (key for key, value in changes.items() if split_policy_key(key)[1] == "algo.lr" and is_schedule(value))
+    return {**{f"{key}_decay_to": 1.0 for key in scheduled}, **changes}
 
 
 def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None) -> Resolved:
@@ -105,9 +112,10 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
         raise InputError(message, code="missing_env")
     env = env or EnvTraits()
     env = replace(env, agents="game" if _is_game(name, flat, env) else env.agents)
+    defaults, presets = _defaults(name, flat, env)
     if str(flat.get(OPPONENTS)).lower() == "auto":
         del flat[OPPONENTS]
-    defaults, presets = _defaults(name, flat, env)
+        defaults["selfplay.snapshot_every"] = "auto"
     reasons = {"algo.name": chosen.why} if isinstance(chosen := given["algo.name"], ChosenAlgorithm) else {}
     envs, workers = _count(flat.get("envs", defaults.get("envs")), _ENVS), _count(flat.get("workers"), 0)
     if workers > envs and "envs" not in flat:
@@ -116,7 +124,7 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
     if size := defaults.pop(ROLLOUT_SIZE, None):
         defaults |= _rollout(size, max(envs, 1), defaults.get("algo.minibatches"), flat)
     try:
-        settings = validate(defaults | without_decay(flat))
+        settings = _built(defaults | without_decay(flat))
     except InputError as error:
         if why := reasons.get("algo.name"):
             error.args = (f"{error}\nauto chose {name}: {why}.",)
@@ -129,8 +137,19 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
         fixed["selfplay.snapshot_every"] = settings.selfplay.snapshot_every or hundredth
         fixed |= {} if "eval.every" in flat else {"eval.every": max(1, settings.steps // 10)}
     settings = with_evaluations(with_changes(settings, fixed))
+    if settings.named_policies:
+        settings = with_changes(settings, policy_defaults(settings, flat, partial(_resolve_policy, env)))
+        check_policies(settings)
     require_few_values(values := settings.as_dict())  # Or its config.yaml could not be read back.
     return Resolved(settings, reasons, _in_effect(presets, defaults.keys() - without_decay(flat).keys(), values))
+
+
+def _resolve_policy(env: EnvTraits, flat: Mapping[str, Any]) -> Settings:
+    """A single-agent algorithm sees each agent of a team as an env of its own."""
+    abilities = ALGORITHMS[_algorithm_name(flat)].abilities
+    if env.agents != "game" and not abilities.trains_teams:
+        env, flat = replace(env, agents="one"), {key: x for key, x in flat.items() if not key.startswith("selfplay.")}
+    return resolve_with_reasons(flat, env).settings
 
 
 def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[str, Any], list[Preset]]:
@@ -193,6 +212,9 @@ def settings_for_env(settings: Settings, given: Collection[str], env: EnvTraits)
     """
     kept = flatten(settings.as_dict())
     flat = {key: value for key, value in kept.items() if key in {*given, "threads", "supervise"}}
+    # Where each policy has a replay buffer of its own, the run's settings for one are kept only there.
+    buffers = {split_policy_key(key)[1]: value for key, value in kept.items() if key not in flat and ".replay." in key}
+    flat |= {key: value for key, value in buffers.items() if key in given}
     # A resume may have extended the run already, and schedules stay on its first total.
     extended = {"steps": settings.steps} if "steps" in flat and "algo.schedule_steps" not in flat else {}
     flat |= dict.fromkeys(extended, settings.algo.schedule_steps)
@@ -213,13 +235,12 @@ def _hyperparameters(settings: Settings) -> dict[str, Any]:
 
 def follows_traits(key: str) -> bool:
     """Whether a rule may set this by what an env shows only once it is built."""
-    return key in ("envs", OPPONENTS) or key.startswith(("algo.", "net.", "replay."))
+    return key in ("envs", OPPONENTS) or split_policy_key(key)[1].startswith(("algo.", "net.", "replay."))
 
 
 def _is_game(algo: str, flat: Mapping[str, Any], env: EnvTraits) -> bool:
     given, abilities = any(key.startswith("selfplay.") for key in flat), settings_type(algo, flat).abilities
-    if abilities.multi_agent:
-        check_keys(flat if given else {}, keys_of(algo, flat), algo, ALL_KEYS)
+    if abilities.multi_agent or (env.agents == "team" and (abilities.teams_too or keys_by_policy(flat))):
         return False
     return given or is_game_name(str(flat["env"])) or env.agents == "game"
 
@@ -235,6 +256,11 @@ def resolve_env(given: Mapping[str, Any]) -> EnvSettings:
 
 def validate(flat: Mapping[str, Any]) -> Settings:
     """Settings from dotted keys alone, with no preset."""
+    check_policies(settings := _built(flat))
+    return settings
+
+
+def _built(flat: Mapping[str, Any]) -> Settings:
     name = _algorithm_name(flat)
     return build_settings(settings_type(name, flat), {**flat, "algo.name": name}, ALL_KEYS)
 
@@ -273,7 +299,7 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
         if not isinstance(value, str) or value.strip().lower() in ("", "none"):
             return value
         beside = base / (path := Path(value).expanduser())
-        is_there = os.path.isdir(beside) or os.path.isdir(str(beside).rpartition("@")[0])  # noqa: PTH112
+        is_there = any(map(os.path.isdir, (str(beside), *(str(beside).rpartition(mark)[0] for mark in "@#"))))
         return str((beside if is_there else path).absolute())
 
     def opponents(value: Any) -> Any:
@@ -285,4 +311,4 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
     converters = dict.fromkeys((*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES), anchor)
     converters |= {OPPONENTS: opponents, "init_from": run_folder}
-    return {key: converters[key](value) if key in converters else value for key, value in flat.items()}
+    return {key: converters.get(split_policy_key(key)[1], lambda x: x)(value) for key, value in flat.items()}

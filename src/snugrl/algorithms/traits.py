@@ -10,6 +10,7 @@ from typing import Any, Literal
 from snugrl.envs.spec import Spec, image_layout
 
 _FEW_ACTIONS = 256
+_NO_LIMIT = 10**6
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class EnvTraits:
     observation: Literal["vector", "image"] = "vector"
     obs_size: int = 8
     """The numbers in one observation."""
+    time_limit: int = _NO_LIMIT
+    """The env's limit on an episode."""
     jax: bool = False
     """Whether it is a JAX env, whose steps cost next to nothing."""
 
@@ -45,5 +48,6 @@ class EnvTraits:
             action_size=layout.continuous,
             observation="image" if any(map(image_layout, spec.obs.values())) else "vector",
             obs_size=sum(math.prod(leaf.shape) for leaf in spec.obs.values()),
+            time_limit=spec.max_steps or _NO_LIMIT,
             jax=jax,
         )

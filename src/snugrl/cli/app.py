@@ -229,7 +229,13 @@ def evaluate(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Evaluate only this seed.")] = None,
     step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
     opponent: Annotated[
-        str | None, typer.Option(metavar="WHO", help="In a game: random, a run folder or file.py:name.")
+        str | None, typer.Option(metavar="WHO", help="For a game or a team: random, a run folder or file.py:name.")
+    ] = None,
+    cross_play: Annotated[
+        bool, typer.Option("--cross-play", help="Play every seed with and against every other.")
+    ] = False,
+    entrants: Annotated[
+        list[str] | None, typer.Option("--with", metavar="WHO", help="Add to the cross-play: as for --opponent.")
     ] = None,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Record the episodes: .mp4, .webm or .gif.")
@@ -243,7 +249,8 @@ def evaluate(
     from snugrl.runs.report.text import eval_text
 
     changes = _parse_settings(arguments) | ({} if episodes is None else {"eval.episodes": episodes})
-    result = commands.evaluate(folder, changes, seed, step, opponent, video, _consent(trust_code))
+    others = entrants or ([] if cross_play else None)
+    result = commands.evaluate(folder, changes, seed, step, opponent, video, _consent(trust_code), others)
     return CommandResult(result, eval_text(result))
 
 
@@ -274,6 +281,7 @@ def export(
     seed: Annotated[int | None, typer.Option(metavar="N", help="By default the first.")] = None,
     step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
     player: Annotated[str | None, typer.Option(metavar="NAME", help="In a game whose seats differ: whose.")] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of several policies.")] = None,
     trust_code: TrustCode = False,
     json: Json = False,
     debug: Debug = False,
@@ -282,7 +290,7 @@ def export(
     from snugrl.experiments import commands
     from snugrl.runs.report.text import export_text
 
-    result = commands.export(folder, file, seed, step, player, _consent(trust_code))
+    result = commands.export(folder, file, seed, step, player, _consent(trust_code), policy)
     return CommandResult(result, export_text(result))
 
 

@@ -75,6 +75,8 @@ class Abilities:
     """It learns from a replay buffer, and not from fresh rollouts."""
     multi_agent: bool = False
     """It trains a team of agents that act at once, and not one agent."""
+    teams_too: bool = False
+    """It trains one agent, or a team if the env has one."""
     actors: bool = False
     """Workers can run the policy, and collect rollouts while the learner trains."""
     critic: bool = True
@@ -83,6 +85,10 @@ class Abilities:
     """Whether it takes `net.recurrent`. With `built-in` it is recurrent without that."""
     actions: Literal["any", "bounded", "discrete", "continuous"] = "any"
     """`bounded` is any space with finite bounds, as `continuous` must have. `discrete` must be few enough to list."""
+
+    @property
+    def trains_teams(self) -> bool:
+        return self.multi_agent or self.teams_too
 
     @property
     def self_play(self) -> bool:
@@ -101,6 +107,8 @@ class AlgoSettings(Group):
     """A trained policy samples by these floats."""
     network_settings: ClassVar[tuple[str, ...]] = ("normalize_obs", "normalize_reward", "clip_reward")
     """Weights mean the same only under the same values of these, so `init_from` carries them over."""
+    team_settings: ClassVar[tuple[str, ...]] = ()
+    """The policies of a team that `learns_jointly` must agree in these dotted keys."""
     code_settings: ClassVar[tuple[str, ...]] = ()
     """These may name a class of the user's that only training needs."""
 
@@ -206,6 +214,11 @@ class AlgoSettings(Group):
     def learns_one_return(self) -> bool:
         """False if each agent of a team learns from its own reward, and so may be the others' rival."""
         return not self.abilities.multi_agent
+
+    @property
+    def learns_jointly(self) -> bool:
+        """Whether a team's policies update together, under one mixer or with critics that see each other's actions."""
+        return False
 
     @property
     def critic_sees_state(self) -> bool:

@@ -44,11 +44,13 @@ class Reference:
 
 
 def anchor_opponent(name: str, base: Path) -> str:
-    """Makes an opponent's file or run folder absolute."""
+    """Makes an opponent's file or run folder absolute. A folder may end in `@STEP` or `@best`."""
     if name.lower() in BUILT_IN_OPPONENTS:
         return name.lower()
-    folder = next((path for path in (base / name, Path(name).expanduser()) if path.is_dir()), None)
-    return str(folder.resolve()) if folder else Reference.anchor(name, base)
+    for run, at, step in ((name, "", ""), name.rpartition("@")):
+        if run and (folder := next((path for path in (base / run, Path(run).expanduser()) if path.is_dir()), None)):
+            return f"{folder.resolve()}{at}{step}"
+    return Reference.anchor(name, base)
 
 
 def names_a_run(opponent: str) -> bool:

@@ -40,6 +40,7 @@ from snugrl.config.fields import (
     dump_group,
     tunable_floats,
 )
+from snugrl.config.policies import Policies, PolicySettings
 from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.errors import InputError
 
@@ -61,7 +62,7 @@ class ReplaySettings(Group):
     """If every checkpoint needs a damaged shard of the replay buffer, resume without its steps."""
 
 
-GAME_SCORES = ("past_return", "past_win_rate", "rating", "exploitability")
+GAME_SCORES = ("random_win_rate", "past_return", "past_win_rate", "rating", "exploitability")
 """The metrics that evaluation adds under self-play."""
 
 
@@ -105,7 +106,7 @@ class EvalSettings(Group):
     env_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the evaluation env, over those in `env_args` unless `eval.env` is another env."""
     best_by: str = "eval_return"
-    """The score that picks the best policy, such as `success_rate` or `info/KEY`. With `-` before it, lowest wins."""
+    """The score that picks the best policy, such as `eval_return/POLICY` or `info/KEY`. After `-`, lowest wins."""
     video: Video = None
     """Record an episode at each evaluation, in the run's `videos/`: `true`, `mp4`, `webm` or `gif`."""
 
@@ -113,8 +114,10 @@ class EvalSettings(Group):
     @classmethod
     def _names_a_score(cls, name: str) -> str:
         scores, bare = ("eval_return", "success_rate", "win_rate", *GAME_SCORES), name.removeprefix("-")
-        if bare not in scores and not re.fullmatch(r"(eval_)?info/.+", bare):
-            raise ValueError(f"expected {', '.join(scores)} or info/KEY, with - in front if lower is better")
+        if bare not in scores and not re.fullmatch(r"((eval_)?info|eval_return|returns)/.+", bare):
+            raise ValueError(
+                f"expected {', '.join(scores)}, eval_return/POLICY or info/KEY, after - if lower is better"
+            )
         return name
 
 
@@ -159,6 +162,15 @@ class EnvSettings(Group):
         return None
 
     @property
+    def has_own_policies(self) -> bool:
+        """Whether the user has asked for more policies than one."""
+        return False
+
+    @property
+    def uses_shaped_reward(self) -> bool:
+        return False
+
+    @property
     def code_names(self) -> tuple[str, ...]:
         """Every setting that may name the user's code."""
         return self.env_code
@@ -183,7 +195,14 @@ class Settings(EnvSettings):
     steps: PositiveCount = 100_000
     """Env steps per seed, summed over envs. Training stops at the first update at or past it."""
     init_from: OptionalText = None
-    """A run whose weights and normalisers this one starts from: its folder, `DIR@best` or `DIR@50k`."""
+    """A run whose weights and normalisers this one starts from: its folder, `DIR@best` or `DIR@50k`.
+
+    `#NAME` at the end picks one of its policies.
+    """
+    policies: Policies = "auto"
+    """Which agents share a network: `auto` by role and spaces, `shared`, `separate`, or `{NAME: {agents: [GLOB]}}`."""
+    reward_shaping: UnitInterval = 0.5
+    """The fraction of `schedule_steps` over which a JaxMARL env's shaped reward anneals away. 0 never uses it."""
     seeds: Annotated[PositiveCount, Field(le=10_000)] = 1
     """Independent runs, with seeds counted up from `seed`."""
     seeds_per_wave: AutoCount = None
@@ -256,8 +275,26 @@ class Settings(EnvSettings):
         return self
 
     @property
-    def trains_team(self) -> bool:
+    def trains_team(self) -> bool | None:
+        if self.algo.abilities.teams_too and not self.selfplay:
+            return self.policies != "auto" or None
         return self.algo.abilities.multi_agent
+
+    @property
+    def has_own_policies(self) -> bool:
+        return self.policies not in ("auto", "shared")
+
+    @property
+    def uses_shaped_reward(self) -> bool:
+        return self.reward_shaping > 0
+
+    @property
+    def starts_from_a_run(self) -> bool:
+        return bool(self.init_from) or any(policy.init_from for policy in self.named_policies.values())
+
+    @property
+    def named_policies(self) -> dict[str, PolicySettings]:
+        return self.policies if isinstance(self.policies, dict) else {}
 
     @property
     def acts_greedily(self) -> bool:
@@ -267,7 +304,14 @@ class Settings(EnvSettings):
     @property
     def policy_code(self) -> list[str]:
         """The user's code without which the policy cannot act."""
-        return [name for name in (self.algo.name, self.net.encoder) if name and ":" in name]
+        own = (name for policy in self.named_policies.values() for name in (policy.acts, policy.net.get("encoder")))
+        return [str(name) for name in (self.algo.name, self.net.encoder, *own) if name and ":" in str(name)]
+
+    @property
+    def training_code(self) -> list[str]:
+        """The user's classes that only training needs."""
+        mixers = (str(policy.algo.get("mixer")) for policy in self.named_policies.values())
+        return [*self.algo.training_code, *(name for name in mixers if ":" in name)]
 
     @property
     def code_names(self) -> tuple[str, ...]:
@@ -275,7 +319,7 @@ class Settings(EnvSettings):
             *super().code_names,
             *filter(None, [self.eval.env]),
             *self.policy_code,
-            *self.algo.training_code,
+            *self.training_code,
             *self.schedule_code,
             *self.loggers,
             *self.callbacks,
@@ -291,6 +335,19 @@ class Settings(EnvSettings):
         """Whether evaluation has another env than training, or other arguments."""
         return bool(self.eval.env_args) or self.eval.env not in (None, self.env)
 
+    def for_acting(self) -> Self:
+        """These settings without `training_code`, and without the runs that they started from."""
+        named = {
+            name: policy.model_copy(
+                update={
+                    "init_from": None,
+                    "algo": {k: x for k, x in policy.algo.items() if x not in self.training_code},
+                }
+            )
+            for name, policy in self.named_policies.items()
+        }
+        return self.model_copy(update={"algo": self.algo.for_acting(), "policies": named or self.policies})
+
     def for_evaluation(self) -> Self:
         """These settings with the evaluation's env and arguments as `env` and `env_args`."""
         env = self.eval.env or self.env
@@ -301,7 +358,8 @@ class Settings(EnvSettings):
     @property
     def schedule_code(self) -> list[str]:
         """The schedules that were given as Python functions."""
-        texts = (getattr(value, "text", value) for _, value in (*self.algo, *(self.replay or ())))
+        own = (pair for policy in self.named_policies.values() for pair in policy.overrides.items())
+        texts = (getattr(value, "text", value) for _, value in (*self.algo, *(self.replay or ()), *own))
         return [text for text in texts if isinstance(text, str) and text.startswith(FUNCTION_PREFIX)]
 
     @property
@@ -333,7 +391,8 @@ class Settings(EnvSettings):
     def tunable_keys(self) -> set[str]:
         """The keys of the floats that may change while a run trains."""
         groups = {"algo": self.algo, "replay": self.replay}
-        return {f"{prefix}.{name}" for prefix, group in groups.items() if group for name in tunable_floats(group)}
+        keys = {f"{prefix}.{name}" for prefix, group in groups.items() if group for name in tunable_floats(group)}
+        return keys | {f"policies.{name}.{key}" for name in self.named_policies for key in keys if "algo." in key}
 
     @property
     def seed_list(self) -> range:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from snugrl.config.keys import GROUPS
+from snugrl.config.policies import PolicySettings, split_policy_key
 from snugrl.config.synonyms import ADVICE, SYNONYMS, UNIT_NOTES
 from snugrl.errors import InputError
 
@@ -39,6 +40,11 @@ def unknown_keys_error(
 
 def advice_on(key: str, known: Collection[str], others: Collection[str], owner: str) -> str:
     """What to write in place of `key`. Empty if nothing is sure to mean the same."""
+    policy, own = split_policy_key(key)
+    if policy is not None:
+        names = PolicySettings.model_fields
+        close = next((name for name in names if _is_typo(own.lower(), name)), None)
+        return f"Did you mean policies.{policy}.{close}?" if close else f"A policy takes {', '.join(names)}."
     group, _, name = key.lower().replace("-", "_").rpartition(".")
     group = next((each for each in GROUPS if group == each or _is_typo(group, each)), "")
     if advice := ADVICE.get(name):

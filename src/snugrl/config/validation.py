@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from snugrl.config.algorithms import AlgoSettings, NetSettings
 from snugrl.config.fields import Group, tunable_floats
-from snugrl.config.keys import ENV_ARGUMENTS, EVAL_ENV_ARGS, GROUPS, flatten, nest
+from snugrl.config.keys import ENV_ARGUMENTS, EVAL_ENV_ARGS, GROUPS, POLICY_GROUPS, flatten, nest
+from snugrl.config.policies import PolicySettings, in_policy, keys_by_policy
 from snugrl.config.schedules import FORMS, FUNCTION_PREFIX, Point, Schedule, parse_schedule
 from snugrl.config.settings import EvalSettings, ReplaySettings, SelfPlaySettings, Settings, StopSettings, WandbSettings
 from snugrl.config.unknown_keys import unknown_keys_error
@@ -56,7 +57,13 @@ def build_settings(algo: type[AlgoSettings], flat: Mapping[str, Any], others: Co
     check_keys(flat, known_keys(algo, flat), flat["algo.name"], others)
     data = nest(flat)
     data["algo"] = build_scheduled(algo, data["algo"], "algo.")
-    if algo.abilities.off_policy:
+    has_own_buffers = False
+    if keys_by_policy(flat):
+        named = {name: build_group(PolicySettings, own, f"policies.{name}.") for name, own in data["policies"].items()}
+        data["policies"], has_own_buffers = named, any(policy.replay for policy in named.values())
+    if has_own_buffers:
+        data.pop("replay", None)  # Each policy has taken them.
+    elif algo.abilities.off_policy:
         data["replay"] = build_scheduled(ReplaySettings, data.get("replay", {}), "replay.")
     return build_group(Settings, data)
 
@@ -64,14 +71,15 @@ def build_settings(algo: type[AlgoSettings], flat: Mapping[str, Any], others: Co
 def known_keys(algo: type[AlgoSettings], flat: Mapping[str, Any]) -> set[str]:
     """The dotted keys of a run of `algo`. Until a user's class is loaded, any in `flat` under `algo.` may be one."""
     groups: dict[str, type[Group]] = {"algo": algo, "net": NetSettings, "eval": EvalSettings}
-    groups |= {"stop": StopSettings, "wandb": WandbSettings}
+    groups |= {"stop": StopSettings, "wandb": WandbSettings, "selfplay": SelfPlaySettings}
     if algo.abilities.off_policy:
         groups["replay"] = ReplaySettings
-    if not algo.abilities.multi_agent:
-        groups["selfplay"] = SelfPlaySettings
     keys = set(Settings.model_fields) - set(GROUPS) | {"env_args"}
     if algo.model_config.get("extra") == "allow":
         keys |= {key for key in flat if key.startswith("algo.")}
+    for name, own in keys_by_policy(flat).items():  # Those of its groups are checked against its own algorithm.
+        grouped = {key: None for key in own if "." in key and key.partition(".")[0] in POLICY_GROUPS}
+        keys |= in_policy(name, grouped | dict.fromkeys(PolicySettings.model_fields)).keys()
     return keys | {f"{prefix}.{name}" for prefix, group in groups.items() for name in group.model_fields}
 
 

@@ -46,7 +46,8 @@ def probe_eval_env(settings: Settings, code: UserCode, trained: Spec, beat: Hear
             code="eval_env_mismatch",
         )
     if found.players and trained.players:
-        found = Spec.of_game(replace(found.players, apart=trained.players.apart), found.max_steps, found.rules)
+        players = replace(found.players, apart=trained.players.apart, by_seat=trained.players.by_seat)
+        found = Spec.of_game(players, found.max_steps, found.rules)
     return EvalEnv(found, None if isinstance(env, HostEnv) else env)
 
 

@@ -84,6 +84,8 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
             f"Building copy {index} of {settings.env} failed.\n{trace}", code="env_build_failed"
         ) from error
     adapted = adapt_env(env, params, settings.trains_team)
+    if isinstance(adapted, JaxEnv) and settings.uses_shaped_reward:
+        adapted.use_shaped_reward()
     if isinstance(adapted, HostEnv):
         adapted.owns_env = not is_live
         with user_errors("The env's state_dict, which is first called before any reset,", "user_code_failed"):

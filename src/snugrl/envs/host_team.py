@@ -41,11 +41,13 @@ class HostTeam(HostEnv):
 
     def __init__(self, env: Any) -> None:
         self._agents, self._acting = possible_agents(env), list[AgentId]()
+        self._returns = dict.fromkeys(self._agents, 0.0)
         super().__init__(env)
 
     def reset(self, seed: int) -> tuple[Any, Any]:
         result = read_reset(self._env.reset(seed=seed))
         self._acting, self._first_obs = list(self._env.agents), result[0]
+        self._returns = dict.fromkeys(self._agents, 0.0)
         if not self._acting:
             message = "env.agents is empty after a reset. List the agents that act first there."
             raise InputError(message, code="invalid_agents")
@@ -61,11 +63,17 @@ class HostTeam(HostEnv):
             message = f"Agent {missing[0]} was truncated with no final observation. Return one for it."
             raise InputError(message, code="missing_observation")
         joint = self._joint(obs, infos, rewards, dead, self._acting or truncated)
+        for agent, own in joint.rewards.items():
+            self._returns[agent] += own
         reward = math.fsum(joint.rewards.values()) / len(self._agents)
         return joint, reward, joint.done and not truncated, joint.done, infos
 
     def episode_info(self, info: Any) -> Info:
         return team_numbers(info, self._agents)
+
+    def agent_returns(self) -> dict[int, float]:
+        """Each agent's return in this episode, by its number."""
+        return dict(enumerate(self._returns.values()))
 
     def state(self) -> Any:
         return self._env.state()

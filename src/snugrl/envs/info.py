@@ -72,3 +72,8 @@ def add_infos(totals: Totals, infos: Iterable[Info | None]) -> Totals:
 
 def info_means(totals: Totals, prefix: str = "") -> Info:
     return {prefix + key: total / count for key, (total, count) in sorted(totals.items())}
+
+
+def mean_by_key(records: Iterable[Info | None]) -> Info:
+    """Each key's mean over the records that have it, in the order in which the keys first come."""
+    return {key: total / count for key, (total, count) in add_infos({}, records).items()}

@@ -50,6 +50,9 @@ class JaxEnv(ABC):
 
         return jax.lax.cond(last.any(), with_resets, lambda stepped: stepped, stepped)._replace(info=info)  # type: ignore[no-any-return]
 
+    def use_shaped_reward(self) -> None:  # noqa: B027
+        """From now on, Steps hold the env's shaped reward too, if it has one."""
+
     @abstractmethod
     def _reset(self, key: PRNGKeyArray) -> EnvOutput: ...
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from snugrl.envs.lazy import NDArray, np
 from snugrl.envs.precision import require_precision
 from snugrl.envs.spaces import Leaf, Path, Space, leaf_name
 from snugrl.envs.step import Arrays, Step, aligned_zeros
-from snugrl.envs.team import Team
+from snugrl.envs.team import Membership, Team, list_agents
 from snugrl.errors import InputError
 
 MASK_KEY = "action_mask"
@@ -76,6 +76,10 @@ class Spec:
     def of_game(cls, players: Team, max_steps: int | None, rules: str | None = None) -> Spec:
         return cls(players.observation_space, players.action_space, players.mask, max_steps, None, players, rules)
 
+    def of_one_agent(self) -> Spec:
+        """The spaces that a team shares, as those of a single agent."""
+        return replace(self, team=None)
+
     @property
     def group(self) -> Team | None:
         """The team or the players, whichever it has."""
@@ -136,6 +140,15 @@ class Spec:
         found = spaces.leaves(self.observed_space)
         return {leaf_name("obs", path): (path, leaf) for path, leaf in found if leaf.kind == "Constant"}
 
+    def plays_like(self, other: Spec) -> bool:
+        """Whether a policy for the one can take the other's Steps."""
+
+        def layout(spec: Spec) -> Any:
+            data: dict[str, Any] = spec.to_json() | {"max_steps": None, "rules": None}
+            return data | {kind: data[kind] | {"by_seat": 0, "shaped": 0} for kind in data.keys() & {"team", "players"}}
+
+        return bool(layout(self) == layout(other))
+
     def require_precision(self) -> None:
         """Refuses spaces whose bounds show that values would be merged or wrapped. Host actions have 64 bits."""
         require_precision(self.obs)
@@ -156,6 +169,8 @@ class Spec:
             alive=aligned_zeros(each, bool) if team else None,
             dead=aligned_zeros(each, bool) if team else None,
             state=aligned_zeros((*lead, team.state_size), np.float32) if team and team.state_size else None,
+            seat=aligned_zeros(lead, np.int32) if self.players and self.players.by_seat else None,
+            shaping=aligned_zeros(each, np.float32) if team and team.shaped else None,
         )
 
     def vector_step(self, envs: int) -> Step:
@@ -188,8 +203,7 @@ class Spec:
         """A line on each leaf, the actions and the mask, for the plan and for `check`."""
         lines, team = {}, self.team
         if group := self.group:
-            names = ", ".join(map(str, group.agents[:6])) + (", ..." if len(group.agents) > 6 else "")
-            lines["agents" if team else "seats"] = f"{len(group.agents)}, sharing one network: {names}"
+            lines["agents" if team else "seats"] = f"{len(group.agents)}: {list_agents(group.agents)}"
         for name, leaf in self.obs.items():
             layout = image_layout(leaf) if cnn else None
             what = f"image, {layout.name}" if layout else "vector" if leaf.kind == "Box" else "categories"
@@ -225,6 +239,8 @@ class Spec:
     def to_json(self) -> dict[str, Any]:
         if team := self.group:
             own = {"agents": list(team.agents), "members": [member.to_json() for member in team.members]}
+            own |= {flag: True for flag in ("by_seat", "shaped") if getattr(team, flag)}
+            own |= {"part_of": _membership_json(team.part_of)} if team.part_of else {}
             if self.players:
                 return {"players": own | {"apart": team.apart}, "max_steps": self.max_steps, "rules": self.rules}
             return {"team": own | {"state_size": team.state_size, "wins": team.wins}, "max_steps": self.max_steps}
@@ -239,11 +255,23 @@ class Spec:
     def from_json(cls, data: Mapping[str, Any]) -> Spec:
         if team := data.get("team") or data.get("players"):
             agents, members = tuple(team["agents"]), tuple(map(cls.from_json, team["members"]))
+            part_of = _read_membership(team["part_of"]) if "part_of" in team else None
+            group = Team(**team | {"agents": agents, "members": members, "part_of": part_of})
             if "players" in data:
-                return cls.of_game(Team(agents, members, apart=team["apart"]), data["max_steps"], data["rules"])
-            return cls.of_team(Team(agents, members, team["state_size"], team["wins"]), data["max_steps"])
+                return cls.of_game(group, data["max_steps"], data["rules"])
+            return cls.of_team(group, data["max_steps"])
         observations, actions = spaces.from_json(data["observation_space"]), spaces.from_json(data["action_space"])
         return cls(observations, actions, data["mask"], data["max_steps"])
+
+
+def _membership_json(membership: Membership) -> dict[str, Any]:
+    return membership._asdict() | {"allies": [ally.to_json() for ally in membership.allies]}
+
+
+def _read_membership(data: Mapping[str, Any]) -> Membership:
+    return Membership(
+        tuple(data["ids"]), tuple(data["everyone"]), tuple(map(Spec.from_json, data["allies"])), data["first"]
+    )
 
 
 def image_layout(leaf: Leaf) -> ImageLayout | None:

@@ -41,10 +41,12 @@ class Step(NamedTuple):
     mover: Any = None
     """In a batch of games, the seat that observes and moves next, or -1. Algorithms never see it."""
     seat: Any = None
-    """In a batch of games, the seat whose reward and ending these are."""
+    """In a batch of games, the seat whose reward and ending these are. It picks the policy, if seats have their own."""
+    shaping: Any = None
+    """A team's shaped reward, if the env gives one. `update` gets it as an annealed part of `reward`."""
 
 
-OPTIONAL = ("legal", "alive", "dead", "state", "mover", "seat")
+OPTIONAL = ("legal", "alive", "dead", "state", "mover", "seat", "shaping")
 
 
 class Row(NamedTuple):
@@ -69,6 +71,8 @@ class Episode(NamedTuple):
     drawn: bool = False
     info: dict[str, float] | None = None
     """The numbers in the `info` of its last step."""
+    returns: dict[int, float] | None = None
+    """By the agent's number: of each agent of a team, or of the learner's seat in a game."""
 
     @property
     def points(self) -> float:

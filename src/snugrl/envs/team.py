@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugrl.envs.actions import ActionLayout
 from snugrl.envs.lazy import NDArray, np
@@ -22,6 +23,23 @@ ENDLESS = 10**6
 """A multi-agent env's time limit sizes its replay sequences, so one this large counts as none."""
 
 
+def list_agents(agents: Sequence[AgentId], most: int = 6) -> str:
+    return ", ".join(map(str, agents[:most])) + (", ..." if len(agents) > most else "")
+
+
+class Membership(NamedTuple):
+    """Where the agents of one policy stand, if the env's agents have several policies."""
+
+    ids: tuple[int, ...]
+    """Their numbers among all the env's agents."""
+    everyone: tuple[AgentId, ...]
+    """All the env's agents."""
+    allies: tuple[Spec, ...]
+    """The spaces of all the agents under one mixer or central critic, policy by policy."""
+    first: int
+    """Where this policy's agents begin among those."""
+
+
 @dataclass(frozen=True, eq=False)
 class Team:
     """The agents of a multi-agent env, or the players of a game, with the spaces that they share."""
@@ -36,6 +54,15 @@ class Team:
     """Whether the env tells a won episode from others."""
     apart: bool = False
     """Whether each has inputs of its own, even where their spaces are alike."""
+    by_seat: bool = False
+    """Whether the seats of a game have policies of their own, so that a Step must name its seat."""
+    shaped: bool = False
+    """Whether the env gives a shaped reward beside the true one."""
+    part_of: Membership | None = None
+
+    @property
+    def membership(self) -> Membership:
+        return self.part_of or Membership(tuple(range(len(self.agents))), self.agents, self.members, 0)
 
     @property
     def mask(self) -> MaskSource | None:

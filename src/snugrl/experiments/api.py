@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -180,6 +181,7 @@ def evaluate(
     seed: int | None = None,
     step: int | str | None = None,
     opponent: Location | Callable[[Any, Any], Any] | None = None,
+    cross_play: bool | Sequence[Location | Callable[[Any, Any], Any]] = False,
     video: Location | None = None,
     trust_code: bool = False,
     **settings: Any,
@@ -192,14 +194,17 @@ def evaluate(
         seed: Only this seed. The default is all of them.
         step: A checkpoint's step, or `"best"`. The default is the latest.
         opponent: In a game, `"random"`, a run folder, or a function of the observation and the legal moves.
+        cross_play: Also play every seed with and against every other. A list adds entrants, each as for `opponent`.
         video: An .mp4, .webm or .gif file to record the episodes in.
         trust_code: Allows the code of a run that you did not make.
         **settings: Another `env` or `env_args`, others such as `eval={"greedy": False}`, and `device` or `timeout`.
     """
     changes = flatten(settings) | ({} if episodes is None else {"eval.episodes": episodes})
     with signals_passed_on():
+        others = [cross_play] if isinstance(cross_play, str | os.PathLike) else cross_play
+        entrants = ([] if others else None) if isinstance(others, bool) else list(others)
         return commands.evaluate(
-            Path(path).expanduser(), changes, seed, step, opponent, optional_path(video), Consent(trust_code)
+            Path(path).expanduser(), changes, seed, step, opponent, optional_path(video), Consent(trust_code), entrants
         )
 
 
@@ -215,7 +220,13 @@ def check(env: Env, /, **settings: Any) -> CheckResult:
 
 
 def load(
-    path: Location, /, *, seed: int | None = None, step: int | str | None = None, trust_code: bool = False
+    path: Location,
+    /,
+    *,
+    seed: int | None = None,
+    step: int | str | None = None,
+    policy: str | None = None,
+    trust_code: bool = False,
 ) -> Policy:
     """Loads a trained policy. It runs no code that the folder names unless the policy needs some.
 
@@ -223,11 +234,12 @@ def load(
         path: The run folder.
         seed: The default is the run's first.
         step: A checkpoint's step, or `"best"`. The default is the latest.
-        trust_code: Allows the run's own algorithm or encoder to run, if it has one.
+        policy: The name of one of the run's policies, to act for its agents alone. The default is all of them.
+        trust_code: Allows the run's own algorithm, encoder or scripted policy to run, if it has one.
     """
     from snugrl.runs.policy import load_policy
 
-    return load_policy(RunFolder(Path(path).expanduser()), seed, parse_step(step), trust_code=trust_code)
+    return load_policy(RunFolder(Path(path).expanduser()), seed, parse_step(step), trust_code=trust_code, name=policy)
 
 
 def export(
@@ -238,6 +250,7 @@ def export(
     seed: int | None = None,
     step: int | str | None = None,
     player: Any = None,
+    policy: str | None = None,
     trust_code: bool = False,
 ) -> ExportResult:
     """Writes a run's policy as ONNX, and gives what `snugrl export --json` prints.
@@ -248,11 +261,12 @@ def export(
         seed: The default is the run's first.
         step: A checkpoint's step, or `"best"`. The default is the latest.
         player: In a game whose seats differ, the one to export.
+        policy: The name of one of the run's policies. The default is all of them, in one model.
         trust_code: Allows the code of a run that you did not make.
     """
     with signals_passed_on():
         return commands.export(
-            Path(path).expanduser(), Path(file).expanduser(), seed, step, player, Consent(trust_code)
+            Path(path).expanduser(), Path(file).expanduser(), seed, step, player, Consent(trust_code), policy
         )
 
 

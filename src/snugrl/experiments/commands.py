@@ -18,6 +18,7 @@ from snugrl.algorithms.resolve import (
 )
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
+from snugrl.config.policies import NETWORK
 from snugrl.config.references import OBJECT_PREFIX, UserCode, anchor_opponent
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
@@ -37,7 +38,7 @@ from snugrl.runs.reopening import code_to_play, reopen
 from snugrl.runs.results import EvalResult, ExportResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
-from snugrl.runs.trust import CODE_KEYS, DEFAULT_CONSENT, Consent, code_references
+from snugrl.runs.trust import DEFAULT_CONSENT, Consent, code_keys, code_references
 from snugrl.runtime.choosing import with_algorithm
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
 from snugrl.runtime.session import Session
@@ -144,14 +145,16 @@ def evaluate(
     opponent: Any = None,
     video: Path | None = None,
     consent: Consent = DEFAULT_CONSENT,
+    entrants: Sequence[Any] | None = None,
 ) -> EvalResult:
+    """`entrants` asks for cross-play, between the run's seeds and these."""
     folder = RunFolder(path)
     stored = folder.read_settings()
     # An object that could not be pickled is given again.
     lacking = {name for name in stored.code_names if name.startswith(OBJECT_PREFIX)}
     lacking -= {OBJECT_PREFIX + name for name in read_stored_code(folder.code).code.objects}
     flat = flatten(stored.as_dict())
-    again = [key for key in CODE_KEYS if lacking & {*code_references({key: flat.get(key)})}]
+    again = [key for key in code_keys(flat) if lacking & {*code_references({key: flat.get(key)})}]
     changes = eval_changes(changes, ("device", "env_gpu_memory", "timeout", "supervise", *again))
     changes, given = pack_objects(changes, None, stored=stored)
     # A policy trained on a GPU can be scored anywhere.
@@ -168,21 +171,35 @@ def evaluate(
         settings = with_changes(
             settings, {"envs": max(1, min(settings.envs, room // gpu_share_bytes(gpu, settings.env_gpu_memory)))}
         )
-    if opponent is not None:
-        opponent = anchor_opponent(named_opponent(opponent, code, in_this_process=not settings.supervise), Path.cwd())
+
+    def named(player: Any, name: str) -> str:
+        return anchor_opponent(named_opponent(player, code, name, in_this_process=not settings.supervise), Path.cwd())
+
+    opponent = None if opponent is None else named(opponent, "opponent")
+    others = None if entrants is None else [named(each, f"opponent-{index}") for index, each in enumerate(entrants)]
     with Session().opened(settings.cores) as session:
         for note in notes:
             session.display.say(f"Note: {note}")
-        job = EvalJob(settings, code, resources, path, seed, parse_step(step), opponent, video and video.absolute())
+        film = video and video.absolute()
+        job = EvalJob(settings, code, resources, path, seed, parse_step(step), opponent, film, others)
         return session.answer(job, resources.environment() | (variables.for_recording() if video else {}))
 
 
 def export(
-    path: Path, file: Path, seed: int | None, step: object, player: Any, consent: Consent = DEFAULT_CONSENT
+    path: Path,
+    file: Path,
+    seed: int | None,
+    step: object,
+    player: Any,
+    consent: Consent = DEFAULT_CONSENT,
+    policy: str | None = None,
 ) -> ExportResult:
     if file.suffix.lower() != ".onnx" or not file.parent.is_dir() or file.is_dir():
         raise InputError(f"{file}: give a file that ends in .onnx, in a folder that exists.", code="bad_output_file")
     settings = with_changes(RunFolder(path).read_settings(), {"supervise": True})
+    if policy is None and (own := [name for name, each in settings.named_policies.items() if each.acts != NETWORK]):
+        message = f"The policy {own[0]} has no network to export. Name one that has, with --policy NAME."
+        raise InputError(message, code="not_exportable")
     if settings.policy_code:
         read_stored_code(RunFolder(path).code).trusted(settings.policy_code, path, consent)
     if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
@@ -190,7 +207,7 @@ def export(
     # onnxruntime would report its use to its makers.
     environment = variables.on_cpu(1, None) | {"ORT_DISABLE_TELEMETRY": "1"}
     with Session().opened() as session:
-        return session.answer(ExportJob(settings, path, file, seed, parse_step(step), player), environment)
+        return session.answer(ExportJob(settings, path, file, seed, parse_step(step), player, policy), environment)
 
 
 @imports_restored()

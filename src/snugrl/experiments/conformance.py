@@ -33,7 +33,7 @@ from snugrl.runs.objects import pack_objects
 from snugrl.system.heartbeat import Heartbeat
 from snugrl.training.host_loop import HostPrograms
 from snugrl.training.programs import Programs
-from snugrl.training.train_spec import SUMS, TrainSpec
+from snugrl.training.train_spec import TrainSpec
 
 _STEPS = 4000
 _EPISODES = 20
@@ -135,7 +135,7 @@ class _Checks:
         def traced(train_spec: TrainSpec) -> list[Any]:
             table = train_spec.hyperparameters.table()
             act = train_spec.weights, train_spec.carry, train_spec.step, count.SHAPE, table
-            update = train_spec.state, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE, table
+            update = train_spec.state, train_spec.sums, train_spec.batch, train_spec.priorities, count.SHAPE, table
             calls = (train_spec.init, (np.zeros(2, np.uint32),)), (train_spec.act, act), (train_spec.update, update)
             return [jax.jit(function).lower(*arguments).as_text() for function, arguments in calls]
 
@@ -187,7 +187,7 @@ class _Checks:
                 action[step.last] = unplayed
             copy, state = jax.tree.map(np.array, batch), [jnp.array(leaf) for leaf in jax.tree.leaves(self._state)]
             for _ in range(2):  # A last layer that starts at zero lets no gradient through at first.
-                state = update(state, jnp.array(SUMS), copy, priorities, counters, table)[0]
+                state = update(state, jnp.array(self._train_spec.sums), copy, priorities, counters, table)[0]
             results.append(state)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results)):
             return "update gave NaN or infinity."
@@ -203,7 +203,7 @@ class _Checks:
 
         def both(_: Any, state: Any, batch: Any, priorities: Any) -> Any:
             acted = train_spec.act(self._algorithm.weights(state), self._carry, step, counters, table)
-            return acted, train_spec.update(state, jnp.asarray(SUMS), batch, priorities, counters, table)
+            return acted, train_spec.update(state, jnp.asarray(train_spec.sums), batch, priorities, counters, table)
 
         shapes = train_spec.state, train_spec.batch, train_spec.priorities
         shapes = shapes_of(shapes, 2)

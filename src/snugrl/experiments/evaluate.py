@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from snugrl.algorithms.build import build_algorithm
@@ -12,7 +13,8 @@ from snugrl.resources.probe import probe_env
 from snugrl.runs.events import Link
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.results import EvalResult
-from snugrl.runs.stored_weights import find_policy, read_spec, read_weights, require_same_spec
+from snugrl.runs.stored_policies import read_spec
+from snugrl.runs.stored_weights import find_policy, read_weights, require_same_spec
 from snugrl.training.scoring import Scorer
 
 
@@ -25,6 +27,7 @@ def score_run(
     step: int | str | None,
     opponent: str | None,
     video: Path | None,
+    entrants: Sequence[str] | None = None,
 ) -> EvalResult | None:
     """Scores one seed, or each that has a policy. None if a signal came first."""
     started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()]
@@ -42,4 +45,5 @@ def score_run(
     scorer = Scorer(settings, code, link, spec, env, build_algorithm(settings, spec, code), video)
     policies = ((each, found.step, read_weights(found, scorer.shapes)) for each, found in checkpoints.items())
     totals = (folder.checkpoints(each).newest_manifest().get("tally", {}) for each in seeds)
-    return scorer.score(policies, opponent, reports_success=any(each.get("reports_success") for each in totals))
+    reports_success = any(each.get("reports_success") for each in totals)
+    return scorer.score(policies, opponent, reports_success=reports_success, entrants=entrants)

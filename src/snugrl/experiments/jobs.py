@@ -115,14 +115,16 @@ class EvalJob:
     step: int | str | None
     opponent: str | None = None
     video: Path | None = None
+    entrants: Sequence[str] | None = None
+    """The others in a cross-play."""
 
     def run(self, link: Link) -> EvalResult | None:
         from snugrl.experiments.evaluate import score_run
         from snugrl.resources.device import start_jax
 
         start_jax(self.resources)
-        folder = RunFolder(self.folder)
-        return score_run(folder, self.settings, self.code, link, self.seed, self.step, self.opponent, self.video)
+        which = self.seed, self.step, self.opponent, self.video, self.entrants
+        return score_run(RunFolder(self.folder), self.settings, self.code, link, *which)
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,9 @@ class ExportJob:
     seed: int | None
     step: int | str | None
     player: Any
+    policy: str | None = None
 
     def run(self, link: Link) -> ExportResult:
         from snugrl.runs.export.onnx import export
 
-        return export(self.folder, self.file, self.seed, self.step, self.player)
+        return export(self.folder, self.file, self.seed, self.step, self.player, self.policy)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from snugrl.algorithms.policies.groups import policy_groups
+from snugrl.algorithms.policies.learner import REPLAY_PREFIX
+from snugrl.compiling import tree_bytes
+from snugrl.config.policies import NETWORK
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
+from snugrl.envs.team import list_agents
 from snugrl.resources.budget import PARENT_BYTES, Resources, gpu_share_bytes, logger_bytes
 from snugrl.resources.estimate import Estimate
 from snugrl.resources.probe import SAME_OBS_NOTE, Probe
@@ -66,7 +71,7 @@ def describe(
         seeds_per_wave=min(settings.seeds, trainers * needs.width),
         cores=resources.cores.amount,
         cores_limit=resources.cores.source,
-        spaces=train_spec.spec.describe(cnn=settings.net.cnn) | _opponents(settings),
+        spaces=train_spec.spec.describe(cnn=settings.net.cnn) | _policies(train_spec) | _opponents(settings),
         updates=train_spec.algorithm.describe(),
         memory=Memory(
             budget_bytes=resources.budget.amount,
@@ -88,6 +93,31 @@ def describe(
             *_settings_notes(train_spec, probe),
         ],
     )
+
+
+def _policies(train_spec: TrainSpec) -> dict[str, str]:
+    """A line on each policy: its agents, and how it acts or learns."""
+    settings, spec, lines = train_spec.settings, train_spec.spec, {}
+    groups = policy_groups(settings, spec)
+    for name, numbers, team, own in groups if spec.group else ():
+        assert spec.group is not None
+        member = train_spec.policies and train_spec.policies.members[name]
+        how = [f"{(member.settings if member else settings).algo.name}{'' if own.train else ', frozen'}"]
+        how = how if own.acts == NETWORK else [f"acts by {own.acts}" if ":" in own.acts else "acts at random"]
+        how += ["one network"] * (own.acts == NETWORK and len(numbers) > 1)
+        if spec.team and settings.named_policies and len(groups) > 1:
+            how.append(f"in the team {team}" if own.team else "a team of its own")
+        if train_spec.policies and REPLAY_PREFIX + name in train_spec.state:
+            how.append(
+                f"with its own replay buffer of {format_size(tree_bytes(train_spec.state[REPLAY_PREFIX + name]))}"
+            )
+        lines[f"policy {name}"] = f"{list_agents([spec.group.agents[each] for each in numbers])}: {', '.join(how)}"
+    if spec.team and spec.team.shaped:
+        steps = round(settings.reward_shaping * (settings.algo.schedule_steps or settings.steps))
+        lines["shaping"] = (
+            f'info["shaped_reward"] counts in learning, less and less until step {steps:,}, and in no score'
+        )
+    return lines
 
 
 def _opponents(settings: Settings) -> dict[str, str]:

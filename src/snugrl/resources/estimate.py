@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from snugrl.algorithms.base import Replay
+from snugrl.algorithms.policies.learner import POOL_KEY, REPLAY_PREFIX
 from snugrl.compiling import tree_bytes
 from snugrl.config.references import POOL
 from snugrl.config.settings import Settings
@@ -124,7 +125,12 @@ def estimate(
         items.add("CUDA", "host", _CUDA_ON_HOST, "pinned buffers, and kernels that load when first used")
         items.add("CUDA", "gpu", CUDA_CONTEXT, "the driver's context and kernels")
     learner = tree_bytes(train_spec.state) + 2 * tree_bytes(train_spec.carry)
-    items.add_per_seed("learner", device, learner, "weights and optimiser state")
+    parts = train_spec.state if train_spec.policies else {}
+    buffers = tree_bytes([part for name, part in parts.items() if name.startswith(REPLAY_PREFIX)])
+    pool = tree_bytes(parts.get(POOL_KEY))
+    items.add_per_seed("learner", device, learner - buffers - pool, "weights and optimiser state")
+    items.add_per_seed("replay", device, buffers, "a buffer for each off-policy policy")
+    items.add_per_seed("opponents", device, pool, "the opponent pool")
     name, size = "replay" if settings.replay else "rollout", replay.memory if replay else layout.total_bytes
     items.add_per_seed(name, device if fused else "host", size, replay_detail(layout, replay))
     if probe.jax_env:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from snugrl.algorithms.build import resolve_for_env
+from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.replay.storage_modes import STORAGES, DataSample, footprint

@@ -165,10 +165,14 @@ def probe_env(
         spec = env.spec(info)
         tell = settings.selfplay.tell_seats if isinstance(settings, Settings) and settings.selfplay else False
         same_obs_for_seats = (
-            spec.players is not None and not tell and _seats_see_the_same(InlineVectorEnv([env], spec, beat), spec)
+            spec.players is not None
+            and not (tell or settings.has_own_policies)
+            and _seats_see_the_same(InlineVectorEnv([env], spec, beat), spec)
         )
         if spec.players and (same_obs_for_seats if tell is None else tell):
             spec = Spec.of_game(replace(spec.players, apart=True), spec.max_steps, spec.rules)
+        if spec.players and settings.has_own_policies:
+            spec = Spec.of_game(replace(spec.players, by_seat=True), spec.max_steps, spec.rules)
         step_seconds, threaded = _time_steps(env, spec, beat), env.begin_step is not None
         cost, old_api = CopyCost(max(0, tree_rss(os.getpid()) - before)), env.old_api
         slow = perf_counter() - began > _SLOW_BUILD

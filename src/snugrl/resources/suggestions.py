@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from snugrl.algorithms.policies.resolving import policy_settings
 from snugrl.config.references import POOL
 from snugrl.config.settings import Settings
 from snugrl.config.units import round_down
@@ -116,6 +117,13 @@ def _shrink(settings: Settings, item: str, factor: float, estimate: Estimate) ->
         smallest = max(settings.smallest_capacity, estimate.min_capacity)
         capacity = max(round_down(settings.replay.capacity * factor), smallest)
         return {"replay.capacity": capacity} if capacity < settings.replay.capacity else {}
+    if item == "replay":
+        own = {name: policy_settings(settings, name) for name, each in settings.named_policies.items() if each.replay}
+        return {
+            f"policies.{name}.{key}": value
+            for name, each in own.items()
+            for key, value in _shrink(each, item, factor, estimate).items()
+        }
     if item == "opponents":
         size = settings.selfplay.pool_size if settings.selfplay and settings.selfplay.opponents.get(POOL) else 1
         return {"selfplay.pool_size": max(1, int(size * factor))} if size > 1 else {}

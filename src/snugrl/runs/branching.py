@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
@@ -90,6 +92,13 @@ def _copy_checkpoint(checkpoint: Checkpoint, into: Checkpoints) -> None:
     if there.path.exists():
         into.drop(there)
     sync(side.rename(there.path).parent)
+
+
+def split_step(text: str) -> tuple[Path, int | str | None]:
+    """The folder and the step of `DIR`, `DIR@best` or `DIR@STEP`."""
+    path, at, step = text.rpartition("@")
+    is_whole = not at or os.sep in step or os.path.isdir(text)  # noqa: PTH112
+    return (Path(text), None) if is_whole else (Path(path), parse_step(step))
 
 
 def parse_step(step: object) -> int | str | None:

@@ -182,7 +182,7 @@ def require_objects(names: Iterable[str], code: UserCode, function: str) -> None
         if name not in code.objects and name not in code.unsaved:
             keyword = {"env": "env=...", "algorithm": 'algo={"name": ...}', "encoder": 'net={"encoder": ...}'}
             keyword |= {"mixer": 'algo={"mixer": ...}', "wrapper": "wrappers=[...]", "callback": "callbacks=[...]"}
-            keyword |= {"eval": 'eval={"env": ...}', "schedule": "algo={...}"}
+            keyword |= {"eval": 'eval={"env": ...}', "schedule": "algo={...}", "acts": "policies={...}"}
             argument = keyword.get(name.partition("-")[0], 'selfplay={"opponents": [...]}')
             raise InputError(
                 f"This run has no copy of its {name}, as when that was an object that cannot be pickled. "

@@ -86,7 +86,7 @@ def edited_files(stored: StoredCode, settings: Settings) -> list[str]:
 
 def network_code(settings: Settings) -> list[str]:
     """The user's code that building the algorithm loads."""
-    return [*settings.policy_code, *settings.algo.training_code]
+    return [*settings.policy_code, *settings.training_code]
 
 
 def experiment_code(settings: Settings) -> list[str]:

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from snugrl.algorithms.policies.groups import Roster
 from snugrl.envs.info import Totals, add_infos, info_means, success_of
 from snugrl.envs.step import Episode, add_prefix
 from snugrl.runs.folder import RunFolder
@@ -36,12 +37,14 @@ class EpisodeTotals:
     new_successes: float = 0.0
     reports_success: bool = False
     """Whether any episode so far has said if it succeeded."""
+    new_by_policy: Totals = field(default_factory=dict)
 
 
 class MetricsLog:
     """One seed's writer of the metrics and episode logs, which all seeds share."""
 
     def __init__(self, folder: RunFolder, seed: int, *, log_episodes: bool, wins: bool = False) -> None:
+        self.roster = Roster()
         self._folder, self._seed, self._log_episodes, self._wins = folder, seed, log_episodes, wins
         self.totals = EpisodeTotals()
         self.listener: Callable[[dict[str, Any]], None] = lambda row: None
@@ -56,6 +59,7 @@ class MetricsLog:
             totals.new_reward += episode.total_reward
             totals.new_length += episode.length
             totals.new_wins += bool(episode.won)
+            add_infos(totals.new_by_policy, [self.roster.by_policy(episode.returns)])
             if episode.info:
                 add_infos(totals.new_info, [episode.info])
                 if (success := success_of(episode.info)) is not None:
@@ -68,6 +72,7 @@ class MetricsLog:
                 {
                     "seed": self._seed,
                     **dict(zip(names, episode, strict=False)),
+                    **add_prefix("returns", self.roster.by_agent(episode.returns)),
                     **add_prefix("info", episode.info or {}),
                 }
                 for episode in episodes
@@ -94,6 +99,8 @@ class MetricsLog:
             row["episode_win_rate"] = totals.new_wins / count if count else None
         if totals.reports_success:
             row["episode_success_rate"] = totals.new_successes / count if count else None
+        row |= {f"episode_return/{name}": None for name in self.roster.policies}
+        row |= info_means(totals.new_by_policy, "episode_return/")
         return row | info_means(totals.new_info, "info/") | metrics
 
     def write(self, row: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, OPPONENTS, absol
 from snugrl.config.imports import imports_of_object
 from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
+from snugrl.config.policies import split_policy_key
 from snugrl.config.references import LIVE_EVAL_ENV, OBJECT_PREFIX, REGISTRATION, REGISTRY, Reference, UserCode, is_code
 from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.config.settings import Settings
@@ -100,13 +101,14 @@ def pack_objects(
         code.unsaved[LIVE_EVAL_ENV], settings["eval.env"] = given["eval.env"], OBJECT_PREFIX + LIVE_EVAL_ENV
     elif settings.get("eval.env") is not None:
         settings["eval.env"] = named(settings["eval.env"], "eval-env")
-    if name := built_in_name(settings.get("algo.name")):
-        settings["algo.name"] = name
     for key, value in settings.items():
-        if key.startswith(("algo.", "replay.")) and key not in CODE_CLASSES and callable(value):
+        policy, own = split_policy_key(key)
+        if own in CODE_CLASSES and value is not None:
+            name = "algorithm" if own == "algo.name" else own.rpartition(".")[2]
+            built_in = own == "algo.name" and built_in_name(value)
+            settings[key] = built_in or named(value, f"{name}-{policy}" if policy else name)
+        elif own.startswith(("algo.", "replay.")) and callable(value):
             settings[key] = named(value, FUNCTION_PREFIX.removeprefix(OBJECT_PREFIX) + key.replace(".", "-"))
-    for key in (key for key in CODE_CLASSES if settings.get(key) is not None):
-        settings[key] = named(settings[key], "algorithm" if key == "algo.name" else key.partition(".")[2])
     for key in (key for key in CODE_LISTS if key in settings):
         listed = settings[key] if isinstance(settings[key], list) else [settings[key]]
         numbers = (name for index in itertools.count() if (name := f"{key[:-1]}-{index}") not in live)
@@ -145,11 +147,11 @@ def _is_a_runs_file(path: Path) -> bool:
     return False
 
 
-def named_opponent(opponent: Any, code: UserCode, *, in_this_process: bool) -> str:
-    """A function is added to `code`."""
+def named_opponent(opponent: Any, code: UserCode, name: str = "opponent", *, in_this_process: bool) -> str:
+    """A function is added to `code`, under `name`."""
     if not callable(opponent):
         return str(_plain(opponent))
-    return _add(opponent, "opponent", code, in_this_process=in_this_process)
+    return _add(opponent, name, code, in_this_process=in_this_process)
 
 
 def _add(value: Any, name: str, code: UserCode, *, in_this_process: bool) -> str:

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from snugrl.algorithms.base import Algorithm
+from snugrl.algorithms.build import policy_alone
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.resolve import validate
 from snugrl.compiling import flatten_tree, from_named_arrays, named_arrays, start_without_preallocating
@@ -31,27 +32,31 @@ from snugrl.migrations import migrated_settings
 from snugrl.networks.distributions import ILLEGAL
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.policy_input import as_agent_dict, make_action, make_seat_step, make_step, seat_index, split_batch
+from snugrl.runs.stored_policies import read_spec, stored_group
 from snugrl.runs.stored_weights import (
     acting_algorithm,
     acting_code,
     find_policy,
-    read_spec,
     read_weights,
     weight_shapes,
 )
 from snugrl.system.files import FORMAT
 
 
-def load_policy(folder: RunFolder, seed: int | None, step: int | str | None, *, trust_code: bool = False) -> Policy:
-    """The policy of a stored run. By default, the latest of its first seed."""
+def load_policy(
+    folder: RunFolder, seed: int | None, step: int | str | None, *, trust_code: bool = False, name: str | None = None
+) -> Policy:
+    """The policy of a stored run, or the one called `name` of several. By default, the latest of its first seed."""
     start_without_preallocating()
     settings, spec = folder.read_settings(), read_spec(folder)
     seed = settings.seed if seed is None else seed
     checkpoint = find_policy(folder, settings, seed, step, partial(warnings.warn, stacklevel=4))
+    if group := None if name is None else stored_group(folder, settings, name):
+        settings, spec = policy_alone(settings, spec, group)
     code = acting_code(folder, settings, trust_code=trust_code)
     algorithm = acting_algorithm(settings, spec, code)
     with jax.enable_x64(False):
-        weights = read_weights(checkpoint, weight_shapes(algorithm, spec))
+        weights = read_weights(checkpoint, weight_shapes(algorithm, spec), group.name if group else None)
     return Policy(settings, code, spec, algorithm, weights, seed, checkpoint.step)
 
 
@@ -230,8 +235,8 @@ class Policy:
             name for name in names if name.startswith(OBJECT_PREFIX) and name[len(OBJECT_PREFIX) :] not in objects
         ]:
             raise pickle.PicklingError(f"This policy needs its {lacking[0]}, which cannot be pickled.")
-        acting = self._settings.model_copy(update={"algo": self._settings.algo.for_acting()})
-        kept = ("algo.", "net.", "envs", "replay.capacity", "selfplay.tell_seats")
+        acting = self._settings.for_acting()
+        kept = ("algo.", "net.", "envs", "replay.capacity", "policies", "selfplay.tell_seats")
         return {
             "format": FORMAT,
             "settings": {key: value for key, value in flatten(acting.as_dict()).items() if key.startswith(kept)},
@@ -305,6 +310,8 @@ class Policy:
                 name for name in ("probabilities", "value", "q_values", "log_prob") if hasattr(self._algorithm, name)
             ]
             message = f"A policy of {self._settings.algo.name} has no {method}. It has {', '.join(['act', *has])}."
+            if self._settings.has_own_policies:
+                message = f"Not every policy of this run has {method}. Load one that does, with policy=NAME."
             raise InputError(message, code=code)
         with jax.enable_x64(False):
             return np.array(self._query(method, self._weights, inputs.carry, inputs.step, *more), np.float64)

@@ -25,7 +25,7 @@ def seat_index(spec: Spec, player: Any) -> int | None:
         if player is not None:
             raise InputError("This policy plays no game, so it takes no player. Leave it out.", code="not_a_game")
         return None
-    if player is None and players.same_action_space and not max(players.obs_groups):
+    if player is None and players.same_action_space and not max(players.obs_groups) and not players.by_seat:
         return 0
     if player not in players.agents:
         message = f"player is {player!r}. Say whose turn it is: one of {list(players.agents)}."
@@ -109,13 +109,19 @@ def make_seat_step(spec: Spec, seat: int, obs: Any, mask: Any) -> Step:
     legal = players.full_masks[seat].copy()
     if member_step.legal is not None:
         legal[players.mask_indices[seat]] = member_step.legal[0]
-    return step._replace(legal=legal[None] if legal.size else None)
+    return step._replace(
+        legal=legal[None] if legal.size else None, seat=np.full(1, seat, np.int32) if players.by_seat else None
+    )
 
 
 def as_agent_dict(spec: Spec, value: Any) -> Any:
     """Where a team's agents are numbered from 0, a tuple with an item for each stands for a dict by agent."""
     listed = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
-    return dict(enumerate(value)) if listed and spec.team and spec.team.agents == tuple(range(len(value))) else value
+    return (
+        dict(enumerate(value))
+        if listed and spec.team and spec.team.membership.everyone == tuple(range(len(value)))
+        else value
+    )
 
 
 def make_step(spec: Spec, obs: Any, mask: Any) -> Step:
@@ -141,8 +147,8 @@ def _team_step(spec: Spec, team: Team, obs: Any, masks: Any) -> Step:
         if not isinstance(value, Mapping):
             message = f"This policy plays a team, so {name} is a dict by agent, of {list(team.agents)}."
             raise InputError(message, code="invalid_observation")
-        if unknown := [agent for agent in value if agent not in team.agents and agent != STATE_KEY]:
-            message = f"{name} names the agent {unknown[0]!r}, and this team has {list(team.agents)}."
+        if unknown := [agent for agent in value if agent not in team.membership.everyone and agent != STATE_KEY]:
+            message = f"{name} names the agent {unknown[0]!r}, and this team has {list(team.membership.everyone)}."
             raise InputError(message, code="unknown_agent")
     step, legal = spec.zero_step(1), team.full_masks.copy()
     if team.state_size and np.size(obs.get(STATE_KEY, ())) == team.state_size:

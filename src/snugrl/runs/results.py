@@ -20,11 +20,17 @@ class RunScores(TypedDict):
     """None if the env's `info` has neither `is_success` nor `success`."""
     eval_cut: int
     """The number of evaluation episodes that were truncated at `eval.max_steps`."""
+    returns: NotRequired[dict[str, float]]
+    """For a team, each agent's mean return."""
+    policy_returns: NotRequired[dict[str, float]]
+    """For a team, or seats with their own policies, the mean over each policy's agents."""
 
 
 class GameScores(TypedDict, total=False):
     """The scores that only self-play has."""
 
+    random_win_rate: float
+    """Of rival teams, against random play."""
     past_return: float | None
     """The mean payoff against the policy's own earlier snapshots."""
     past_win_rate: float | None
@@ -42,6 +48,9 @@ class SeedScores(GameScores):
     eval_cut: int
     info: dict[str, float]
     """The mean of each number in the `info` of the episodes' last steps."""
+    agent_returns: NotRequired[dict[str, float]]
+    """For a team, each agent's mean return."""
+    policy_returns: NotRequired[dict[str, float]]
 
 
 class SeedEvaluation(SeedScores):
@@ -72,6 +81,15 @@ class SeatRecord(MatchRecord):
     win_rate: float
 
 
+class CrossPlay(TypedDict):
+    """Every pair of entrants, playing together or against each other."""
+
+    entrants: list[str]
+    """Each a run and a seed, `random` or a script."""
+    returns: dict[str, list[list[float]]]
+    """For each side, its mean return when the row's entrant plays it and the column's plays all other sides."""
+
+
 class EvalResult(RunScores, MatchRecord):
     """The result of an evaluation. `opponent`, `seats` and the keys of `MatchRecord` are present only for a game."""
 
@@ -81,6 +99,7 @@ class EvalResult(RunScores, MatchRecord):
     opponent: NotRequired[str]
     seats: NotRequired[list[SeatRecord]]
     seeds: list[SeedEvaluation]
+    cross_play: NotRequired[CrossPlay]
 
 
 class TensorInfo(TypedDict):

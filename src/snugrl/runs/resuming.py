@@ -9,8 +9,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from snugrl.algorithms.policies.resolving import policy_settings
 from snugrl.algorithms.resolve import absolute_paths, validate, with_evaluations, without_decay
 from snugrl.config.keys import ENV_ARGUMENTS, EVAL_ENV_ARGS, flatten, nest
+from snugrl.config.policies import split_policy_key
 from snugrl.config.schedules import is_schedule
 from snugrl.config.secrets import HIDDEN, redact
 from snugrl.config.settings import Settings, StopSettings
@@ -37,6 +39,8 @@ def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching:
     kept = {key: before[key] for key in ("algo.schedule_steps", "log_every") if after[key] is None}
     before, after, problems = redact(before), redact(after), []
     for key in changes:
+        if key not in after and key.startswith("replay."):
+            problems.append(f"{key} does not apply, since each policy of this run has a replay buffer of its own.")
         if before.get(key) == after.get(key):
             continue
         was = f"{key} is {before.get(key)} in this run"
@@ -66,6 +70,9 @@ def may_change(key: str, before: Mapping[str, Any], after: Mapping[str, Any]) ->
 
 def is_fixed(key: str, settings: Settings) -> bool:
     """Whether even a branch cannot change a setting that a resume may not."""
+    policy, key = split_policy_key(key)
+    if policy is not None and key.startswith("algo."):  # What else a policy has of its own may shape the loop.
+        return key not in policy_settings(settings, policy).tunable_keys
     if key in ("replay.alpha", "replay.beta"):
         return False
     return not key.startswith("algo.") or key.removeprefix("algo.") in settings.algo.fixed_settings

@@ -16,25 +16,14 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.importing import imports_restored
 from snugrl.envs.spec import Spec
+from snugrl.envs.step import strip_prefix
 from snugrl.errors import InputError
 from snugrl.runs.checkpoints import POLICY, SNAPSHOTS, Checkpoint
 from snugrl.runs.code import read_stored_code, require_objects
 from snugrl.runs.folder import RunFolder
+from snugrl.runs.stored_policies import read_spec
 from snugrl.runs.trust import Consent
-from snugrl.system.files import FORMAT, read_json, to_json, write_json
-
-
-def read_spec(folder: RunFolder) -> Spec:
-    if not folder.spec.exists():
-        message = f"{folder.path} has no policy yet: it stopped before training began. Resume it first."
-        raise InputError(message, code="no_checkpoint")
-    try:
-        spec = Spec.from_json(read_json(folder.spec))
-        spec.describe()  # It reads every field.
-        return spec
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        message = f"{folder.spec} is damaged ({error!r}). Restore it from a copy of the run."
-        raise InputError(message, code="damaged_record") from None
+from snugrl.system.files import FORMAT, to_json, write_json
 
 
 def write_spec(folder: RunFolder, spec: Spec) -> None:
@@ -74,7 +63,7 @@ def acting_code(folder: RunFolder, settings: Settings, *, trust_code: bool) -> U
 def acting_algorithm(settings: Settings, spec: Spec, code: UserCode) -> Algorithm:
     """Builds a run's algorithm for acting only, and so without the code that only learning needs."""
     with imports_restored() if settings.policy_code else nullcontext():
-        return build_algorithm(settings.model_copy(update={"algo": settings.algo.for_acting()}), spec, code)
+        return build_algorithm(settings.for_acting(), spec, code)
 
 
 def weight_shapes(algorithm: Algorithm, spec: Spec) -> Any:
@@ -103,5 +92,7 @@ def find_policy(
     return checkpoint
 
 
-def read_weights(checkpoint: Checkpoint, shapes: Any) -> Any:
-    return from_named_arrays(shapes, checkpoint.read(POLICY))
+def read_weights(checkpoint: Checkpoint, shapes: Any, policy: str | None = None) -> Any:
+    """With `policy`, those of one of several."""
+    arrays = checkpoint.read(POLICY)
+    return from_named_arrays(shapes, strip_prefix(policy, arrays) if policy else arrays)

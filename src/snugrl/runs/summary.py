@@ -9,12 +9,13 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from snugrl.config.secrets import redact
 from snugrl.config.settings import GAME_SCORES, Settings
+from snugrl.envs.info import mean_by_key
 from snugrl.envs.step import strip_prefix
 from snugrl.errors import Finding, finding
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.plan import Plan, pluralize
 from snugrl.runs.records import read_result
-from snugrl.runs.results import GameScores, RunScores, SeedScores
+from snugrl.runs.results import RunScores, SeedScores
 from snugrl.runs.statistics import interquartile_mean, interval
 from snugrl.runs.verdict import OVERHEADS, PARTS, find_bottleneck
 from snugrl.system.files import read_json, read_rows
@@ -28,6 +29,8 @@ class SeedSummary(SeedScores):
     """The setting, such as `stop.patience`, or `callback`, if it finished before `steps`."""
     weights_sha256: str | None
     """A hash of the policy's weights in the newest checkpoint."""
+    policy_sha256: NotRequired[dict[str, str]]
+    """With several policies, each one's."""
 
 
 class MemorySummary(TypedDict):
@@ -114,7 +117,10 @@ def aggregate_scores(seeds: Sequence[SeedScores]) -> RunScores:
     returns = [score for seed in seeds if (score := seed["eval_return"]) is not None]
     win_rates = [rate for seed in seeds if (rate := seed["win_rate"]) is not None]
     successes = [rate for seed in seeds if (rate := seed["success_rate"]) is not None]
-    complete = len(returns) == len(seeds)
+    complete, parts = len(returns) == len(seeds), dict[str, Any]()
+    for name, own in (("returns", "agent_returns"), ("policy_returns", "policy_returns")):
+        if complete and (means := mean_by_key(cast(Any, seed).get(own) for seed in seeds)):
+            parts[name] = means
     return {
         "eval_return": math.fsum(returns) / len(seeds) if complete else None,
         "eval_iqm": interquartile_mean(returns) if complete else None,
@@ -123,6 +129,7 @@ def aggregate_scores(seeds: Sequence[SeedScores]) -> RunScores:
         # A seed in whose episodes the env never spoke of success has had none.
         "success_rate": math.fsum(successes) / len(seeds) if complete and successes else None,
         "eval_cut": sum(seed["eval_cut"] for seed in seeds),
+        **parts,  # type: ignore[typeddict-item]
     }
 
 
@@ -153,20 +160,25 @@ def build_summary(
             manifests.append(manifest)
             seconds.update(result.get("seconds") or manifest["seconds"])
         cut_at = result.get("eval_cut_at", cut_at)
-        seeds.append(
-            {
-                "seed": seed,
-                "steps": manifest["step"] if manifest else 0,
-                "stopped_by": result.get("stopped_by"),
-                "eval_return": result.get("eval_return"),
-                "eval_cut": result.get("eval_cut", 0),
-                "win_rate": result.get("win_rate"),
-                "success_rate": result.get("success_rate"),
-                "info": strip_prefix("eval_info", result),
-                **cast(GameScores, {name: result[name] for name in GAME_SCORES if name in result}),
-                "weights_sha256": manifest["weights_sha256"] if manifest else None,
-            }
-        )
+        by_part = {
+            "agent_returns": strip_prefix("returns", result),
+            "policy_returns": strip_prefix("eval_return", result),
+        }
+        by_part["policy_sha256"] = cast(Any, manifest).get("policy_sha256", {})
+        entry = {
+            "seed": seed,
+            "steps": manifest["step"] if manifest else 0,
+            "stopped_by": result.get("stopped_by"),
+            "eval_return": result.get("eval_return"),
+            "eval_cut": result.get("eval_cut", 0),
+            "win_rate": result.get("win_rate"),
+            "success_rate": result.get("success_rate"),
+            "info": strip_prefix("eval_info", result),
+            **{name: result[name] for name in GAME_SCORES if name in result},
+            **{name: part for name, part in by_part.items() if part},
+            "weights_sha256": manifest["weights_sha256"] if manifest else None,
+        }
+        seeds.append(cast(SeedSummary, entry))
     time, ticks = sum(manifest["time"] for manifest in manifests), sum(manifest["tick"] for manifest in manifests)
     stored_plan = read_json(folder.plan) if folder.plan.exists() else {}
     findings, scores = cast(list[Finding], list(read_rows(folder.findings))), aggregate_scores(seeds)

@@ -19,11 +19,12 @@ from typing import Any
 
 from snugrl.algorithms.resolve import CODE_CLASSES, CODE_LISTS, ENV_KEYS, OPPONENTS
 from snugrl.config.calls import split_call
+from snugrl.config.policies import split_policy_key
 from snugrl.config.references import UserCode, is_code
 from snugrl.config.schedules import FUNCTION_PREFIX
 from snugrl.errors import InputError
 
-CODE_KEYS = (*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES, OPPONENTS)
+_CODE_KEYS = (*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES, OPPONENTS)
 _KEY_BYTES = 32
 _MAX_LISTED = 5
 
@@ -41,9 +42,14 @@ class Consent:
 DEFAULT_CONSENT = Consent()
 
 
+def code_keys(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of these dotted keys that may name user code."""
+    return {key: value for key, value in flat.items() if split_policy_key(key)[1] in _CODE_KEYS}
+
+
 def code_references(flat: Mapping[str, Any]) -> list[str]:
     """The references to user code among these dotted keys."""
-    values = (flat.get(key) for key in CODE_KEYS)
+    values = code_keys(flat).values()
     names = (name for value in values for name in (value if isinstance(value, list | tuple | dict) else [value]))
     schedules = [value for value in flat.values() if isinstance(value, str) and value.startswith(FUNCTION_PREFIX)]
     return [split_call(name)[0] for name in names if isinstance(name, str) and is_code(name)] + schedules

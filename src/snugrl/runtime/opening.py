@@ -25,7 +25,7 @@ from snugrl.runs.provenance import begin_run
 from snugrl.runs.records import validate_records
 from snugrl.runs.reopening import reopen
 from snugrl.runs.resuming import may_change
-from snugrl.runs.trust import CODE_KEYS, Consent
+from snugrl.runs.trust import Consent, code_keys
 from snugrl.system.files import read_json
 
 _SET_AT_THE_START = ("algo.schedule_steps", "log_every", "selfplay.snapshot_every")
@@ -159,7 +159,7 @@ def _same_run(
     with folder.locked() as lock:
         changes = _require_same_run(folder, settings, flat, origin, resume=resume)
         # The user has just named all of the code, but the folder's copies of it are still the folder's.
-        named = {key: value for key, value in flatten(folder.read_settings().as_dict()).items() if key in CODE_KEYS}
+        named = code_keys(flatten(folder.read_settings().as_dict()))
         yield _resumed(folder, lock, named | changes, code, consent)
 
 

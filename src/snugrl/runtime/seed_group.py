@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from snugrl.algorithms.policies.groups import policy_groups, sides_of
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import open_envs
@@ -24,6 +25,7 @@ from snugrl.training.host_loop import HostLoop
 from snugrl.training.loop import Position
 from snugrl.training.programs import Programs
 from snugrl.training.seed_run import SeedRun, Stopwatch
+from snugrl.training.selfplay.lineups import TeamRater
 from snugrl.training.waves import Wave, make_wave
 
 
@@ -108,6 +110,11 @@ class SeedGroup:
             seats.league.current = lambda: learner.acting_weights
         for loop, (seed, start) in zip(wave.loops, starts.items(), strict=True):
             score = score_games or partial(_score, programs, eval_envs, seed, progress)
+            if (team := programs.train_spec.spec.team) and setup.settings.selfplay and programs.evaluator and eval_envs:
+                sides = sides_of(policy_groups(setup.settings, setup.probe.spec), team)
+                archive = self._checkpointers[seed].archive(programs.train_spec.weights, start)
+                spec = setup.probe.eval_env.spec
+                score = TeamRater(programs.evaluator, eval_envs, spec, seed, progress, sides, archive).score
             score = partial(_on_lent_envs, score, self.inline_envs) if lent else score
             parts = programs, loop, self._checkpointers[seed], setup.link, self.stopwatch
             run = SeedRun(*parts, score, progress, lent, setup.seconds_per_seed)

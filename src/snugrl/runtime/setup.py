@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from snugrl.algorithms.build import resolve_for_env
+from snugrl.algorithms.policies.groups import Roster, require_shareable
 from snugrl.algorithms.resolve import settings_for_env
+from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
@@ -81,6 +82,8 @@ class Setup:
             defaults = self._adapt_defaults(given, restarts) if given else []
             settings, resources = self.settings, self._resources
             resolve_for_env(settings, self.probe.spec)  # A wrong algorithm is refused before any worker starts.
+            if not stored:
+                require_shareable(settings, self.probe.spec)
             workers = choose_workers(settings, self.probe, resources)
             if workers.workers and not settings.needs_workers:
                 self.probe = self.worker_factory.probe(stored.stacks if stored else None, workers.workers)
@@ -89,7 +92,7 @@ class Setup:
             self.worker_factory.code = with_imported(code, self._imported)
             if stored:
                 require_same_spec(self.folder, self.probe.spec)
-            self.selfplay = self._self_play() if settings.selfplay else None
+            self.selfplay = self._self_play() if self.probe.spec.players else None
             if settings.eval.video:
                 require_frames(settings, code, self.probe.eval_env, link.beat)
             # Before the plan, which counts what they import.
@@ -127,7 +130,7 @@ class Setup:
 
     def _without_weights(self, seeds: Sequence[int]) -> list[int]:
         """The seeds that have yet to take their weights from `init_from`."""
-        if not self.settings.init_from:
+        if not self.settings.starts_from_a_run:
             return []
         kinds = ("step", INIT) if self._path else ()
         return [seed for seed in seeds if not any(self.folder.checkpoints(seed).newest_first(kind) for kind in kinds)]
@@ -163,7 +166,7 @@ class Setup:
         if self.settings.has_actors:
             platform["actors"] = self.plan.workers
         made = Checkpointer(self.folder, self.settings, seed, platform, self.link, wins=self.probe.spec.wins)
-        made.imported, made.until = self._imported, until
+        made.imported, made.until, made.log.roster = self._imported, until, Roster.of(self.settings, self.probe.spec)
         if until is None:
             made.log.listener, made.leaked = self.callbacks, self.leaked
         return made

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from snugrl.algorithms.policies.groups import Roster
 from snugrl.config.references import UserCode
 from snugrl.envs.info import success_of
 from snugrl.envs.step import Arrays, Episode
@@ -171,9 +172,10 @@ class Hooks:
                 yield name if seen[name] == 1 else f"{name} ({seen[name]})", index, callback
 
 
-def episode_record(episode: Episode) -> dict[str, Any]:
+def episode_record(episode: Episode, roster: Roster) -> dict[str, Any]:
     """An episode as `on_episode` gets it."""
     record = dict(zip(("step", "env", "episode_return", "episode_length", "won"), episode, strict=False))
+    record |= {"returns": roster.by_agent(episode.returns)} if roster.agents else {}
     return record | {"success": success_of(episode.info), "info": episode.info or {}}
 
 

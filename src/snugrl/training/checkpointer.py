@@ -18,6 +18,7 @@ from snugrl.config.settings import Settings
 from snugrl.envs.step import Arrays, add_prefix, strip_prefix
 from snugrl.envs.vector.state import NOT_REPLAYED, drop_long_episodes
 from snugrl.errors import FaultError, SnugError
+from snugrl.migrations import migrated_state
 from snugrl.replay.layout import Layout
 from snugrl.replay.shards import SavedStore, Shard
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, weights_sha256
@@ -122,7 +123,7 @@ class Checkpointer:
     def begin(self, loop: Loop, train_spec: TrainSpec, start: Checkpoint | None) -> None:
         if start is None:
             self.log.rewind(0, EpisodeTotals())
-            loop.start(initial_weights(self._checkpoints) if self._settings.init_from else None)
+            loop.start(initial_weights(self._checkpoints) if self._settings.starts_from_a_run else None)
             return
         manifest = start.manifest
         self._link.note(f"Seed {self.seed} goes on from step {start.step:,}.")
@@ -136,7 +137,7 @@ class Checkpointer:
         self.progress = SeedProgress(
             **{key: copy.deepcopy(stored[key]) for key in vars(self.progress) if key in stored}
         )
-        saved = start.read(STATE)
+        saved = migrated_state(start.read(STATE))
         saved = saved if self.leaked is None else drop_long_episodes(saved, self.leaked, self._settings.envs)
         if lost := loop.restore(saved, self._pulsing(self._shards(start.store, train_spec.layout))):
             message = f"At step {start.step:,} of seed {self.seed}, the episodes of envs {lost} {NOT_REPLAYED}"
@@ -197,6 +198,8 @@ class Checkpointer:
             "stacks": {name: list(stack) for name, stack in programs.storage_mode.stacks.items()},
             "platform": self._platform,
         }
+        if policies := programs.train_spec.policies:
+            manifest["policy_sha256"] = {name: weights_sha256(strip_prefix(name, policy)) for name in policies.members}
         store_imported(self.folder, self.imported)
         self.log.sync()
         if self.state_replaced:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from snugrl.algorithms.common.diagnostics import has_diagnostics, require_no_rivals, spike_messages
+from snugrl.algorithms.policies.learner import POOL_KEY
 from snugrl.config.units import format_size
 from snugrl.runs.events import Link
 from snugrl.training.loop import Loop
@@ -25,7 +27,7 @@ class DataChecks:
         )
         self._spills = programs.storage_mode.storage == "disk"
         self._has_diagnostics = has_diagnostics(programs.train_spec.state)
-        self._spikes = set(spike_messages(loop.state))
+        self._spikes = set(spike_messages(_without_pool(loop.state)))
         """The reward and the leaves in which a spike has been reported."""
 
     def check(self) -> None:
@@ -37,8 +39,14 @@ class DataChecks:
 
     def _check_state(self) -> None:
         state = self._loop.state
-        require_no_rivals(state, self._train_spec.spec, self._train_spec.settings.algo.name)
-        for name, message in spike_messages(state).items():
+        team, policies = self._train_spec.spec.team, self._train_spec.policies
+        if team and policies:
+            for lead, unit in policies.units.items():
+                agents = [team.agents[agent] for member in unit for agent in member.group.agents]
+                require_no_rivals(state[lead], agents, unit[0].settings.algo.name)
+        elif team:
+            require_no_rivals(state, team.agents, self._train_spec.settings.algo.name)
+        for name, message in spike_messages(_without_pool(state)).items():
             if name not in self._spikes:
                 self._spikes.add(name)
                 where = f"Seed {self._seed}, by step {self._loop.position.steps:,}"
@@ -52,3 +60,8 @@ class DataChecks:
             f"{format_size(most)}; {format_size(free)} is free."
         )
         self._link.finding("spill", "env", message)
+
+
+def _without_pool(state: Any) -> Any:
+    """An opponent pool's normalisers are old, and stacked."""
+    return state | {POOL_KEY: None} if isinstance(state, dict) and POOL_KEY in state else state

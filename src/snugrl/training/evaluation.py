@@ -14,13 +14,14 @@ import numpy as np
 
 from snugrl.algorithms.base import Algorithm
 from snugrl.algorithms.common import counters as count
+from snugrl.algorithms.policies.groups import Roster
 from snugrl.compiling import Program, compile_program, flatten_tree, shapes_of, zero_copy
 from snugrl.config.references import LIVE_EVAL_ENV, OBJECT_PREFIX
 from snugrl.config.settings import Settings
-from snugrl.envs.info import Info, add_infos, info_means, success_rate
+from snugrl.envs.info import Info, add_infos, info_means, mean_by_key, success_rate
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
-from snugrl.envs.step import Step
+from snugrl.envs.step import Arrays, Step, add_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.runs.events import Evaluating, Link
@@ -28,6 +29,8 @@ from snugrl.runs.results import EvalResult
 from snugrl.runs.summary import aggregate_scores
 from snugrl.training.host_loop import host_action
 
+Actor = Callable[[Step, Any], Arrays]
+"""Gives an action for every env, from their step and the counters."""
 _JAX_ENVS = 32
 _PROGRESS_SECONDS = 1.0
 _LONGEST_EPISODE = 10_000
@@ -46,6 +49,9 @@ class Scores(NamedTuple):
     infos: Sequence[Info | None] = ()
     reports_success: bool = False
     """Whether the env is known to, even if none of these episodes has."""
+    agent_returns: Sequence[Mapping[int, float]] = ()
+    """Of each episode, by the agent's number."""
+    roster: Roster = Roster()
 
     @property
     def mean(self) -> float:
@@ -56,11 +62,21 @@ class Scores(NamedTuple):
         rate = success_rate(self.infos)
         return 0.0 if rate is None and self.reports_success else rate
 
+    @property
+    def by_agent(self) -> dict[str, float]:
+        return mean_by_key(map(self.roster.by_agent, self.agent_returns))
+
+    @property
+    def by_policy(self) -> dict[str, float]:
+        return mean_by_key(map(self.roster.by_policy, self.agent_returns))
+
     def as_metrics(self) -> dict[str, Any]:
         """Its part of a row of metrics."""
         rates = {"win_rate": self.win_rate, "success_rate": self.success_rate}
         known = {name: rate for name, rate in rates.items() if rate is not None}
-        return {"eval_return": self.mean, **self.more, **known, **info_means(add_infos({}, self.infos), "eval_info/")}
+        parts = add_prefix("eval_return", self.by_policy) | add_prefix("returns", self.by_agent)
+        infos = info_means(add_infos({}, self.infos), "eval_info/")
+        return {"eval_return": self.mean, **parts, **self.more, **known, **infos}
 
     def of_seed(self, seed: int, step: int) -> dict[str, Any]:
         """Its entry among the `seeds` of an `EvalResult`."""
@@ -76,6 +92,8 @@ class Scores(NamedTuple):
             "episode_length": statistics.fmean(self.lengths),
             "returns": self.returns,
             "info": info_means(add_infos({}, self.infos)),
+            **({"agent_returns": self.by_agent} if self.roster.agents else {}),
+            **({"policy_returns": self.by_policy} if self.roster.policies else {}),
         }
 
 
@@ -109,6 +127,27 @@ def compile_policy(algorithm: Algorithm, weights: Any, spec: Spec, envs: int, *,
     return compile_program(act, leaves, carry, shapes_of(spec.zero_step(), envs), count.SHAPE), carry
 
 
+class NetworkActor:
+    """A compiled policy with its weights, which keeps its hidden state from one call to the next."""
+
+    def __init__(self, act: Program, carry: Any, weights: list[Any]) -> None:
+        self._act, self._carry, self._weights = act.run, carry, weights
+
+    def __call__(self, step: Step, counters: Any) -> Arrays:
+        self._carry, action = self._act(self._weights, self._carry, step, counters)
+        return action  # type: ignore[no-any-return]
+
+
+class RandomActor:
+    """Uniformly random legal actions."""
+
+    def __init__(self, spec: Spec, seed: int) -> None:
+        self._spec, self._rng = spec, np.random.default_rng(seed)
+
+    def __call__(self, step: Step, counters: Any) -> Arrays:
+        return self._spec.random_action(self._rng, jax.tree.map(np.asarray, step))
+
+
 class Evaluator:
     """A compiled policy for evaluation, and the loop that plays its episodes."""
 
@@ -120,9 +159,10 @@ class Evaluator:
         algorithm: Algorithm,
         weights: Any,
         envs: int | None = None,
+        trained: Spec | None = None,
     ):
-        """`weights` may be only their shapes."""
-        self._episodes, self._spec = settings.eval.episodes, spec
+        """`weights` may be only their shapes. `trained` are the training env's spaces, which name the agents."""
+        self._episodes, self._spec, self.roster = settings.eval.episodes, spec, Roster.of(settings, trained or spec)
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
         self.envs = envs or evaluation_envs(settings, jax_env=jax_env is not None)
         self.jax_envs = JaxVectorEnv(jax_env, self.envs) if jax_env else None
@@ -132,40 +172,50 @@ class Evaluator:
 
     def score(self, weights: Any, envs: VectorEnv, seed: int, stopping: Callable[[], bool]) -> Scores | None:
         """Plays the same episodes every time for one seed, at random without `weights`. None if asked to stop first."""
-        leaves, counts, rng = jax.tree.leaves(weights), count.inference_counts(seed), np.random.default_rng(seed)
+        actor = RandomActor(self._spec, seed) if weights is None else self.actor(jax.tree.leaves(weights))
+        return self.play(actor, envs, seed, stopping)
+
+    def actor(self, weights: list[Any]) -> NetworkActor:
+        return NetworkActor(self.act, self.carry, weights)
+
+    def play(self, actor: Actor, envs: VectorEnv, seed: int, stopping: Callable[[], bool]) -> Scores | None:
+        """`score` for any way of choosing actions."""
+        counts = count.inference_counts(seed)
         step, words = zero_copy((envs.current, count.as_words(counts)))
-        played: list[tuple[float, int, bool, bool, Info | None]] = []
+        played: list[tuple[float, int, bool, bool, Info | None, dict[int, float]]] = []
         # Each env plays one episode per batch. Counting whichever end first would favour short ones.
         while left := self._episodes - len(played):
             envs.start(seed, "eval env", len(played) // self.envs)
-            carry, playing, before = self.carry, list(range(min(self.envs, left))), len(played)
+            playing = list(range(min(self.envs, left)))
+            by_agent, results = np.zeros((self.envs, len(self.roster.agents))), {}
             for length in range(1, self.limit + 1):
                 if stopping():
                     return None
-                if weights is None:
-                    action = self._spec.random_action(rng, envs.current)
-                else:
-                    carry, action = self.act.run(leaves, carry, step, words)
-                lost = step_envs(envs, host_action(action, length - 1, "an evaluation episode"), playing)
+                action = host_action(actor(step, words), length - 1, "an evaluation episode")
+                lost = step_envs(envs, action, playing)
                 ended = {episode.env: episode for episode in envs.finished}
                 envs.finished.clear()
                 if set(lost) & set(playing):
-                    del played[before:]
                     break
                 counts[count.TICKS] += 1
+                if self._spec.team:
+                    by_agent += envs.current.reward
                 last = envs.current.last.tolist()
                 if done := [env for env in playing if last[env] or length == self.limit]:
                     totals = envs.returns()
                     for env in done:
-                        episode = ended.get(env)
+                        episode, own = ended.get(env), dict(enumerate(by_agent[env].tolist()))
                         won, info = (bool(episode.won), episode.info) if episode else (False, None)
-                        played.append((totals[env], length, not last[env], won, info))
+                        results[env] = totals[env], length, not last[env], won, info, own
                     playing = [env for env in playing if env not in done]
                     if not playing:
+                        # A team's episodes stay in the order of their seeds, so that two lineups' can be paired.
+                        played += (results[env] for env in (sorted(results) if self._spec.team else results))
                         break
-        returns, lengths, cut, wins, infos = map(list, zip(*played, strict=True))
+        returns, lengths, cut, wins, infos, agent_returns = map(list, zip(*played, strict=True))
         win_rate = sum(wins) / len(wins) if self._spec.wins else None
-        return Scores(returns, lengths, sum(cut), win_rate, cut_metrics(sum(cut), self.limit), infos)
+        scores = Scores(returns, lengths, sum(cut), win_rate, cut_metrics(sum(cut), self.limit), infos)
+        return scores._replace(agent_returns=agent_returns, roster=self.roster)
 
     def cut_note(self, scores: Scores) -> str:
         return (

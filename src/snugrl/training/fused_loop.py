@@ -32,7 +32,7 @@ from snugrl.replay.shards import Shard
 from snugrl.seeding import key_words
 from snugrl.training.loop import Position, ReplayUsage, Rollback
 from snugrl.training.rows import carry_columns, row_columns
-from snugrl.training.train_spec import SUMS, TrainSpec
+from snugrl.training.train_spec import TrainSpec
 
 _ROWS_PER_CHUNK = 65_536
 _TIMING_SECONDS = 0.05
@@ -124,7 +124,7 @@ class FusedPrograms:
             # The barrier keeps the compiler from seeing that every tick has the same inputs.
             carry, step, counters, _ = jax.lax.optimization_barrier(inputs)
             carry, *chosen = self._train_spec.act(
-                self._train_spec.algorithm.weights(runner.state), carry, step, counters, runner.table
+                self._train_spec.acting_weights(runner.state), carry, step, counters, runner.table
             )
             return carry, step, count.increment(counters, count.TICKS, 1), chosen
 
@@ -134,7 +134,7 @@ class FusedPrograms:
     def _start(self, init_words: Any, env_words: Any, counters: Any, table: Any) -> RunnerState:
         train_spec, envs = self._train_spec, self._train_spec.settings.envs
         state, carry = train_spec.init(init_words), train_spec.initial_carry(envs)
-        return RunnerState(state, carry, start_envs(self._env, envs, env_words), counters, SUMS, table)
+        return RunnerState(state, carry, start_envs(self._env, envs, env_words), counters, train_spec.sums, table)
 
     def _vmapped_chunk(
         self, runners: list[RunnerState], store: DeviceStore | None, rounds: Any, idle_rounds: Any
@@ -209,7 +209,7 @@ class FusedPrograms:
         return runner, store, stats
 
     def _tick(self, runner: RunnerState) -> tuple[RunnerState, Row, EpisodeStats]:
-        weights = self._train_spec.algorithm.weights(runner.state)
+        weights = self._train_spec.acting_weights(runner.state)
         carry, action, extras = self._train_spec.act(
             weights, runner.carry, runner.envs.step, runner.counters, runner.table
         )
@@ -308,7 +308,7 @@ class FusedLoop:
 
     def read(self, stats: EpisodeStats, rounds: int, seconds: float) -> list[Episode]:
         """The episodes of a chunk that has just run."""
-        stats = jax.tree.map(lambda column: column[:rounds].reshape(-1, column.shape[-1]), stats)
+        stats = jax.tree.map(lambda column: column[:rounds].reshape(-1, *column.shape[2:]), stats)
         if len(faulty := np.flatnonzero(stats.fault.any(1))):
             self.rollback = Rollback(self.position.ticks + int(faulty[0]), None)
         _, episodes = read_episodes(stats, self.position.steps)
@@ -325,7 +325,7 @@ class FusedLoop:
     def metrics(self, *, reset: bool = False) -> dict[str, float]:
         means = self._train_spec.means(self.runner.sums)
         if reset:
-            self.runner = self.runner._replace(sums=jax.device_put(SUMS, may_alias=False))
+            self.runner = self.runner._replace(sums=jax.device_put(self._train_spec.sums, may_alias=False))
         return means
 
     def snapshot(self) -> Arrays:

@@ -16,6 +16,7 @@ from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
 from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, read_late, zero_copy
+from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.journal import EnvCall
@@ -26,7 +27,7 @@ from snugrl.seeding import key_words
 from snugrl.training.buffers import ReplaySampler, RolloutBuffer
 from snugrl.training.loop import Position, ReplayUsage, Rollback
 from snugrl.training.rollback import envs_marker, roll_back_envs
-from snugrl.training.train_spec import SUMS, TrainSpec
+from snugrl.training.train_spec import TrainSpec
 
 _DRAWS_AHEAD = 64
 
@@ -34,6 +35,8 @@ _DRAWS_AHEAD = 64
 def host_action(action: Arrays, step: int, of: str, first_env: int = 0) -> Arrays:
     """A policy's action as NumPy arrays, if it is finite. `step` and `of` say when it was chosen."""
     action = {name: np.asarray(array) for name, array in action.items()}
+    if Script.failure and marked_as_failed(action).any():
+        raise Script.failure
     if "continuous" in action and not np.isfinite(action["continuous"]).all():
         env = first_env + np.argwhere(~np.isfinite(action["continuous"]))[0, 0]
         message = (
@@ -50,7 +53,7 @@ class HostPrograms:
     def __init__(self, train_spec: TrainSpec) -> None:
         leaves, self.unflatten = flatten_tree(train_spec.state)
         self._weight_indices, unflatten_weights = flatten_tree(
-            train_spec.algorithm.weights(self.unflatten(range(len(leaves))))
+            train_spec.acting_weights(self.unflatten(range(len(leaves))))
         )
 
         def init(words: Any) -> tuple[list[Any], Any]:
@@ -73,7 +76,7 @@ class HostPrograms:
         self.init = compile_program(init, key_words(0, "init"))
         self.act = compile_program(act, self.weights(leaves), train_spec.carry, train_spec.step, count.SHAPE, table)
         self.update = compile_program(
-            update, leaves, SUMS, train_spec.batch, train_spec.priorities, count.SHAPE, table, donate=(0, 1)
+            update, leaves, train_spec.sums, train_spec.batch, train_spec.priorities, count.SHAPE, table, donate=(0, 1)
         )
         self.draws = compile_program(draws, count.SHAPE) if isinstance(train_spec.algorithm.data, Replay) else None
         self.working_bytes = max(self.act.working_bytes, self.update.working_bytes)
@@ -97,7 +100,7 @@ class HostLoop:
             self._buffer = ReplaySampler(train_spec, envs.current, store, partial(programs.draws.run, self._words))
         else:
             self._buffer = RolloutBuffer(train_spec, envs.current)
-        self._sums = jax.device_put(SUMS, may_alias=False)
+        self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
         self.set_hyperparameters(programs.table)
         self._leaves: list[Any] = []
         self._carry: Any = ()
@@ -203,7 +206,7 @@ class HostLoop:
     def metrics(self, *, reset: bool = False) -> dict[str, float]:
         means = self._train_spec.means(self._sums)
         if reset:
-            self._sums = jax.device_put(SUMS, may_alias=False)
+            self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
         return means
 
     def snapshot(self) -> Arrays:
@@ -216,7 +219,7 @@ class HostLoop:
 
     def restore(self, saved: Arrays, shards: Iterable[Shard]) -> list[int]:
         learner = from_named_arrays(
-            {"state": self._train_spec.state, "carry": self._train_spec.carry, "sums": SUMS}, saved
+            {"state": self._train_spec.state, "carry": self._train_spec.carry, "sums": self._train_spec.sums}, saved
         )
         self._leaves, self._carry, self._sums = jax.tree.leaves(learner["state"]), learner["carry"], learner["sums"]
         self._counts[:] = saved["counts"]

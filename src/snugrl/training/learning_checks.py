@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from snugrl.algorithms.policies.groups import policy_groups
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Episode
@@ -90,10 +91,13 @@ class LearningChecks:
     ) -> None:
         """`stored` is the evidence in the checkpoint at `step`. That of an earlier release has none."""
         self._settings, self._spec, self._link, self._seed = settings, spec, link, seed
-        self.evidence = Evidence(**stored or {"began_trained": bool(step or settings.init_from)})
+        self.evidence = Evidence(**stored or {"began_trained": bool(step or settings.starts_from_a_run)})
         self._budget = settings.algo.schedule_steps or settings.steps
+        teams = {group.team for group in policy_groups(settings, spec)}
         # One side's gain is another's loss in a game or between rivals, so there a mean return shows no progress.
-        self._reads_returns = not spec.players and settings.algo.learns_one_return
+        self._reads_returns = settings.algo.learns_one_return and not (
+            spec.players or settings.selfplay or len(teams) > 1
+        )
 
     def count(self, episodes: Sequence[Episode]) -> None:
         seen = self.evidence

@@ -30,7 +30,9 @@ class Programs:
         self._jax_envs = JaxVectorEnv(env, settings.envs) if env and not train_spec.fused else None
         self.evaluator = None
         if settings.eval.episodes:
-            self.evaluator = Evaluator(settings, *train_spec.eval_env, algorithm, train_spec.weights)
+            self.evaluator = Evaluator(
+                settings, *train_spec.eval_env, algorithm, train_spec.weights, trained=train_spec.spec
+            )
         self.working_bytes = self.training.working_bytes + (self._jax_envs.working_bytes if self._jax_envs else 0)
 
     def loop(self, seed: int, envs: VectorEnv | None = None, folder: Path = Path()) -> Loop:

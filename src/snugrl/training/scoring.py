@@ -21,6 +21,7 @@ from snugrl.runs.results import EvalResult
 from snugrl.runs.stored_weights import weight_shapes
 from snugrl.seeding import held_out_seed
 from snugrl.training.evaluation import EvalProgress, Evaluator, eval_result
+from snugrl.training.selfplay.cross_play import CrossPlayEvaluator
 from snugrl.training.selfplay.evaluation import OpponentEvaluator
 from snugrl.training.selfplay.opponents import Opponents
 from snugrl.training.video import VideoRecorder, with_rendering
@@ -47,7 +48,7 @@ class Scorer:
     ) -> None:
         self._settings, self._code, self._link, self._video = settings, code, link, video
         self._trained, self._spec, self.shapes = spec, env.spec, weight_shapes(algorithm, spec)
-        self.evaluator = evaluator or Evaluator(settings, *env, algorithm, self.shapes, 1 if video else None)
+        self.evaluator = evaluator or Evaluator(settings, *env, algorithm, self.shapes, 1 if video else None, spec)
 
     def score(
         self,
@@ -56,6 +57,7 @@ class Scorer:
         lent: Sequence[HostEnv] = (),
         first_copy: int = 0,
         reports_success: bool = False,
+        entrants: Sequence[str] | None = None,
     ) -> EvalResult | None:
         """What `eval --json` prints, or None if a signal came first.
 
@@ -64,8 +66,13 @@ class Scorer:
             lent: Envs to play on, in place of fresh ones for each policy.
             first_copy: The number of the first fresh one. Training envs that are open may hold the ports before it.
             reports_success: Whether the training env is known to.
+            entrants: Asks for cross-play, between the policies and these. A team's `opponent` is one more.
         """
         settings, code, link, spec, evaluator = self._settings, self._code, self._link, self._spec, self.evaluator
+        if spec.team and opponent:
+            entrants, opponent = [*(entrants or ()), opponent], None
+        policies = policies if entrants is None else list(policies)
+        cross_play = None if entrants is None else self._cross_play(policies, entrants)
         versus, stopping, results = self._opponent_evaluator(opponent), EvalProgress(link), list[Any]()
         fresh = 0 if evaluator.jax_envs or lent else evaluator.envs
         reports_success &= settings.for_evaluation().env == settings.env
@@ -87,16 +94,29 @@ class Scorer:
                 if scores.cut:
                     link.note(evaluator.cut_note(scores))
                 results.append(scores._replace(reports_success=reports_success).of_seed(seed, step))
-        return eval_result(results, **(versus.record() if versus else {}))
+        record = versus.record() if versus else {}
+        if cross_play:
+            with open_envs(settings, code, numbers, link.beat) as built:
+                envs = evaluator.jax_envs or InlineVectorEnv(built or lent, spec, link.beat)
+                record["cross_play"] = cross_play.table(envs, held_out_seed(results[0]["seed"]), stopping)
+        return None if cross_play and not record["cross_play"] else eval_result(results, **record)
+
+    def _cross_play(self, policies: Iterable[tuple[int, int, Any]], entrants: Sequence[str]) -> CrossPlayEvaluator:
+        if not self._spec.group:
+            message = f"{self._settings.env} has one agent, so there is nobody to play with. Leave out the cross-play."
+            raise InputError(message, code="not_a_game")
+        own = {f"seed {seed}": weights for seed, _, weights in policies}
+        return CrossPlayEvaluator(self._settings, self._spec, self.evaluator, self._opponents(), own, entrants)
+
+    def _opponents(self) -> Opponents:
+        link, trusted = self._link, self._settings.policy_code
+        return Opponents(self._trained, self.evaluator.envs, self._code, link.beat, link.note, trusted)
 
     def _opponent_evaluator(self, opponent: str | None) -> OpponentEvaluator | None:
-        settings, spec, link = self._settings, self._spec, self._link
+        settings, spec = self._settings, self._spec
         if not spec.players:
             if opponent:
                 message = f"{settings.env} is not a game, so it has no opponent. Leave out --opponent."
                 raise InputError(message, code="not_a_game")
             return None
-        opponents = Opponents(
-            self._trained, self.evaluator.envs, self._code, link.beat, link.note, settings.policy_code
-        )
-        return OpponentEvaluator(settings, spec, self._code, self.evaluator, opponents, opponent or RANDOM)
+        return OpponentEvaluator(settings, spec, self._code, self.evaluator, self._opponents(), opponent or RANDOM)

@@ -304,7 +304,8 @@ class SeedRun:
         self._checkpointer.log.count(episodes)
         self._learning.count(episodes)
         if self.hooks.wants_episodes:
-            self._checkpointer.progress.pending_episodes += map(episode_record, episodes)
+            roster = self._checkpointer.log.roster
+            self._checkpointer.progress.pending_episodes += (episode_record(each, roster) for each in episodes)
 
     def _hand_over_episodes(self) -> None:
         progress, began = self._checkpointer.progress, perf_counter()

@@ -11,6 +11,7 @@ import numpy as np
 
 from snugrl.algorithms.resolve import without_decay
 from snugrl.compiling import named_arrays
+from snugrl.config.policies import split_policy_key
 from snugrl.errors import InputError
 from snugrl.training.train_spec import TrainSpec
 
@@ -41,7 +42,8 @@ class LiveHyperparameters:
 
     def change(self, given: Mapping[str, Any]) -> None:
         changes = {key: value.item() if getattr(value, "size", None) == 1 else value for key, value in given.items()}
-        changes = without_decay(changes) if "algo.lr_decay_to" in self._all.values else changes
+        settable = {*self._all.values, *self._all.follows.values(), *changes}
+        changes = {key: value for key, value in without_decay(changes).items() if key in settable}
         self.table = self._all.table(self._changes | changes)
         self._changes |= changes
 
@@ -49,7 +51,11 @@ class LiveHyperparameters:
         """The learning rate, and each other that has a schedule or has been set. Rates are those after their decay."""
         values = {key: float(value) for key, value in self._all.at(self.table, np.float32(steps), np).items()}
         done = min(steps / (self._algo.schedule_steps or steps), 1)
-        decay = 1 - done + done * values.get("algo.lr_decay_to", self._algo.lr_decay_to)
-        keys = (key for key in ("algo.lr", *self._all.scheduled, *self._changes) if key in values)
-        shown = {key: values[key] * (decay if key.endswith((".lr", "_lr")) else 1) for key in keys}
-        return {("lr" if key == "algo.lr" else key): value for key, value in shown.items() if key != "algo.lr_decay_to"}
+        rates, shown = [key for key in values if key.endswith("algo.lr")], {}
+        for key in (key for key in (*rates, *self._all.scheduled, *self._changes) if key in values):
+            final = values.get(key.rpartition(".")[0] + ".lr_decay_to", self._algo.lr_decay_to)
+            policy, own = split_policy_key(key)
+            if own != "algo.lr_decay_to":
+                name = ("lr" if own == "algo.lr" else own) + (f"/{policy}" if policy else "")
+                shown[name] = values[key] * (1 - done + done * final if own.endswith((".lr", "_lr")) else 1)
+        return shown

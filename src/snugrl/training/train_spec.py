@@ -14,15 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
-from snugrl.algorithms.base import Algorithm, Batch, LaggedAlgorithm, Replay, Rollout
-from snugrl.algorithms.build import AlgorithmFactory, resolve_for_env
+from snugrl.algorithms.base import Algorithm, Batch, Clock, LaggedAlgorithm, Replay, Rollout
+from snugrl.algorithms.build import make_factory
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
 from snugrl.algorithms.common.diagnostics import action_saturation
-from snugrl.algorithms.common.noise import NoisyCarry, next_noise, noise_size
+from snugrl.algorithms.common.noise import NoisyCarry, act_with_noise, inner_carry, with_noise
 from snugrl.algorithms.common.optim import linear_schedule
 from snugrl.algorithms.custom import MAX_METRICS
 from snugrl.algorithms.hyperparameters import Hyperparameters
+from snugrl.algorithms.policies.learner import MultiPolicyLearner
+from snugrl.algorithms.support import resolve_for_env
 from snugrl.compiling import shapes_of
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
@@ -36,9 +38,6 @@ from snugrl.replay.layout import Layout, columns_of
 from snugrl.replay.sampler import importance_weights, td_priority
 from snugrl.seeding import key_words
 from snugrl.training.rows import as_carry, as_row, carry_columns, row_columns
-
-SUMS = np.zeros(1 + MAX_METRICS, np.float32)
-"""The number of updates since the last row of metrics, then the sum of each metric over them."""
 
 
 class UpdateSchedule(NamedTuple):
@@ -81,13 +80,17 @@ class TrainSpec:
         code: UserCode | None = None,
         eval_env: EvalEnv | None = None,
     ) -> None:
+        self._factory = None if algorithm else make_factory(settings, spec, code)
         self.settings = settings = resolve_for_env(settings, spec)
         self.spec, self.jax_env, self.fused = spec, jax_env, fused
         self.eval_env, self.code = eval_env or EvalEnv(spec, jax_env), code or UserCode()
-        self._factory = None if algorithm else AlgorithmFactory(settings, spec, code)
         self.algorithm = algorithm = algorithm or self._factory.build()  # type: ignore[union-attr]
         """With its hyperparameters as constants, for all but training."""
         self.schedule = update_schedule(algorithm.data, settings.envs)
+        self.policies = algorithm if isinstance(algorithm, MultiPolicyLearner) else None
+        """The algorithm again, if it has several policies."""
+        self.sums = np.zeros(1 + MAX_METRICS * (1 + len(self.policies.learners if self.policies else ())), np.float32)
+        """The number of updates since the last row of metrics, then the sum of each metric over them."""
 
         self.init = jax.jit(lambda words: algorithm.init(jax.random.wrap_key_data(words), spec))
         self.state = self.init.eval_shape(key_words(0, "init"))
@@ -97,7 +100,8 @@ class TrainSpec:
         self.metric_names: list[str] = []
         """Known once `update` has been traced."""
 
-        self.row = Row(self.step, *jax.eval_shape(self.act, self.weights, self.carry, self.step, count.SHAPE)[1:])
+        acting = self.acting_weights(self.state), self.carry, self.step, count.SHAPE
+        self.row = Row(self.step, *jax.eval_shape(self.act, *acting)[1:])
         columns, data, replay = columns_of(row_columns(self.row), 1), algorithm.data, settings.replay
         self.layout = Layout(columns, self.schedule.ticks + 1, settings.envs)
         """Of the replay buffer, or of one rollout."""
@@ -110,7 +114,7 @@ class TrainSpec:
                 )
             ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
             marks = data.starts and f"extras/{data.starts}"
-            carries = {} if marks or not data.stores_carry else columns_of(carry_columns(_inner(self.carry)), 1)
+            carries = {} if marks or not data.stores_carry else columns_of(carry_columns(inner_carry(self.carry)), 1)
             windows = data.window, data.stride, replay.prioritized
             self.layout = Layout(columns, ticks, settings.envs, *windows, carries, marks)
 
@@ -118,24 +122,22 @@ class TrainSpec:
     def hyperparameters(self) -> Hyperparameters:
         """The floats that the programs take as an argument. Of a user's algorithm, those that it lets JAX trace."""
         factory, settings = self._factory, self.settings
-        groups = {"algo.": factory and factory.settings, "replay.": self.layout.prioritized and settings.replay}
-        given = {prefix: group for prefix, group in groups.items() if group}
-        make = partial(
-            Hyperparameters, given, settings.algo.schedule_steps or settings.steps, partial(load_object, code=self.code)
-        )
+        groups = dict(factory.tunable if factory else {})
+        groups |= {"replay.": settings.replay} if settings.replay and self.layout.prioritized else {}
+        horizon, load = settings.algo.schedule_steps or settings.steps, partial(load_object, code=self.code)
+        make = partial(Hyperparameters, groups, horizon, load, factory.follows if factory else {})
         every = make()
         if not factory or not factory.is_custom or self._traces(every):
             return every
-        kept = (key for key in every.values if not key.startswith("algo.") or key in every.scheduled)
+        kept = (key for key in every.values if key.startswith("replay.") or key in every.scheduled)
         return make({*kept, *(key for key in every.values if self._traces(make([key])))})
 
     def _traces(self, hyperparameters: Hyperparameters) -> bool:
         def both(state: Any, carry: Any, step: Step, batch: Batch, counters: Counters, table: Any) -> None:
             algorithm = self._tuned(hyperparameters.at(table, 0.0, jnp))
-            count.act_at(algorithm, algorithm.weights(state), _inner(carry), step, counters, greedy=False)
-            algorithm.update(
-                state, batch._replace(carry=_inner(batch.carry)), count.read_clock(counters), jax.random.key(0)
-            )
+            self._explore(algorithm, self.acting_weights(state), inner_carry(carry), step, counters)
+            clock = count.read_clock(counters)
+            algorithm.update(state, self._for_learning(batch, clock), clock, jax.random.key(0))
 
         with suppress(InputError, jax.errors.JAXTypeError):  # Compiling reports any error that has another cause.
             jax.eval_shape(both, self.state, self.carry, self.step, self.batch, count.SHAPE, hyperparameters.table())
@@ -144,15 +146,19 @@ class TrainSpec:
 
     def _tuned(self, floats: Mapping[str, Any]) -> Algorithm:
         """The algorithm built anew, with traced floats in its settings."""
-        own = {key.removeprefix("algo."): value for key, value in floats.items() if key.startswith("algo.")}
-        return self._factory.build(own) if self._factory and own else self.algorithm
+        return self._factory.build(floats) if self._factory and floats else self.algorithm
+
+    def acting_weights(self, state: Any) -> Any:
+        """What `act` takes: the policy's weights, and for rival teams their opponent pool too."""
+        return self.policies.training_weights(state) if self.policies else self.algorithm.weights(state)
 
     def initial_carry(self, envs: int) -> Any:
         """What `act` keeps between the steps of training."""
-        carry = self.algorithm.initial_carry(envs)
-        if not self.settings.algo.exploration_correlation:
-            return carry
-        return NoisyCarry(carry, jnp.zeros((envs, *self.spec.agent_axes, noise_size(self.spec.actions))))
+        if self.policies:
+            return self.policies.training_carry(envs)
+        return with_noise(
+            self.algorithm.initial_carry(envs), envs, self.spec, self.settings.algo.exploration_correlation
+        )
 
     @property
     def batch(self) -> Batch:
@@ -178,20 +184,33 @@ class TrainSpec:
         """`table` is of the hyperparameters. `first` numbers the batch's first env, if an actor has a share."""
         if isinstance(self.algorithm, LaggedAlgorithm):
             return count.act_by_env(self.algorithm, weights, carry, step, counters, first)
-        clock, key = count.read_clock(counters), count.stream_key(counters, count.ACT)
-        algorithm: Any = self._tuned({} if table is None else self.hyperparameters.at(table, clock.steps, jnp))
-        if not isinstance(carry, NoisyCarry):
-            return count.act_at(algorithm, weights, carry, step, counters, greedy=False)
-        noise = next_noise(carry.noise, step.first, self.settings.algo.exploration_correlation, key)
-        inner, action, extras = algorithm.act(weights, carry.inner, step, clock, key, False, noise=noise)
-        return NoisyCarry(inner, noise), action, extras
+        floats = {} if table is None else self.hyperparameters.at(table, count.read_clock(counters).steps, jnp)
+        return self._explore(self._tuned(floats), weights, carry, step, counters)
+
+    def _explore(
+        self, algorithm: Algorithm, weights: Any, carry: Any, step: Step, counters: Counters
+    ) -> tuple[Any, Arrays, Arrays]:
+        inputs = weights, carry, step, count.read_clock(counters), count.stream_key(counters, count.ACT)
+        if isinstance(algorithm, MultiPolicyLearner):
+            return algorithm.collect(*inputs)
+        if isinstance(carry, NoisyCarry):
+            return act_with_noise(algorithm, *inputs, self.settings.algo.exploration_correlation)
+        return algorithm.act(*inputs, False)
+
+    def _for_learning(self, batch: Batch, clock: Clock) -> Batch:
+        """With the algorithm's own carry, and with any shaped reward, annealed by now, as a part of the reward."""
+        step = batch.rows.step
+        if step.shaping is not None:
+            weight = linear_schedule(1.0, 0.0, clock, self.settings.algo, self.settings.reward_shaping)
+            step = step._replace(reward=step.reward + weight * step.shaping, shaping=None)
+        return Batch(batch.rows._replace(step=step), inner_carry(batch.carry), batch.weight)
 
     def update(
         self, state: Any, sums: Float[Array, " sums"], batch: Batch, priorities: Any, counters: Counters, table: Any
     ) -> tuple[Any, Array, Any]:
         """The next state and sums, and new priorities for a batch that came with some."""
         key, clock = count.stream_key(counters, count.UPDATE), count.read_clock(counters)
-        floats, batch = self.hyperparameters.at(table, clock.steps, jnp), batch._replace(carry=_inner(batch.carry))
+        floats, batch = self.hyperparameters.at(table, clock.steps, jnp), self._for_learning(batch, clock)
         if priorities is not None:
             beta = linear_schedule(floats["replay.beta"], 1.0, clock, self.settings.algo)
             batch = batch._replace(weight=importance_weights(priorities, beta))
@@ -199,7 +218,7 @@ class TrainSpec:
         if priorities is not None:
             # A learner that has diverged is named by its metrics, which a spoilt store must not get ahead of.
             priorities = jnp.where(jnp.isfinite(errors), td_priority(errors, floats["replay.alpha"]), priorities)
-        if self.spec.actions.continuous and self.spec.actions.bounded and len(metrics) < MAX_METRICS:
+        if self.spec.actions.continuous and self.spec.actions.bounded and len(metrics) + 1 < len(sums):
             metrics = {**metrics, "action_saturation": action_saturation(batch.rows)}
         self.metric_names = list(metrics)
         values = jnp.array([1.0, *metrics.values()])
@@ -216,8 +235,3 @@ class TrainSpec:
         """Each metric's mean over the updates in `sums`; nothing if there were none."""
         updates, *totals = np.asarray(sums).tolist()
         return {name: total / updates for name, total in zip(self.metric_names, totals, strict=False) if updates}
-
-
-def _inner(carry: Any) -> Any:
-    """The algorithm's own part of a carry."""
-    return carry.inner if isinstance(carry, NoisyCarry) else carry

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from snugrl.algorithms.policies.groups import PolicyGroup, policy_groups
+from snugrl.algorithms.policies.resolving import naming_policy
 from snugrl.compiling import leaf_names
 from snugrl.config.keys import flatten
-from snugrl.envs.step import Arrays, strip_prefix
+from snugrl.config.policies import NETWORK
+from snugrl.config.settings import Settings
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays, add_prefix, strip_prefix
 from snugrl.errors import InputError
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, Checkpoints
 from snugrl.runs.init_from import SourceRun
@@ -30,12 +36,46 @@ _MAY_DIFFER = (
 
 
 class WarmStart:
-    """Maps a stored run's arrays onto a new run's state, by their names."""
+    """Reads what each policy of a new run starts from."""
 
     def __init__(self, train_spec: TrainSpec, note: Callable[[str], None]) -> None:
-        self._train_spec, self._note, algorithm = train_spec, note, train_spec.algorithm
-        self._source = SourceRun.named(str(train_spec.settings.init_from))
-        self._names, (self._shapes, structure) = leaf_names(train_spec.state), jax.tree.flatten(train_spec.state)
+        settings, spec, state = train_spec.settings, train_spec.spec, train_spec.state
+        self._parts: dict[str | None, PolicyStart] = {}
+        for group in policy_groups(settings, spec) or [PolicyGroup("this run", ())]:
+            member = train_spec.policies and train_spec.policies.members[group.name]
+            own = member.settings if member else settings
+            if own.init_from and group.own.acts == NETWORK:
+                agents = {str(spec.group.agents[index]) for index in group.agents} if spec.group else set()
+                source = SourceRun.named(own.init_from).for_policy(group.name, agents.__contains__)
+                if member:
+                    parts = member.algorithm, member.view.spec, state[group.name]
+                    self._parts[group.name] = PolicyStart(source, own, *parts, note)
+                else:
+                    self._parts[None] = PolicyStart(source, own, train_spec.algorithm, spec, state, note)
+
+    def read(self, seed: int) -> tuple[Arrays, str]:
+        """The arrays that a seed starts from, by their names in its state, and an account of them."""
+        arrays, accounts = dict[str, Any](), []
+        for name, part in self._parts.items():
+            with naming_policy(name) if name else nullcontext():
+                own, account = part.read(seed)
+            arrays |= add_prefix(name, own) if name else own
+            accounts.append(f"The policy {name} has {account}" if name else account)
+        return arrays, " ".join(accounts)
+
+    def store(self, seed: int, checkpoints: Checkpoints) -> None:
+        arrays, account = self.read(seed)
+        checkpoints.write(INIT, {"seed": seed, "step": 0, "tick": 0, "account": account}, [(POLICY, arrays)], 1)
+
+
+class PolicyStart:
+    """Maps a stored policy's arrays onto the `state` of a new one, by their names."""
+
+    def __init__(
+        self, source: SourceRun, settings: Settings, algorithm: Any, spec: Spec, state: Any, note: Callable[[str], None]
+    ) -> None:
+        self._source, self._settings, self._note = source, settings, note
+        self._names, (self._shapes, structure) = leaf_names(state), jax.tree.flatten(state)
         indices = algorithm.weights(jax.tree.unflatten(structure, range(len(self._shapes))))
         self._weights = dict(zip(leaf_names(indices), jax.tree.leaves(indices), strict=True))
         """The place in the state of each of the policy's arrays."""
@@ -46,7 +86,7 @@ class WarmStart:
         """For each leaf, the first that `init` gives the same array: a target network begins as a copy."""
 
         def find_copies(key: Any) -> None:
-            leaves, first = jax.tree.leaves(algorithm.init(key, train_spec.spec)), dict[int, int]()
+            leaves, first = jax.tree.leaves(algorithm.init(key, spec)), dict[int, int]()
             self._originals = [first.setdefault(id(leaf), index) for index, leaf in enumerate(leaves)]
 
         jax.eval_shape(find_copies, jax.random.key(0))
@@ -58,6 +98,8 @@ class WarmStart:
         if has_state and (damage := checkpoint.damage(only=STATE)):
             raise InputError(f"init_from: {damage} Pick another step.", code="damaged_checkpoint")
         state = strip_prefix("state", checkpoint.read(STATE)) if has_state else {}
+        if source.policy:
+            policy, state = (strip_prefix(source.policy, arrays) for arrays in (policy, state))
         for name in sorted(self._weights.keys() | policy.keys(), key=lambda name: (name not in policy, name)):
             if _REWARD_SCALE not in name:
                 self._require_fit(name, policy.get(name), self._weights.get(name))
@@ -76,22 +118,19 @@ class WarmStart:
         fresh = [
             name for name, shape in zip(self._names, self._shapes, strict=True) if name not in arrays and shape.size
         ]
+        origin = f"{source.folder.path}#{source.policy}" if source.policy else source.folder.path
         account = (
-            f"init_from: {source.folder.path}, seed {checkpoint.manifest['seed']} at step {checkpoint.step:,}. "
+            f"init_from: {origin}, seed {checkpoint.manifest['seed']} at step {checkpoint.step:,}. "
             f"Loaded {sum(array.size for array in arrays.values()):,} values: {_parts(arrays, fresh)}. "
             f"Fresh: {_parts(fresh, arrays) or 'nothing'}."
         )
         return arrays, account
 
-    def store(self, seed: int, checkpoints: Checkpoints) -> None:
-        arrays, account = self.read(seed)
-        checkpoints.write(INIT, {"seed": seed, "step": 0, "tick": 0, "account": account}, [(POLICY, arrays)], 1)
-
     def _checkpoint(self, seed: int) -> Checkpoint:
         """Of the same seed if the source has it. Otherwise its seeds take turns."""
-        folder, step, settings = self._source
+        folder, step, settings, _ = self._source
         started = [each for each in settings.seed_list if folder.checkpoints(each).newest_first()] or [settings.seed]
-        chosen = seed if seed in started else started[(seed - self._train_spec.settings.seed) % len(started)]
+        chosen = seed if seed in started else started[(seed - self._settings.seed) % len(started)]
         try:
             return find_policy(folder, settings, chosen, step, self._note)
         except InputError as error:
@@ -110,7 +149,7 @@ class WarmStart:
         return array
 
     def _require_same_meaning(self) -> None:
-        own = flatten(self._train_spec.settings.as_dict())
+        own = flatten(self._settings.as_dict())
         for key, value in self._source.network_settings().items():
             if own.get(key, value) != value and key not in _MAY_DIFFER:
                 raise InputError(

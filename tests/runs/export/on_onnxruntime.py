@@ -48,8 +48,8 @@ def store_random_run(algo, env, **changes):
     return None if env.startswith("smax/") else build_env(settings, UserCode(), 0)._env
 
 
-def exported(player=None):
-    return onnx.export(Path("run"), Path("policy.onnx"), None, None, player)
+def exported(player=None, policy=None):
+    return onnx.export(Path("run"), Path("policy.onnx"), None, None, player, policy)
 
 
 def by_name(name, value):
@@ -62,9 +62,10 @@ def by_name(name, value):
 class SideBySide:
     """The exported and the loaded policy, side by side."""
 
-    def __init__(self, player=None):
-        self.inputs, self.distinct_outputs = exported(player)["inputs"], set()
-        self.session, self.policy = onnxruntime.InferenceSession("policy.onnx"), snugrl.load("run", trust_code=True)
+    def __init__(self, player=None, policy=None):
+        self.inputs, self.distinct_outputs = exported(player, policy)["inputs"], set()
+        self.session = onnxruntime.InferenceSession("policy.onnx")
+        self.policy = snugrl.load("run", policy=policy, trust_code=True)
 
     def reset(self):
         self.policy.reset()
@@ -145,6 +146,29 @@ def test_a_team_of_like_agents_has_an_axis_of_them(algo, inputs):
             pair.require({"obs": np.stack(list(obs.values()))}, {"action": np.array(list(action.values()))})
             obs = env.step(action)[0]
     assert len(pair.distinct_outputs) > 1
+
+
+@pytest.mark.parametrize(
+    ("algo", "env_args"), [("transfqmix", {}), ("masac", {"continuous_actions": True}), ("pqn", {})]
+)
+def test_one_policy_of_several_is_exported_for_its_own_agents(algo, env_args):
+    env = store_random_run(algo, "pettingzoo/mpe/simple_speaker_listener-v4", env_args=env_args)
+    pair, obs = SideBySide(policy="listener"), env.reset(seed=0)[0]
+    assert pair.inputs["obs"]["shape"] == ["batch", 1, 11]
+    pair.reset()
+    while env.agents:
+        action = pair.policy.act(obs)
+        pair.require({"obs": obs["listener_0"][None]}, {"action": np.array([action["listener_0"]])})
+        obs = env.step(action | {"speaker_0": env.action_space("speaker_0").sample()})[0]
+
+
+def test_a_seat_with_its_own_policy_is_exported():
+    train_here("ppo", "openspiel/kuhn_poker", policies="separate", steps=64, out="run", **{"algo.lr": 0.1})
+    pair, obs, mask = SideBySide(player=1), np.eye(11)[1], np.ones(2, bool)
+    first, second = (np.float32(pair.policy.probabilities(obs, mask, player=seat)) for seat in (0, 1))
+    assert abs(first[0] - second[0]) > 0.01
+    pair.reset()
+    pair.require({"obs": obs, "mask": mask}, {"probabilities": second})
 
 
 @jax.numpy_rank_promotion("allow")

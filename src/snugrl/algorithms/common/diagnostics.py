@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from snugrl.algorithms.common.returns import masked_mean
-from snugrl.envs.spec import Spec
 from snugrl.envs.step import Row
+from snugrl.envs.team import AgentId
 from snugrl.errors import InputError
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.spikes import SPIKE_RATIO, SpikeFilter
@@ -99,15 +100,16 @@ def spike_messages(state: Any) -> dict[str, str]:
     return messages
 
 
-def require_no_rivals(state: Any, spec: Spec, algorithm: str) -> None:
+def require_no_rivals(state: Any, agents: Sequence[AgentId], algorithm: str) -> None:
     """Refuses agents whose rewards are opposed. A mixer would add those up, and teach the loser to lose."""
     for pairs in _find_nodes(state, RewardPairs):
-        if spec.team and (rivals := pairs.rivals()):
-            one, other = (spec.team.agents[index] for index in rivals)
+        if rivals := pairs.rivals():
+            one, other = (agents[index] for index in rivals)
             raise InputError(
                 f"{one} and {other} are rivals: one loses when the other gains. {algorithm} adds up all agents' "
                 "rewards, so it would teach the loser to lose.\n"
-                "Use ippo, mappo or iql, in which each agent learns from its own reward. "
+                "Make each side a team, as in policies='{a: {agents: [PATTERN]}, b: {agents: [PATTERN]}}'. "
+                "Or use ippo, mappo or iql, in which each agent learns from its own reward. "
                 "If the sum really is the goal, start a run with algo.team_reward=true.",
                 code="rival_agents",
             )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from snugrl.algorithms.base import Batch
 from snugrl.envs.spaces import Space, make_leaf
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step
@@ -23,10 +25,10 @@ class Agents:
     def __init__(self, spec: Spec, *, central: bool) -> None:
         """With `central`, training also sees the global state."""
         assert spec.team
-        self.count, self._central = len(spec.team.agents), central
+        self.count, self._central, self.membership = len(spec.team.agents), central, spec.team.membership
         self._encoders = {name: plain_encoder(leaf, spec) for name, leaf in spec.obs.items()}
         self.state_size = spec.team.state_size or self.count * sum(each.features for each in self._encoders.values())
-        agent_id = make_leaf("Discrete", np.int32, (), 0, self.count - 1)
+        agent_id = make_leaf("Discrete", np.int32, (), 0, len(self.membership.everyone) - 1)
         own: dict[str, Space] = {"own": spec.observation_space, "agent": agent_id}
         state = make_leaf("Box", np.float32, self.state_size, -np.inf, np.inf)
         self.actor_spec = Spec(own, spec.action_space)
@@ -42,16 +44,18 @@ class Agents:
 
     def per_agent(self, step: Step) -> Step:
         """A Step whose batch holds every agent of every env, with its own reward and the team's flags."""
-        axis = step.first.ndim
-
-        def repeat(shared: Any) -> Any:
-            return jnp.repeat(jnp.expand_dims(shared, axis), self.count, axis)
-
         obs = {"obs.own" + name.removeprefix("obs"): array for name, array in step.obs.items()}
-        obs["obs.agent"] = jnp.broadcast_to(jnp.arange(self.count), step.reward.shape)
-        obs |= {STATE: repeat(self.state(step))} if self._central else {}
-        flags = {name: repeat(getattr(step, name)) for name in ("first", "last", "terminal")}
-        return self.fold(step._replace(obs=obs, state=None, **flags), axis)  # type: ignore[no-any-return]
+        obs["obs.agent"] = jnp.broadcast_to(jnp.array(self.membership.ids), step.reward.shape)
+        obs |= {STATE: self._repeat(self.state(step), step)} if self._central else {}
+        return self.alone(step._replace(obs=obs))
+
+    def alone(self, step: Step) -> Step:
+        """`per_agent` with nothing added to the observations."""
+        flags = {name: self._repeat(getattr(step, name), step) for name in ("first", "last", "terminal")}
+        return self.fold(step._replace(state=None, **flags), step.first.ndim)  # type: ignore[no-any-return]
+
+    def _repeat(self, shared: Any, step: Step) -> Any:
+        return jnp.repeat(jnp.expand_dims(shared, step.first.ndim), self.count, step.first.ndim)
 
     def fold(self, tree: Any, axis: int) -> Any:
         """Merges the agents' `axis` into the envs' before it."""
@@ -60,6 +64,24 @@ class Agents:
     def unfold(self, tree: Any, axis: int) -> Any:
         """The inverse of `fold`."""
         return jax.tree.map(lambda x: x.reshape(*x.shape[: axis - 1], -1, self.count, *x.shape[axis:]), tree)
+
+
+class Teammate(NamedTuple):
+    """One policy of a team that updates together."""
+
+    algorithm: Any
+    state: Any
+    batch: Batch
+    """Its own agents' part of the team's."""
+
+
+def joint_step(team: Sequence[Teammate]) -> Step:
+    """The first teammate's rows, with the rewards and flags of all the team's agents, policy by policy."""
+    steps = [mate.batch.rows.step for mate in team]
+    joined: dict[str, Any] = {
+        name: jnp.concatenate([getattr(each, name) for each in steps], -1) for name in ("reward", "alive", "dead")
+    }
+    return steps[0]._replace(**joined)
 
 
 def with_team_reward(step: Step) -> Step:

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from snugrl.algorithms.base import Clock
 from snugrl.envs.actions import ActionLayout
+from snugrl.envs.spec import Spec
+from snugrl.envs.step import Arrays, Step
 
 
 class NoisyCarry(NamedTuple):
@@ -34,3 +37,21 @@ def next_noise(noise: Float[Array, "*shape"], first: Bool[Array, " batch"], rho:
     # The policy draws from the same key, and this index hashes counters that its draws do not reach.
     fresh = jax.random.normal(jax.random.fold_in(key, 2**20), noise.shape)
     return jnp.where(jnp.expand_dims(first, range(1, noise.ndim)), fresh, rho * noise + (1 - rho**2) ** 0.5 * fresh)
+
+
+def with_noise(carry: Any, envs: int, spec: Spec, rho: float) -> Any:
+    """An algorithm's initial carry as training keeps it: with noise, if that is correlated."""
+    return NoisyCarry(carry, jnp.zeros((envs, *spec.agent_axes, noise_size(spec.actions)))) if rho else carry
+
+
+def inner_carry(carry: Any) -> Any:
+    """The algorithm's own part of a carry."""
+    return carry.inner if isinstance(carry, NoisyCarry) else carry
+
+
+def act_with_noise(
+    algorithm: Any, weights: Any, carry: NoisyCarry, step: Step, clock: Clock, key: PRNGKeyArray, rho: float
+) -> tuple[NoisyCarry, Arrays, Arrays]:
+    noise = next_noise(carry.noise, step.first, rho, key)
+    inner, action, extras = algorithm.act(weights, carry.inner, step, clock, key, False, noise=noise)
+    return NoisyCarry(inner, noise), action, extras

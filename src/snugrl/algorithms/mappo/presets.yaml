@@ -5,6 +5,17 @@ rules:
   - why: normalising frees learning from the env's units
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+  - why: a batch holds every agent, so it bears a high rate, and entropy keeps agents from settling before their partners do
+    settings:
+      algo: {lr: 2e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
+  - when: {observation: image}
+    why: convolutions need a lower rate
+    settings:
+      algo: {lr: 5e-4}
+  - when: {time_limit: {under: 50}}
+    why: a horizon far past the episode's end only adds the other agents' noise to the values
+    settings:
+      algo: {gamma: 0.95}
   - when: {obs_size: {from: 100k}}
     why: a step of such agents takes megabytes, so rollouts and batches are sized to fit, and not tuned
     settings:
@@ -26,6 +37,19 @@ presets:
       envs: 64
       net: {hidden: [128, 128], activation: relu}
       algo: {lr: 2e-3, lr_decay_to: 0.05, max_grad_norm: 0.25, normalize_reward: true, team_reward: true}
+  - envs: ["jaxmarl/overcooked*"]
+    why: a kitchen is too small for convolutions, and its layers of 0s and 1s need no normalising
+    settings:
+      envs: 64
+      net: {cnn: false, activation: relu}
+      algo: {lr: 1e-3, lr_decay_to: 0.02, entropy_coef: 0.01, epochs: 2, minibatches: 8, normalize_reward: true}
+  - envs: ["jaxmarl/hanabi"]
+    why: small batches give millions of steps enough updates, and its bits need no normalising
+    settings:
+      steps: 10M
+      envs: 128
+      net: {hidden: [128, 128], activation: relu}
+      algo: {rollout_steps: 32, epochs: 2, lr: 1e-3, lr_decay_to: 0.05, entropy_coef: 0.01, normalize_reward: true}
 search:
   algo:
     lr: log(1e-4,5e-3)

@@ -54,7 +54,8 @@ class PQN(EpsilonGreedy[PQNSettings]):
         s, step = self.settings, batch.rows.step
         outcomes, normalizer, running = normalize_rewards(step, state.weights.normalizer, state.running_return, s)
         # Nothing here depends on how acting normalised, so the first rollout is learned from in the right units.
-        normalizer = normalizer.including_obs(jax.tree.map(lambda x: x[:-1], step.obs), jnp.ones_like(step.last[:-1]))
+        counted = jnp.ones_like(step.last) if step.alive is None else step.alive
+        normalizer = normalizer.including_obs(*jax.tree.map(lambda x: x[:-1], (step.obs, counted)))
         targets = self.target(outcomes, self.best_values(Weights(state.weights.net, normalizer), step))
 
         def gradient_step(learner: tuple[QNetwork, Any], indices: Int[Array, " batch"]) -> tuple[Any, Arrays]:

@@ -12,8 +12,12 @@ from snugrl.config.fields import AutoCount, BelowOne, PositiveCount, UnitInterva
 class PQNSettings(EpsilonGreedySettings):
     """The hyperparameters of `pqn`."""
 
-    abilities = Abilities(critic=False, recurrence="never", actions="discrete")
+    abilities = Abilities(teams_too=True, critic=False, recurrence="never", actions="discrete")
     fixed_settings = (*EpsilonGreedySettings.fixed_settings, "dueling", "rollout_steps", "noise_correlation")
+    team_settings = (
+        *("algo.gamma", "algo.q_lambda", "algo.epochs", "algo.minibatches", "algo.team_reward"),
+        *("algo.normalize_reward", "algo.clip_reward"),
+    )
 
     rollout_steps: PositiveCount = 32
     """Steps per env in each rollout."""
@@ -27,6 +31,12 @@ class PQNSettings(EpsilonGreedySettings):
     """λ of the Q(λ) returns. 0 is one-step Q-learning."""
     noise_correlation: BelowOne = 0.0
     """Correlation of ε-greedy's draws from one step to the next, in training, so that a random action is held."""
+    team_reward: bool = False
+    """For a team: its mean reward is the goal, even where the agents' rewards look like those of rivals."""
+
+    @property
+    def learns_jointly(self) -> bool:
+        return True
 
     @property
     def exploration_correlation(self) -> float:

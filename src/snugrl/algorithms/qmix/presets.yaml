@@ -6,6 +6,13 @@ rules:
   - why: normalising frees learning from the env's units
     settings:
       algo: {normalize_obs: true, normalize_reward: true}
+  - why: an annealed rate lets the agents settle on each other
+    settings:
+      algo: {lr: 2e-3, lr_decay_to: 0.05}
+  - when: {time_limit: {under: 50}}
+    why: a horizon far past the episode's end only adds the other agents' noise, and short episodes make cheap updates
+    settings:
+      algo: {gamma: 0.9, target_every: 50}
 presets:
   # An episode has 27 rows, so 8 envs give an update for each round of episodes.
   - envs: ["jaxmarl/MPE_*", "pettingzoo/mpe/*"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
@@ -30,7 +30,11 @@ class QMIXSettings(QLearningSettings):
     fixed_settings = (*QLearningSettings.fixed_settings, "mixer", "mixer_hidden")
     network_settings = (*QLearningSettings.network_settings, "mixer_hidden", "reward_scale")
     constant_settings = (*QLearningSettings.constant_settings, "reward_scale")
-    code_settings = ("mixer",)
+    team_settings: ClassVar[tuple[str, ...]] = (
+        *("algo.mixer", "algo.mixer_hidden", "algo.gamma", "algo.team_reward", "algo.normalize_reward"),
+        *("algo.clip_reward", "algo.reward_scale", "algo.orderings", "algo.alpha_lr"),
+    )
+    code_settings: ClassVar[tuple[str, ...]] = ("mixer",)
 
     mixer: Mixer = "qmix"
     """The mixing network: `none`, `vdn`, `qmix`, `shaq` or `file.py:Class`. By default, the algorithm's own."""
@@ -66,6 +70,10 @@ class QMIXSettings(QLearningSettings):
     @property
     def learns_one_return(self) -> bool:
         return self.mixer != "none" or bool(self.team_reward)
+
+    @property
+    def learns_jointly(self) -> bool:
+        return self.mixer != "none"
 
     @property
     def window(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from snugrl.errors import InputError
 
 # Where `max_steps` says nothing: every ending of the one is a time limit, and none of the other.
 _TIME_LIMITS = {"CoinGame": 0, "SwitchRiddle": math.inf}
+_STORM = {"InTheGrid", "InTheGrid_2p", "InTheMatrix"}
+_SHAPED_REWARD = "shaped_reward"
 
 
 class JaxMarlAdapter(Adapter):
@@ -35,7 +38,11 @@ class JaxMarlAdapter(Adapter):
     def make(self, library: str, name: str, env_args: dict[str, Any]) -> Any:
         jaxmarl = self.require("jaxmarl", f"{library}/{name}")
         if library == "jaxmarl":
-            return jaxmarl.make(require_name(name, jaxmarl.registered_envs, "JaxMARL has no env"), **env_args)
+            name = require_name(name, jaxmarl.registered_envs, "JaxMARL has no env")
+            if name == "overcooked" and isinstance(layout := env_args.get("layout"), str):
+                layouts = import_module("jaxmarl.environments.overcooked").overcooked_layouts
+                env_args = env_args | {"layout": layouts[require_name(layout, layouts, "Overcooked has no layout")]}
+            return jaxmarl.make(name, **env_args)
         maps = import_module("jaxmarl.environments.smax.smax_env").MAP_NAME_TO_SCENARIO
         scenario = maps[require_name(name, maps, "SMAX has no map")]
         return jaxmarl.make("HeuristicEnemySMAX", scenario=scenario, **env_args)
@@ -44,7 +51,31 @@ class JaxMarlAdapter(Adapter):
         return hasattr(env, "step_env") and hasattr(env, "agents")
 
     def adapt(self, env: Any, params: Any, trains_team: bool | None) -> JaxEnv:
-        return JaxMarlEnv(env)
+        return JaxMarlEnv(StormByAgent(env) if _class_names(env) & _STORM else env)
+
+
+class StormByAgent:
+    """A STORM env, whose arrays and tuples become JaxMARL's usual dicts by agent."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.agents, self.action_space = env, env.agents, env.action_space
+        self.max_steps = env.num_inner_steps * env.num_outer_steps
+
+    def reset(self, key: Any) -> tuple[Any, Any]:
+        obs, state = self._env.reset(key)
+        return self._by_agent(obs), state
+
+    def step_env(self, key: Any, state: Any, actions: Mapping[AgentId, Any]) -> tuple[Any, ...]:
+        obs, state, rewards, dones, info = self._env.step_env(key, state, tuple(actions.values()))
+        # Its final observation is of a new board, so no value is bootstrapped from that.
+        info = {key: value for key, value in info.items() if key != "discount"} | {"truncated": False}
+        dones = dict.fromkeys((*self.agents, "__all__"), dones["__all__"])
+        return self._by_agent(obs), state, self._by_agent(rewards), dones, info
+
+    def _by_agent(self, value: Any) -> dict[AgentId, Any]:
+        if isinstance(value, Mapping):  # `storm` has the agents on the inventory's last axis.
+            value = [{"observation": x, "inventory": y} for x, y in zip(value["observations"], value["inventory"].T)]  # noqa: B905
+        return dict(zip(self.agents, value, strict=True))
 
 
 class JaxMarlState(NamedTuple):
@@ -72,22 +103,30 @@ class JaxMarlEnv(JaxEnv):
         with self._reading_spec():
             obs, state = jax.eval_shape(env.reset, jax.random.key(0))
             if not isinstance(obs, Mapping) or not set(env.agents) <= set(obs):
-                raise InputError(
-                    f"The env's observations are not a dict by agent, of {list(env.agents)}. "
-                    "For an env that gives an array, as JaxMARL's storm does, write a wrapper that splits it.",
-                    code="invalid_env_output",
-                )
+                message = f"The env's observations are not a dict by agent, of {list(env.agents)}. Return one."
+                raise InputError(message, code="invalid_env_output")
             self._masks = _mask_function(env, state)
             members = tuple(self._agent_spec(agent, obs[agent]) for agent in env.agents)
             state_size = obs[STATE_KEY].size if STATE_KEY in obs else 0
             self._team = Team(tuple(env.agents), members, state_size, wins=self._is_smax)
             self.spec = Spec.of_team(self._team, limit + 1 if limit else None)
 
+    def use_shaped_reward(self) -> None:
+        action = self._team.for_env(jax.tree.map(jnp.asarray, self.spec.zero_action()), jnp)
+        info = jax.eval_shape(lambda key: self._env.step_env(key, self._env.reset(key)[1], action), jax.random.key(0))[
+            4
+        ]
+        shaped = info.get(_SHAPED_REWARD) if isinstance(info, Mapping) else None
+        if isinstance(shaped, Mapping) and set(self._team.agents) <= set(shaped):
+            self._team = replace(self._team, shaped=True)
+            self.spec = Spec.of_team(self._team, self.spec.max_steps)
+
     def _agent_spec(self, agent: AgentId, obs: Any) -> Spec:
         observations: Space
-        if type(self._env).__module__.startswith("jaxmarl.") and hasattr(obs, "shape"):
+        is_own = type(self._env).__module__.startswith("jaxmarl.") and hasattr(obs, "shape")
+        if is_own or isinstance(self._env, StormByAgent):
             # Several of JaxMARL's own envs declare another shape or range than they return.
-            observations = make_leaf("Box", obs.dtype, obs.shape, -np.inf, np.inf)
+            observations = jax.tree.map(lambda x: make_leaf("Box", x.dtype, x.shape, -np.inf, np.inf), obs)
         else:
             observations = read_space(_space_of(self._env.observation_space, agent), f"obs of {agent}")
         actions = read_space(_space_of(self._env.action_space, agent), f"action of {agent}")
@@ -97,13 +136,13 @@ class JaxMarlEnv(JaxEnv):
         obs, inner = self._env.reset(key)
         no, nobody = jnp.asarray(False), jnp.zeros(self.spec.agent_axes, bool)
         flags = Step({}, jnp.zeros(self.spec.agent_axes), ~no, no, no, alive=~nobody, dead=nobody)
+        flags = flags._replace(shaping=flags.reward) if self._team.shaped else flags
         return self._output(JaxMarlState(inner, jnp.int32(0), nobody), obs, flags, no)
 
     def _step(self, state: JaxMarlState, action: Arrays, key: Any) -> EnvOutput:
         agents = self._team.agents
         obs, inner, rewards, dones, info = self._env.step_env(key, state.inner, self._team.for_env(action, jnp))
-        reward = jnp.stack([jnp.asarray(rewards[agent], jnp.float32).reshape(()) for agent in agents])
-        done = jnp.stack([jnp.asarray(dones[agent], bool).reshape(()) for agent in agents])
+        reward, done = _stacked(rewards, agents, jnp.float32), _stacked(dones, agents, bool)
         last, length, won = jnp.asarray(dones["__all__"], bool).reshape(()), state.length + 1, jnp.asarray(False)
         if self._is_smax:
             allies, enemies = (side.any() for side in jnp.split(_units_alive(inner), [len(agents)]))
@@ -116,6 +155,8 @@ class JaxMarlEnv(JaxEnv):
             done = jnp.where(truncated, state.done, done)  # A time limit sets every flag.
         terminal = last & ~truncated
         flags = Step({}, reward, jnp.asarray(False), last, terminal, alive=~done & ~terminal, dead=done | terminal)
+        if self._team.shaped:
+            flags = flags._replace(shaping=_stacked(info[_SHAPED_REWARD], agents, jnp.float32))
         numbers = team_numbers(info, agents, partial(traced_number, agents=len(agents)))
         own = {key: value for key, value in numbers.items() if key.partition("/")[0] != "truncated"}
         return self._output(JaxMarlState(inner, length, done), obs, flags, won)._replace(info=own)
@@ -143,6 +184,10 @@ class JaxMarlEnv(JaxEnv):
             state=jnp.ravel(raw[STATE_KEY]).astype(jnp.float32) if team.state_size else None,
         )
         return EnvOutput(state, step, in_space, won if team.wins else None)
+
+
+def _stacked(by_agent: Mapping[AgentId, Any], agents: tuple[AgentId, ...], dtype: Any) -> Any:
+    return jnp.stack([jnp.asarray(by_agent[agent], dtype).reshape(()) for agent in agents])
 
 
 def _class_names(env: Any) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from snugrl.envs.host_env import HostEnv, read_reward
 from snugrl.envs.host_game import GameWriter, HostGame
-from snugrl.envs.host_team import TeamWriter
+from snugrl.envs.host_team import HostTeam, TeamWriter
 from snugrl.envs.observations import ObservationWriter
 from snugrl.envs.precision import RoundedLeaves, wide_action_message
 from snugrl.envs.spec import MaskSource, Spec
@@ -255,9 +255,9 @@ class InlineVectorEnv:
         env, number = self._envs[index], self._offset + index
         won, drawn = self._games[index].result() if self._games else (None, False)
         numbers = env.episode_info(info) if info or self._games else None
-        self.finished.append(
-            Episode(self.steps, number, self._returns[index], self._lengths[index], won, drawn, numbers)
-        )
+        total, by_agent = self._returns[index], env.agent_returns() if isinstance(env, HostTeam) else None
+        by_agent = {self._games[index].seat: total} if self._games else by_agent
+        self.finished.append(Episode(self.steps, number, total, self._lengths[index], won, drawn, numbers, by_agent))
         if self._stateful or number in self.journals:
             self._note(index, self._journal(index).ended(env.kept_state.save()))
 

@@ -12,12 +12,13 @@ import numpy as np
 from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, tree_bytes
 from snugrl.envs.info import numbers_in
 from snugrl.envs.jax_env import JaxEnv
+from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, InputError
 from snugrl.seeding import Role, key_words
 
-_OK, _BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _OUT_OF_SPACE = range(6)
+_OK, _BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _OUT_OF_SPACE, _FAILED_SCRIPT = range(7)
 
 
 class EpisodeStats(NamedTuple):
@@ -30,6 +31,8 @@ class EpisodeStats(NamedTuple):
     fault: Any
     won: Any
     """None for an env that has no wins."""
+    returns: Any = None
+    """Of each agent of a team."""
     info: Any = None
     """The numbers in each env's `info`. An `EnvBatch` does not keep them."""
 
@@ -47,7 +50,8 @@ def start_envs(env: JaxEnv, count: int, key_data: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(key_data), count + 1)
     state, step, in_space, won, _ = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
-    stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), _faults(env, step, in_space, {}), won)
+    faults, returns = _faults(env, step, in_space, {}), jnp.zeros_like(step.reward) if env.spec.team else None
+    stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), faults, won, returns)
     return EnvBatch(state, step, stats, jax.random.key_data(keys[0]))
 
 
@@ -57,7 +61,8 @@ def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, E
     state, step, in_space, won, info = env.tick(batch.state, batch.step.last, action, keys[1:])
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     length = jnp.where(moved, batch.tally.length + 1, 0)
-    stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won)
+    returns = jnp.where(moved[:, None], batch.tally.returns + step.reward, 0.0) if env.spec.team else None
+    stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won, returns)
     return EnvBatch(state, step, stats, jax.random.key_data(keys[0])), stats._replace(info=info)
 
 
@@ -82,7 +87,9 @@ def read_episodes(stats: EpisodeStats, steps: int) -> tuple[int, list[Episode]]:
                 "declared, or a category outside its range. Declare a float Box, or widen the range.",
                 code="observation_mismatch",
             )
-        if fault == _BAD_ACTION:
+        if fault == _FAILED_SCRIPT and Script.failure:
+            raise Script.failure
+        if fault in (_BAD_ACTION, _FAILED_SCRIPT):
             message = f"The policy gave env {env} a NaN or infinite action {where}. Lower algo.lr."
             raise FaultError(message, kind="nonfinite", source="learner")
         what = "observation" if fault == _BAD_OBS else "reward"
@@ -92,6 +99,9 @@ def read_episodes(stats: EpisodeStats, steps: int) -> tuple[int, list[Episode]]:
     columns = (reached[ended], ended[1], stats.total_reward[ended], stats.length[ended])
     won = () if stats.won is None else (stats.won[ended],)
     episodes = [Episode(*row) for row in zip(*(column.tolist() for column in columns + won), strict=True)]
+    if stats.returns is not None:
+        by_agent = (dict(enumerate(returns)) for returns in stats.returns[ended].tolist())
+        episodes = [episode._replace(returns=returns) for episode, returns in zip(episodes, by_agent, strict=True)]
     if stats.info:
         rows = zip(*(column[ended].tolist() for column in stats.info.values()), strict=True)
         infos = (numbers_in(dict(zip(stats.info, row, strict=True))) for row in rows)
@@ -115,8 +125,15 @@ def _faults(env: JaxEnv, step: Step, in_space: Any, action: Arrays) -> Any:
     empty = jnp.zeros_like(step.last)
     if step.legal is not None:
         empty = ~env.spec.actions.has_legal_action(step.legal, jnp).reshape(len(empty), -1).all(1)
-    faults = [nonfinite(action), nonfinite((step.obs, step.state)), nonfinite(step.reward), empty, ~in_space]
-    return jnp.select(faults, [_BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _OUT_OF_SPACE], _OK).astype(jnp.int8)
+    faults = {
+        **({_FAILED_SCRIPT: marked_as_failed(action)} if env.spec.team and action else {}),
+        _BAD_ACTION: nonfinite(action),
+        _BAD_OBS: nonfinite((step.obs, step.state)),
+        _BAD_REWARD: nonfinite((step.reward, step.shaping)),
+        _EMPTY_MASK: empty,
+        _OUT_OF_SPACE: ~in_space,
+    }
+    return jnp.select(list(faults.values()), list(faults), _OK).astype(jnp.int8)
 
 
 def batch_shapes(env: JaxEnv, count: int) -> EnvBatch:

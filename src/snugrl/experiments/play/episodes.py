@@ -60,7 +60,7 @@ def play_episodes(
         evaluator, leaves = Evaluator(settings, spec, None, algorithm, weights, 1), jax.tree.leaves(weights)
         envs, returns = InlineVectorEnv([env], spec, link.beat), list[float]()
         if isinstance(env, HostGame) and spec.players:
-            agent = NetworkPlayer(ActingNetwork(evaluator.act.run, evaluator.carry, len(spec.players.agents)), leaves)
+            agent = NetworkPlayer(ActingNetwork(evaluator.act.run, evaluator.carry, spec.players), leaves)
             # A seed of its own, or a person would know the cards from the last time.
             batch = GameBatch(envs, spec, secrets.randbits(31))
             played = _games(batch, HumanPlayer(env, spec.players), agent, evaluator.limit)

@@ -17,16 +17,17 @@ from snugrl.runs.export.verification import EPISODES, STEPS, ParityCheck, onnx_s
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.policy import load_policy
 from snugrl.runs.results import ExportResult, TensorInfo
-from snugrl.runs.stored_weights import read_spec
 from snugrl.system.files import write_atomically
 
 _BATCH = "batch"
 
 
-def export(path: Path, file: Path, seed: int | None, step: int | str | None, player: Any) -> ExportResult:
+def export(
+    path: Path, file: Path, seed: int | None, step: int | str | None, player: Any, name: str | None = None
+) -> ExportResult:
     """Exports a policy of the run in `path`. The caller has checked that the run's code is trusted."""
-    spec = read_spec(folder := RunFolder(path))
-    policy = load_policy(folder, seed, step, trust_code=True)
+    policy = load_policy(RunFolder(path), seed, step, trust_code=True, name=name)
+    spec = policy._spec
     player = next((each for each in (spec.players.agents if spec.players else ()) if str(each) == str(player)), player)
     ports = Ports(spec, policy._seat(player))
     acting = TracedPolicy(*policy._parts, ports, greedy=policy.greedy)

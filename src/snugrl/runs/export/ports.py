@@ -120,6 +120,7 @@ class Ports:
             rows.append(obs | {MASK: legal})
         arrays = {name: jnp.stack([row[name] for row in rows]) for name in rows[0]} if spec.team else rows[0]
         legal = arrays.pop(MASK)
+        step = step._replace(seat=np.int32(self._seat or 0)) if group.by_seat else step
         return step._replace(obs=arrays, legal=legal if legal.size else None, alive=inputs.get(ALIVE))
 
     def _name(self, name: str, index: int) -> str:

@@ -32,7 +32,7 @@ _LEADING_METRICS = (
     *("episode_return", "eval_return", "episode_success_rate", "success_rate"),
     *("win_rate", "past_win_rate", "rating", "exploitability"),
 )
-_LEADING_PREFIXES = ("episode_return/", "info/", "eval_info/")
+_LEADING_PREFIXES = ("episode_return/", "eval_return/", "info/", "eval_info/")
 
 
 class _RunView(NamedTuple):

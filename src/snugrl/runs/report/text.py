@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from snugrl.config.units import format_duration, format_size
 from snugrl.errors import Finding
 from snugrl.runs.events import Progress
 from snugrl.runs.plan import pluralize
-from snugrl.runs.results import DoctorResult, EvalResult, ExportResult, SeatRecord
+from snugrl.runs.results import CrossPlay, DoctorResult, EvalResult, ExportResult, SeatRecord
 from snugrl.runs.summary import GpuSummary, Summary
 from snugrl.runs.verdict import OVERHEADS, PARTS
 
@@ -44,7 +44,10 @@ def progress_text(progress: Progress) -> str:
 
 
 def _game_rows(scored: Mapping[str, Any]) -> dict[str, str]:
-    rows = {"random": f"against random {scored['win_rate']:.0%} wins, payoff {format_score(scored['eval_return'])}"}
+    if "random_win_rate" in scored:  # A team's `eval_return` is against its own rivals.
+        rows = {"random": f"against random {scored['random_win_rate']:.0%} wins"}
+    else:
+        rows = {"random": f"against random {scored['win_rate']:.0%} wins, payoff {format_score(scored['eval_return'])}"}
     if scored["past_win_rate"] is not None:
         rows["past"] = f"against its past {scored['past_win_rate']:.0%}, {format_score(scored['past_return'])}"
     rows["rating"] = f"rating {scored['rating']:,.0f}"
@@ -114,6 +117,8 @@ def _aggregate_rows(result: Summary | EvalResult) -> dict[str, str]:
         low, high = map(format_score, result["eval_interval"])
         rows["over seeds"] = f"interquartile mean {format_score(result['eval_iqm'])}, 95% interval {low} to {high}"
     scores: Mapping[str, Any] = result
+    if len(by_policy := result.get("policy_returns", {})) > 1:
+        rows["by policy"] = ", ".join(f"{name} {format_score(score)}" for name, score in by_policy.items())
     for title, key in (("wins", "win_rate"), ("successes", "success_rate")):
         if scores.get(key) is not None:
             listed = ", ".join(f"{seed[key] or 0:.0%}" for seed in scores["seeds"])
@@ -122,6 +127,21 @@ def _aggregate_rows(result: Summary | EvalResult) -> dict[str, str]:
 
 
 def eval_text(result: EvalResult) -> str:
+    return "\n\n".join([_scores_text(result), *_cross_play_tables(result.get("cross_play"))])
+
+
+def _cross_play_tables(table: CrossPlay | None) -> Iterator[str]:
+    if table is None:
+        return
+    yield _table("The entrants of the cross-play:", {str(n): name for n, name in enumerate(table["entrants"], 1)})
+    for side, returns in table["returns"].items():
+        cells = [list(map(str, range(1, len(returns) + 1))), *(list(map(format_score, row)) for row in returns)]
+        width = max(len(cell) for row in cells for cell in row)
+        rows = {str(n or ""): "  ".join(cell.rjust(width) for cell in row) for n, row in enumerate(cells)}
+        yield _table(f"The return of {side}, played by the row's entrant, with the column's in all other places:", rows)
+
+
+def _scores_text(result: EvalResult) -> str:
     rows = {
         f"seed {seed['seed']}": f"{format_score(seed['eval_return'])} "
         f"(standard deviation {format_score(seed['return_std'])}), "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from snugrl.algorithms.policies.groups import Roster
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
@@ -32,7 +33,7 @@ class SelfPlayEvaluator:
         self, evaluator: Evaluator, matches: Matches, games: int, archive: SnapshotStore, exact: Exploitability | None
     ) -> None:
         self._matches, self._games, self._archive, self._exploitability = matches, games, archive, exact
-        self._network = _network_of(evaluator, matches)
+        self._network, self._roster = _network_of(evaluator, matches), evaluator.roster
 
     def score(self, weights: Any, position: Position) -> Scores | None:
         """None if asked to stop first. The policy is stored, as an opponent for later evaluations."""
@@ -41,7 +42,7 @@ class SelfPlayEvaluator:
         if against_random is None:
             return None
         results, against_past = [RatedResult.of(0.0, against_random)], list[GameResult]()
-        for snapshot in (snapshots := self._past_opponents(position.ticks)):
+        for snapshot in (snapshots := past_opponents(self._archive, position.ticks)):
             if earlier := self._archive.read(snapshot):
                 games = self._matches.play(
                     player, NetworkPlayer(self._network, earlier), -(-self._games // len(snapshots))
@@ -57,13 +58,14 @@ class SelfPlayEvaluator:
             "past_win_rate": past["win_rate"] if past else None,
             "rating": rating,
         }
-        return _scores(against_random, self._matches.limit, metrics, player, self._exploitability)
+        return _scores(against_random, self._matches.limit, metrics, player, self._exploitability, self._roster)
 
-    def _past_opponents(self, tick: int) -> list[Checkpoint]:
-        """The last one rated, and others spread over the run, which show whether it has forgotten how to beat them."""
-        earlier = [each for each in self._archive.oldest_first(RATED) if each.tick < tick]
-        indices = {-(-len(earlier) * part // _PAST_OPPONENTS) - 1 for part in range(1, _PAST_OPPONENTS + 1)}
-        return [earlier[index] for index in sorted(indices) if earlier]
+
+def past_opponents(archive: SnapshotStore, tick: int) -> list[Checkpoint]:
+    """The last one rated, and others spread over the run, which show whether it has forgotten how to beat them."""
+    earlier = [each for each in archive.oldest_first(RATED) if each.tick < tick]
+    indices = {-(-len(earlier) * part // _PAST_OPPONENTS) - 1 for part in range(1, _PAST_OPPONENTS + 1)}
+    return [earlier[index] for index in sorted(indices) if earlier]
 
 
 class OpponentEvaluator:
@@ -85,7 +87,7 @@ class OpponentEvaluator:
         if (games := matches.play(player, opponent, settings.eval.episodes)) is None:
             return None
         self._games += games
-        return _scores(games, matches.limit, {}, player, self._exploitability)
+        return _scores(games, matches.limit, {}, player, self._exploitability, self._evaluator.roster)
 
     def record(self) -> dict[str, Any]:
         """The part of an `EvalResult` that only games have: over all games so far, and for each seat."""
@@ -123,7 +125,7 @@ def elo_rating(results: Sequence[RatedResult]) -> float:
 
 def _network_of(evaluator: Evaluator, matches: Matches) -> ActingNetwork:
     assert matches.spec.players is not None
-    return ActingNetwork(evaluator.act.run, evaluator.carry, len(matches.spec.players.agents))
+    return ActingNetwork(evaluator.act.run, evaluator.carry, matches.spec.players)
 
 
 def _scores(
@@ -132,10 +134,12 @@ def _scores(
     metrics: Mapping[str, Any],
     player: NetworkPlayer,
     exact: Exploitability | None,
+    roster: Roster,
 ) -> Scores:
     returns, lengths = [game.episode.total_reward for game in games], [game.episode.length for game in games]
     if exact:
         metrics = {**metrics, "exploitability": exact(player.weights)}
     truncated = sum(game.truncated for game in games)
     more, infos = {**metrics, **cut_metrics(truncated, limit)}, [game.episode.info for game in games]
-    return Scores(returns, lengths, truncated, match_record(games)["win_rate"], more, infos)
+    scores = Scores(returns, lengths, truncated, match_record(games)["win_rate"], more, infos)
+    return scores._replace(agent_returns=[{game.seat: game.episode.total_reward} for game in games], roster=roster)

@@ -112,6 +112,8 @@ class SeatVectorEnv:
             column[own] = current.obs[name][own]
         step.reward[:] = np.where(self._started, reward, 0.0)
         step.first[:], step.last[:], step.terminal[:] = ~self._started, current.last, current.terminal
+        if step.seat is not None:
+            step.seat[:] = current.seat
         if step.legal is not None:
             step.legal[own] = current.legal[own]
             step.legal[current.terminal] = True

@@ -32,7 +32,7 @@ class SelfPlay:
     ) -> None:
         """`path` is the run's folder, if it has one."""
         assert settings.selfplay is not None and spec.players is not None
-        self._settings, self._spec, self._seats = settings.selfplay, spec, len(spec.players.agents)
+        self._settings, self._spec, self._seats = settings.selfplay, spec, spec.players
         names = [name for name, weight in self._settings.opponents.items() if weight and name not in (CURRENT, POOL)]
         self._fixed = {
             name: opponents.build_from_copy(name, RunFolder(path)) if path else opponents.build(name) for name in names

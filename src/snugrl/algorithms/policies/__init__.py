@@ -1,0 +1,1 @@
+"""Several policies in one run: which agents each has, its settings, and the algorithm that holds them all."""

@@ -1,0 +1,1 @@
+"""TransfQMIX: QMIX with transformers over entities (Gallici et al. 2023)."""
