@@ -18,11 +18,11 @@ def normal(*shape):
 
 def test_a_block_attends_as_jaxs_own_attention_does():
     block, x, tokens = Block(8, 2, KEY), normal(3, 2, 8), normal(3, 5, 8)
-    parts = block.query(x), *jnp.split(block.key_and_value(tokens), 2, -1)
-    attended = jax.nn.dot_product_attention(*(each.reshape(3, -1, 2, 4) for each in parts)).reshape(x.shape)
+    heads = jnp.stack([tokens, tokens], 2)
+    attended = jax.nn.dot_product_attention(block.query(x).reshape(3, 2, 2, 8), heads, heads).reshape(3, 2, 16)
     middle = block.norms[0](x + block.output(attended))
     expected = block.norms[1](middle + block.feed_forward[1](jax.nn.relu(block.feed_forward[0](middle))))
-    np.testing.assert_allclose(block(x, block.key_and_value(tokens)), expected, atol=1e-5)
+    np.testing.assert_allclose(block(x, tokens), expected, atol=1e-5)
 
 
 def test_the_order_of_entities_of_one_kind_changes_nothing_and_their_kind_does():

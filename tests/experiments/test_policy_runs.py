@@ -112,13 +112,38 @@ def test_set_changes_one_policys_learning_rate_or_that_of_all_which_follow_the_r
         "ippo", roles("host"), policies={"red": {"algo": {"lr": 0.5}}, "blue": {}}, steps=128, log_every=32
     ) as agent:
         agent.set(algo={"lr": 0.25})
-        assert [agent.learn(32).metrics[-1][key] for key in ("lr/red",)] == [0.5]
+        assert agent.learn(32).metrics[-1]["lr/red"] == 0.5
         assert agent.metrics[-1]["lr/blue"] == 0.25
         before = agent.state
         agent.set(policies={"blue": {"algo": {"lr": 1e-30}}})
         after = agent.learn(32).state
     assert np.array_equal(before["blue"].weights.net.value.bias, after["blue"].weights.net.value.bias)
     assert not np.array_equal(before["red"].weights.net.value.bias, after["red"].weights.net.value.bias)
+
+
+@slow
+def test_a_run_starts_from_another_with_its_policies_and_each_ones_network():
+    policies = {"first": {"agents": "red*", "net": {"hidden": [5]}}, "second": {"agents": "blue*", "team": "first"}}
+    train_here("vdn", roles("host"), policies=policies, steps=64, out="source")
+    settings = {key: value for key, value in small("vdn").items() if key != "net.hidden"}
+    with snugrl.Agent("vdn", roles("host"), init_from="source", **settings) as agent:
+        assert agent.state["first"].weights.net.head.output.weight.shape == (5, 3)
+        assert agent.policy.q_values(OBS)["blue_0"].tolist() == snugrl.load("source").q_values(OBS)["blue_0"].tolist()
+        with pytest.raises(InputError, match="the same for its whole team"):
+            agent.set(policies={"second": {"algo": {"gamma": 0.1}}})
+
+
+def test_a_loaded_script_that_fails_raises_its_error():
+    with agent_here("ippo", roles("host"), policies={"red": {}, "blue": {"acts": roles("out_of_range")}}) as agent:
+        policy = agent.policy
+    with pytest.raises(InputError, match="chose 7") as error:
+        policy.act(OBS)
+    assert error.value.code == "illegal_action"
+
+
+def test_ranking_by_a_policy_that_the_run_lacks_is_refused():
+    with pytest.raises(InputError, match=r"no eval_return/green\. Name one of red, blue"):
+        agent_here("ippo", roles("host"), **{"eval.best_by": "eval_return/green"})
 
 
 RESUMED = {

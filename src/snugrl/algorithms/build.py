@@ -59,6 +59,8 @@ class AlgorithmFactory:
         """By prefix, the groups whose floats `build` takes."""
         self.follows: dict[str, str] = {}
         """For a policy's key, the run's that it changes with."""
+        self.joint_keys: set[str] = set()
+        """A policy's keys that must stay equal to its teammates'."""
 
     def build(self, floats: Mapping[str, Any] | None = None, prefix: str = "algo.") -> Algorithm:
         """With the `floats` under `prefix`, which may be traced. Any other schedule is at its last value."""
@@ -93,6 +95,8 @@ class MultiPolicyFactory:
         self.is_custom = any(factory.is_custom for factory in self._factories.values())
         self._prefixes = {name: f"policies.{name}.algo." if settings.named_policies else "algo." for name in allies}
         self.tunable: dict[str, Group] = {self._prefixes[name]: self._factories[name].settings for name in allies}
+        joined = (name for unit in self._units if len(unit) > 1 for name in unit)
+        self.joint_keys = {f"policies.{name}.{key}" for name in joined for key in own[name].algo.team_settings}
         self.follows: dict[str, str] = {}
         for name in (name for name in allies if settings.named_policies and own[name].algo.name == settings.algo.name):
             inherited = [key for key, _ in self._factories[name].settings if key not in groups[name].own.algo]

@@ -10,7 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snugrl.algorithms.auto import AUTO, ChosenAlgorithm
-from snugrl.algorithms.policies.resolving import check_policies, policy_defaults, without_replaced_policies
+from snugrl.algorithms.policies.resolving import (
+    check_policies,
+    with_other_algorithms,
+    with_own_buffers,
+    without_replaced_policies,
+)
 from snugrl.algorithms.presets import ROLLOUT_SIZE, Preset, for_any_units, read_presets
 from snugrl.algorithms.registry import ALGORITHMS, settings_type
 from snugrl.algorithms.traits import EnvTraits
@@ -138,8 +143,8 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
         fixed |= {} if "eval.every" in flat else {"eval.every": max(1, settings.steps // 10)}
     settings = with_evaluations(with_changes(settings, fixed))
     if settings.named_policies:
-        settings = with_changes(settings, policy_defaults(settings, flat, partial(_resolve_policy, env)))
-        check_policies(settings)
+        settings = with_other_algorithms(settings, flat, partial(_resolve_policy, env))
+        check_policies(settings := with_own_buffers(settings, defaults | flat, flat))
     require_few_values(values := settings.as_dict())  # Or its config.yaml could not be read back.
     return Resolved(settings, reasons, _in_effect(presets, defaults.keys() - without_decay(flat).keys(), values))
 

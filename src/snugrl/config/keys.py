@@ -37,6 +37,11 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(entries.get(EVAL_ENV_ARGS), Mapping):
             entries |= {f"{EVAL_ENV_ARGS}.{name}": item for name, item in entries.pop(EVAL_ENV_ARGS).items()}
         for name, item in entries.items():
+            if (
+                str(name).startswith("policies.") and name.endswith(".agents") and [] in (item, flat.get(name))
+            ):  # Naming a policy gives it no agents yet.
+                flat[name] = item or flat.get(name, [])
+                continue
             if name in flat:
                 raise InputError(f"{name} is given twice. Keep one.", code="duplicate_key")
             flat[name] = item

@@ -276,7 +276,7 @@ class Settings(EnvSettings):
 
     @property
     def trains_team(self) -> bool | None:
-        if self.algo.abilities.teams_too and not self.selfplay:
+        if self.algo.abilities.teams_too and (self.has_own_policies or not self.selfplay):
             return self.policies != "auto" or None
         return self.algo.abilities.multi_agent
 
@@ -391,8 +391,7 @@ class Settings(EnvSettings):
     def tunable_keys(self) -> set[str]:
         """The keys of the floats that may change while a run trains."""
         groups = {"algo": self.algo, "replay": self.replay}
-        keys = {f"{prefix}.{name}" for prefix, group in groups.items() if group for name in tunable_floats(group)}
-        return keys | {f"policies.{name}.{key}" for name in self.named_policies for key in keys if "algo." in key}
+        return {f"{prefix}.{name}" for prefix, group in groups.items() if group for name in tunable_floats(group)}
 
     @property
     def seed_list(self) -> range:

@@ -61,9 +61,9 @@ def build_settings(algo: type[AlgoSettings], flat: Mapping[str, Any], others: Co
     if keys_by_policy(flat):
         named = {name: build_group(PolicySettings, own, f"policies.{name}.") for name, own in data["policies"].items()}
         data["policies"], has_own_buffers = named, any(policy.replay for policy in named.values())
-    if has_own_buffers:
-        data.pop("replay", None)  # Each policy has taken them.
-    elif algo.abilities.off_policy:
+    if has_own_buffers or not algo.abilities.off_policy:
+        data.pop("replay", None)  # Resolving hands these to the policies.
+    else:
         data["replay"] = build_scheduled(ReplaySettings, data.get("replay", {}), "replay.")
     return build_group(Settings, data)
 
@@ -72,7 +72,7 @@ def known_keys(algo: type[AlgoSettings], flat: Mapping[str, Any]) -> set[str]:
     """The dotted keys of a run of `algo`. Until a user's class is loaded, any in `flat` under `algo.` may be one."""
     groups: dict[str, type[Group]] = {"algo": algo, "net": NetSettings, "eval": EvalSettings}
     groups |= {"stop": StopSettings, "wandb": WandbSettings, "selfplay": SelfPlaySettings}
-    if algo.abilities.off_policy:
+    if algo.abilities.off_policy or any("algo.name" in own for own in keys_by_policy(flat).values()):
         groups["replay"] = ReplaySettings
     keys = set(Settings.model_fields) - set(GROUPS) | {"env_args"}
     if algo.model_config.get("extra") == "allow":

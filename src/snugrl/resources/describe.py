@@ -102,7 +102,8 @@ def _policies(train_spec: TrainSpec) -> dict[str, str]:
     for name, numbers, team, own in groups if spec.group else ():
         assert spec.group is not None
         member = train_spec.policies and train_spec.policies.members[name]
-        how = [f"{(member.settings if member else settings).algo.name}{'' if own.train else ', frozen'}"]
+        frozen = ", frozen" if own.init_from or settings.init_from else ", frozen at random weights"
+        how = [f"{(member.settings if member else settings).algo.name}{'' if own.train else frozen}"]
         how = how if own.acts == NETWORK else [f"acts by {own.acts}" if ":" in own.acts else "acts at random"]
         how += ["one network"] * (own.acts == NETWORK and len(numbers) > 1)
         if spec.team and settings.named_policies and len(groups) > 1:

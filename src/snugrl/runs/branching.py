@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from snugrl.config.policies import split_policy_key
 from snugrl.config.settings import Settings
 from snugrl.config.units import parse_count
 from snugrl.errors import InputError
@@ -74,7 +75,9 @@ def copy_past(source: RunFolder, target: RunFolder, points: Mapping[int, Checkpo
 def apply_changes(folder: RunFolder, seeds: Iterable[int], keys: Collection[str]) -> None:
     """Has a branch's new hyperparameters replace what `Agent.set` made of them, and undo an early stop."""
     for checkpoint in (each for seed in seeds for each in folder.checkpoints(seed).newest_first()):
-        if any(key.startswith("algo.") for key in keys) or {*checkpoint.manifest.get("changes", ())} & {*keys}:
+        if any(split_policy_key(key)[1].startswith("algo.") for key in keys) or {
+            *checkpoint.manifest.get("changes", ())
+        } & {*keys}:
             kept = {key: value for key, value in checkpoint.manifest.get("changes", {}).items() if key not in keys}
             checkpoint.amend({"changes": kept, "stopped": None, "history": {}})
 

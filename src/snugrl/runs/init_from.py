@@ -15,7 +15,7 @@ from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings
 from snugrl.config.keys import flatten
-from snugrl.config.policies import in_policy, keys_by_policy
+from snugrl.config.policies import NETWORK, in_policy, keys_by_policy
 from snugrl.config.schedules import FUNCTION_PREFIX, is_schedule
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
@@ -63,6 +63,21 @@ class SourceRun(NamedTuple):
         own -= {key for key in own if key not in flat or is_schedule(flat[key])}
         return {key: value for key, value in flat.items() if key in own or key.startswith("net.")}
 
+    def grouping(self) -> dict[str, Any]:
+        """The keys that give a new run the same policies, if it is a whole run and all of them are networks."""
+        policies = self.settings.policies
+        if self.policy or policies == "auto":
+            return {}
+        if not isinstance(policies, dict):
+            return {"policies": policies}
+        if any(policy.acts != NETWORK for policy in policies.values()):
+            return {}
+        keys: dict[str, Any] = {}
+        for name, policy in policies.items():
+            algo = {"algo.name": policy.algo["name"]} if "name" in policy.algo else {}
+            keys |= in_policy(name, {"agents": list(policy.agents), "team": policy.team, **algo})
+        return keys
+
     def acting_settings(self) -> dict[str, Any]:
         """All that a frozen copy needs to act as this policy does."""
         flat = flatten(self.settings.for_acting().as_dict())
@@ -92,16 +107,19 @@ def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) 
         if _starts_from_a_run(flat):
             source = named(begun or flat["init_from"])
             taken = _taken_from(source, name)
-            keeps_groups = source.settings.policies in ("shared", "separate") and not keys_by_policy(flat)
-            taken |= {"policies": source.settings.policies} if keeps_groups and not source.policy else {}
-        for policy, own in keys_by_policy(flat).items():
-            if _starts_from_a_run(own):
+            taken |= {} if any(key.startswith("policies") for key in flat) else source.grouping()
+        for policy, own in keys_by_policy(taken | dict(flat)).items():
+            origin = own if _starts_from_a_run(own) else flat
+            if _starts_from_a_run(origin) and str(own.get("acts", NETWORK)).lower() == NETWORK:
                 patterns = own["agents"] if isinstance(own.get("agents"), list) else [own.get("agents")]
-                source = named(begun or own["init_from"]).for_policy(policy, partial(_takes, policy, patterns))
+                source = named(begun or origin["init_from"]).for_policy(policy, partial(_takes, policy, patterns))
                 is_frozen = str(own.get("train")).lower() == "false"
                 algo = str(own.get("algo.name", source.settings.algo.name if is_frozen else name))
                 is_copy = is_frozen and algo == source.settings.algo.name
-                taken |= in_policy(policy, source.acting_settings() if is_copy else _taken_from(source, algo))
+                keys = source.acting_settings() if is_copy else _taken_from(source, algo)
+                # Where both come from one run, what the user has given for the run holds for its policies too.
+                given = flat if origin is flat and not is_copy else {}
+                taken |= in_policy(policy, {key: value for key, value in keys.items() if key not in given})
         return taken
 
     return [inherited(flat) | dict(flat) for flat in flats]

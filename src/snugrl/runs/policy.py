@@ -23,6 +23,7 @@ from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import OBJECT_PREFIX, Source, UserCode
 from snugrl.config.settings import Settings
+from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.spaces import describe
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step
@@ -136,6 +137,8 @@ class Policy:
         self._memories[inputs.seat] = carry, np.zeros(len(inputs.rows), bool)
         self._counts[count.TICKS] += 1
         action = {name: np.asarray(array) for name, array in action.items()}
+        if Script.failure and marked_as_failed(action).any():
+            raise Script.failure
         if spec.players and inputs.seat is not None:
             return _in_kind(inputs, spec.players.members[inputs.seat].actions.for_envs(action))
         chosen = spec.for_envs(action)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.policies.resolving import policy_settings
+from snugrl.algorithms.policies.resolving import learning_settings, policy_settings
 from snugrl.algorithms.resolve import absolute_paths, validate, with_evaluations, without_decay
 from snugrl.config.keys import ENV_ARGUMENTS, EVAL_ENV_ARGS, flatten, nest
 from snugrl.config.policies import split_policy_key
@@ -43,7 +43,7 @@ def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching:
             problems.append(f"{key} does not apply, since each policy of this run has a replay buffer of its own.")
         if before.get(key) == after.get(key):
             continue
-        was = f"{key} is {before.get(key)} in this run"
+        was = f"{key} is {before.get(key, before.get(split_policy_key(key)[1]))} in this run"
         if not may_change(key, before, after):
             if is_fixed(key, stored):
                 problems.append(f"{was}, and cannot change once it has started. Start a new run for {after.get(key)}.")
@@ -61,7 +61,10 @@ def resumed_settings(stored: Settings, changes: Mapping[str, Any], *, branching:
 def may_change(key: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     """Whether a resume may make this change. Both sides are by dotted key, with their secrets redacted."""
     if key == "algo.schedule_steps":  # There is no other way to extend a run whose learning rate ends at 0.
-        ends = before.get("algo.lr_decay_to") == 0 or is_schedule(before.get("algo.lr"))
+        ends = any(
+            (own.endswith("algo.lr_decay_to") and value == 0) or (own.endswith("algo.lr") and is_schedule(value))
+            for own, value in before.items()
+        )
         return ends and isinstance(before[key], int) and (after[key] or 0) > before[key]
     if key.startswith("env_args."):  # A secret may move to an environment variable.
         return HIDDEN in str(before.get(key)) and "${env:" in str(after.get(key))
@@ -80,12 +83,10 @@ def is_fixed(key: str, settings: Settings) -> bool:
 
 def require_learning(stored: Settings, settings: Settings, changes: Mapping[str, Any], command: str) -> None:
     """Refuses new steps at a learning rate of 0. `command` is what the user typed, without `changes`."""
-    algo = settings.algo
-    if settings.steps <= (algo.lr_ends_at or settings.steps) or (
-        settings.steps <= stored.steps and algo == stored.algo
-    ):
+    end, same = _lr_ends_at(settings), (settings.algo, settings.policies) == (stored.algo, stored.policies)
+    if settings.steps <= (end or settings.steps) or (settings.steps <= stored.steps and same):
         return
-    if algo.lr_ends_at != algo.schedule_steps:
+    if end != settings.algo.schedule_steps:
         require_learning_anew(settings)
     typed = {key: value for key, value in changes.items() if not key.startswith(ENV_ARGUMENTS)}
     typed |= {"steps": settings.steps, "algo.schedule_steps": settings.steps}
@@ -98,7 +99,7 @@ def require_learning(stored: Settings, settings: Settings, changes: Mapping[str,
 
 def require_learning_anew(settings: Settings) -> None:
     """The same, for a config file that is given more steps than its schedule has."""
-    if settings.steps > (end := settings.algo.lr_ends_at or settings.steps):
+    if settings.steps > (end := _lr_ends_at(settings) or settings.steps):
         stretches = end == settings.algo.schedule_steps
         fix = (
             f"Add algo.schedule_steps={settings.steps}."
@@ -108,9 +109,14 @@ def require_learning_anew(settings: Settings) -> None:
         raise InputError(f"{_zero_lr_message(settings)} {fix}", code="schedule_ended")
 
 
+def _lr_ends_at(settings: Settings) -> int | None:
+    """The first step from which a policy's learning rate is 0."""
+    return min(filter(None, (own.algo.lr_ends_at for own in learning_settings(settings).values())), default=None)
+
+
 def _zero_lr_message(settings: Settings) -> str:
     return (
-        f"The learning rate falls to 0 at step {settings.algo.lr_ends_at:,}, so the steps "
+        f"The learning rate falls to 0 at step {_lr_ends_at(settings):,}, so the steps "
         f"from there to {settings.steps:,} could learn nothing."
     )
 

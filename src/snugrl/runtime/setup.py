@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from snugrl.algorithms.policies.groups import Roster, require_shareable
+from snugrl.algorithms.policies.groups import Roster, require_ranked_by_one, require_shareable
 from snugrl.algorithms.resolve import settings_for_env
 from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
@@ -82,6 +82,7 @@ class Setup:
             defaults = self._adapt_defaults(given, restarts) if given else []
             settings, resources = self.settings, self._resources
             resolve_for_env(settings, self.probe.spec)  # A wrong algorithm is refused before any worker starts.
+            require_ranked_by_one(settings, self.probe.spec)
             if not stored:
                 require_shareable(settings, self.probe.spec)
             workers = choose_workers(settings, self.probe, resources)

@@ -38,10 +38,13 @@ class LiveHyperparameters:
     def __init__(self, train_spec: TrainSpec, changes: dict[str, Any]) -> None:
         """It keeps `changes`, which checkpoints store, up to date."""
         self._all, self._algo, self._changes = train_spec.hyperparameters, train_spec.settings.algo, changes
-        self.table = self._all.table(changes)
+        self.table, self._joint_keys = self._all.table(changes), train_spec.joint_keys
 
     def change(self, given: Mapping[str, Any]) -> None:
         changes = {key: value.item() if getattr(value, "size", None) == 1 else value for key, value in given.items()}
+        if joint := sorted(changes.keys() & self._joint_keys):
+            message = f"{joint[0]} must be the same for its whole team. Set {split_policy_key(joint[0])[1]} instead."
+            raise InputError(message, code="not_settable")
         settable = {*self._all.values, *self._all.follows.values(), *changes}
         changes = {key: value for key, value in without_decay(changes).items() if key in settable}
         self.table = self._all.table(self._changes | changes)

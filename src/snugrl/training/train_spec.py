@@ -86,6 +86,8 @@ class TrainSpec:
         self.eval_env, self.code = eval_env or EvalEnv(spec, jax_env), code or UserCode()
         self.algorithm = algorithm = algorithm or self._factory.build()  # type: ignore[union-attr]
         """With its hyperparameters as constants, for all but training."""
+        self.joint_keys = self._factory.joint_keys if self._factory else set[str]()
+        """The hyperparameters of a policy that must stay equal to its teammates'."""
         self.schedule = update_schedule(algorithm.data, settings.envs)
         self.policies = algorithm if isinstance(algorithm, MultiPolicyLearner) else None
         """The algorithm again, if it has several policies."""

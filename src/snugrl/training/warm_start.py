@@ -21,6 +21,7 @@ from snugrl.envs.step import Arrays, add_prefix, strip_prefix
 from snugrl.errors import InputError
 from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, Checkpoints
 from snugrl.runs.init_from import SourceRun
+from snugrl.runs.stored_policies import read_spec
 from snugrl.runs.stored_weights import find_policy
 from snugrl.training.train_spec import TrainSpec
 
@@ -140,10 +141,14 @@ class PolicyStart:
         shapes = None if array is None else array.shape, None if index is None else self._shapes[index].shape
         if shapes[0] != shapes[1]:
             there, here = ("is missing" if shape is None else f"has shape {shape}" for shape in shapes)
+            team = None if self._source.policy else read_spec(self._source.folder).team
+            is_padded = team and (max(team.obs_groups) or not team.same_action_space)
             raise InputError(
                 f"init_from: {name} {there} in {self._source.folder.path}, and {here} in this run. Start from a run "
                 "whose env has spaces of the same sizes and whose algorithm has the same networks, and leave the "
-                "settings under net. and algo.normalize_obs to be taken from it.",
+                "settings under net. and algo.normalize_obs to be taken from it."
+                + " Its unlike agents shared one network, which fits only under policies=shared."
+                * bool(is_padded),
                 code="weights_do_not_fit",
             )
         return array

@@ -10,7 +10,7 @@ from snugrl.algorithms.traits import EnvTraits
 from snugrl.config.keys import flatten
 from snugrl.config.validation import parse_assignments
 from snugrl.errors import InputError
-from snugrl.runs.resuming import resumed_settings
+from snugrl.runs.resuming import require_learning, resumed_settings
 from snugrl.runs.trust import code_references
 
 
@@ -104,3 +104,29 @@ def test_a_branch_may_change_a_policys_floats_and_nothing_else_of_it():
     for change in ({"policies.a.train": False}, {"policies.a.net.hidden": [4]}, {"policies.a.agents": ["x"]}):
         with pytest.raises(InputError, match="cannot change once it has started"):
             resumed_settings(stored, change, branching=True)
+
+
+def test_the_runs_replay_settings_reach_every_buffer_that_has_none_of_its_own():
+    words = "replay.capacity=5000 | replay.prioritized=true | policies={a: {}, b: {replay: {capacity: 3000}}}"
+    for algo, more in (("qmix", ""), ("ippo", " | policies.a.algo=dqn | policies.b.algo=iql")):
+        buffers = [policy.replay for policy in resolve(typed(algo, words + more)).policies.values()]
+        assert [(each["capacity"], each["prioritized"]) for each in buffers] == [(5000, True), (3000, True)]
+    tuned = resolve(typed("qmix", "env=jaxmarl/MPE_simple_tag_v3 | policies={a: {}, b: {replay: {prioritized: true}}}"))
+    assert [policy.replay["capacity"] for policy in tuned.policies.values()] == [135_000, 135_000]
+    with pytest.raises(InputError, match=r"would reach no policy of this run\. Give policies.a.replay.capacity"):
+        resolve(flatten(tuned.as_dict()) | {"replay.capacity": 5000})
+
+
+def test_a_value_that_is_only_written_another_way_needs_no_buffer_of_its_own():
+    assert resolve(
+        typed("qmix", "algo.learning_starts=1000 | policies={a: {}, b: {algo: {learning_starts: 1k}}}")
+    ).replay
+
+
+def test_a_run_is_not_extended_past_where_one_policys_learning_rate_is_0():
+    stored = resolve(typed("ippo", "steps=1000 | algo.lr_decay_to=1 | policies={a: {}, b: {algo: {lr_decay_to: 0}}}"))
+    with pytest.raises(InputError, match="falls to 0 at step 1,000"):
+        require_learning(stored, resumed_settings(stored, {"steps": 5000}, branching=False), {}, "")
+    stretched = resumed_settings(stored, {"steps": 5000, "algo.schedule_steps": 5000}, branching=False)
+    require_learning(stored, stretched, {}, "")
+    assert policy_settings(stretched, "b").algo.schedule_steps == 5000

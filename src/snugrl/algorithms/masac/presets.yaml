@@ -3,7 +3,7 @@ defaults:
   envs: 8
   net: {hidden: [128, 128], activation: relu}
   replay: {capacity: 500k}
-  algo: {batch_size: 256, updates_per_step: 0.125, learning_starts: 5000, max_grad_norm: none}
+  algo: {batch_size: 128, updates_per_step: 0.0625, learning_starts: 5000, max_grad_norm: none}
 rules:
   - why: normalising frees learning from the env's units, and an annealed rate lets the policy settle
     settings:

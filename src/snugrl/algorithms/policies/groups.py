@@ -125,6 +125,15 @@ def require_shareable(settings: Settings, spec: Spec) -> None:
             )
 
 
+def require_ranked_by_one(settings: Settings, spec: Spec) -> None:
+    """Refuses an `eval.best_by` that names a policy or an agent which the run lacks."""
+    roster, (kind, _, name) = Roster.of(settings, spec), settings.eval.best_by.removeprefix("-").partition("/")
+    names = {"eval_return": list(roster.policies), "returns": list(map(str, roster.agents))}.get(kind)
+    if name and names is not None and name not in names:
+        known = f"Name one of {list_agents(names, _LISTED)}" if names else "Use eval_return"
+        raise InputError(f"eval.best_by: this run has no {kind}/{name}. {known}.", code="invalid_setting")
+
+
 def _as_name(text: str) -> str:
     return re.sub(r"[^\w-]", "_", text)[:60] or "agent"
 

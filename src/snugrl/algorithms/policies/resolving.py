@@ -12,7 +12,7 @@ from snugrl.config.keys import POLICY_GROUPS, flatten
 from snugrl.config.policies import NETWORK, PolicySettings, in_policy, keys_by_policy
 from snugrl.config.schedules import Schedule
 from snugrl.config.settings import Settings
-from snugrl.config.validation import build_settings
+from snugrl.config.validation import build_settings, with_changes
 from snugrl.errors import InputError
 
 # Policies that agree in these learn from the same batches of one replay buffer.
@@ -50,40 +50,57 @@ def policy_settings(settings: Settings, name: str) -> Settings:
         return build_settings(kind, flat, _keys_elsewhere())
 
 
-def policy_defaults(
+def with_other_algorithms(
     settings: Settings, given: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Settings]
-) -> dict[str, Any]:
-    """What the run stores for its policies beyond what was `given`, so that no later default can change them.
-
-    A policy of another algorithm gets that algorithm's defaults, from `resolve`. If the policies cannot all learn from
-    the same batches, each off-policy one gets the settings of a replay buffer of its own.
-    """
-    run, added, whole = flatten(settings.as_dict()), dict[str, Any](), dict[str, dict[str, Any]]()
+) -> Settings:
+    """Gives each policy of another algorithm that one's defaults, from `resolve`. The run stores them all."""
+    run, added = flatten(settings.as_dict()), dict[str, Any]()
     inherited = {key: value for key, value in given.items() if key.startswith(("net.", "selfplay."))}
-    inherited |= {key: run[key] for key in ("env", "wrappers", "steps", "envs", "preset", "algo.schedule_steps")}
+    inherited |= {key: run[key] for key in ("env", "wrappers", "steps", "envs", "preset", _HORIZON)}
     rollout = {} if settings.algo.abilities.off_policy else {_ROLLOUT: run.get(_ROLLOUT)}
     for name, policy in settings.named_policies.items():
-        if policy.acts != NETWORK:
-            continue
-        own = policy.overrides
         with naming_policy(name):
-            if (algo := _algorithm_name(own, settings.algo.name)) != settings.algo.name:
-                off_policy = ALGORITHMS[algo].abilities.off_policy
-                shared = {key: value for key, value in given.items() if key.startswith("replay.")}
-                shared = shared if policy.learns else _NO_BUFFER
-                own = flatten(resolve(inherited | (shared if off_policy else rollout) | own).as_dict())
-                own = {key: value for key, value in own.items() if key.startswith(_GROUPS) and key != _HORIZON}
-                rollout = rollout if off_policy or not policy.learns else {_ROLLOUT: own[_ROLLOUT]} | rollout
-                added |= in_policy(name, {key: x for key, x in own.items() if policy.learns or "replay." not in key})
-            else:
-                own = run | own
-        if policy.learns:
-            whole[name] = own
-    sampling = {repr([flat.get(key) for key in _SAMPLING]) for flat in (run, *whole.values())}
-    if len(sampling) > 1 or any(policy.replay for policy in settings.named_policies.values()):
-        for name, flat in whole.items():
-            added |= in_policy(name, {key: value for key, value in flat.items() if key.startswith("replay.")})
-    return added
+            if (algo := _algorithm_name(policy.overrides, settings.algo.name)) == settings.algo.name:
+                continue
+            off_policy, replay = ALGORITHMS[algo].abilities.off_policy, _replay(given) if policy.learns else _NO_BUFFER
+            own = flatten(resolve(inherited | (replay if off_policy else rollout) | policy.overrides).as_dict())
+        own = {key: value for key, value in own.items() if key.startswith(_GROUPS) and key != _HORIZON}
+        rollout = rollout if off_policy or not policy.learns else {_ROLLOUT: own[_ROLLOUT]} | rollout
+        added |= in_policy(name, {key: x for key, x in own.items() if policy.learns or not key.startswith("replay.")})
+    return with_changes(settings, added)
+
+
+def with_own_buffers(settings: Settings, run: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    """If the policies cannot all learn from the same batches, gives each off-policy one a replay buffer of its own.
+
+    Args:
+        run: The run's dotted keys with its defaults, of which those under `replay.` pass to its algorithm's policies.
+        given: Those that the user gave.
+    """
+    own = {name: policy_settings(settings, name) for name, policy in settings.named_policies.items() if policy.learns}
+    flats = (flatten(each.as_dict()) for each in (settings, *own.values()))
+    if settings.replay and len({repr([flat.get(key) for key in _SAMPLING]) for flat in flats}) == 1:
+        return settings
+    buffered = [name for name, each in own.items() if each.replay]
+    for key in _replay(given):
+        if all(f"policies.{name}.{key}" in given for name in buffered):
+            instead = f"Give policies.{buffered[0]}.{key}" if buffered else "Remove it"
+            raise InputError(f"{key} would reach no policy of this run. {instead}.", code="setting_does_not_apply")
+    added: dict[str, Any] = {}
+    for name in (name for name in buffered if own[name].algo.name == settings.algo.name):
+        keys = _replay(run) | _replay(settings.named_policies[name].overrides)
+        added |= in_policy(name, _replay(flatten(with_changes(own[name], keys).as_dict())))
+    return with_changes(settings, added)
+
+
+def learning_settings(settings: Settings) -> dict[str, Settings]:
+    """The settings of whatever learns, by the prefix of its keys: of each named policy that does, or of the run."""
+    named = (name for name, policy in settings.named_policies.items() if policy.learns)
+    return {f"policies.{name}.": policy_settings(settings, name) for name in named} or {"": settings}
+
+
+def _replay(flat: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key.startswith("replay.")}
 
 
 def check_policies(settings: Settings) -> None:

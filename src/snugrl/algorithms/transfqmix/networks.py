@@ -44,32 +44,30 @@ class EntityEmbedding(eqx.Module):
 
 
 class Block(eqx.Module):
-    """Multi-head attention and a feed-forward layer, each with a skip connection and layer normalisation."""
+    """Multi-head attention and a feed-forward layer, each with a skip connection and layer normalisation.
+
+    Each head is as wide as a token, as in the authors' code. Its key matrix then folds into its query matrix, and its
+    value matrix into the output's, so the tokens serve as keys and values just as they are.
+    """
 
     query: Dense
-    key_and_value: Dense
     output: Dense
     feed_forward: tuple[Dense, Dense]
     norms: tuple[LayerNorm, LayerNorm]
-    heads: int = eqx.field(static=True)
 
     def __init__(self, width: int, heads: int, key: PRNGKeyArray) -> None:
-        keys, wide = jax.random.split(key, 5), _FEED_FORWARD * width
-        self.query, self.output = Dense(width, width, keys[0], 1.0), Dense(width, width, keys[1], 1.0)
-        self.key_and_value = Dense(width, 2 * width, keys[2])
-        self.feed_forward = Dense(width, wide, keys[3]), Dense(wide, width, keys[4], 1.0)
-        self.norms, self.heads = (LayerNorm(width), LayerNorm(width)), heads
+        keys, wide = jax.random.split(key, 4), _FEED_FORWARD * width
+        self.query, self.output = Dense(width, heads * width, keys[0]), Dense(heads * width, width, keys[1], 1.0)
+        self.feed_forward = Dense(width, wide, keys[2]), Dense(wide, width, keys[3], 1.0)
+        self.norms = LayerNorm(width), LayerNorm(width)
 
     def __call__(
-        self, x: Float[Array, "batch queries width"], projected: Float[Array, "batch tokens both"]
+        self, x: Float[Array, "batch queries width"], tokens: Float[Array, "batch tokens width"]
     ) -> Float[Array, "batch queries width"]:
-        """`projected` is `key_and_value` of the tokens that it attends to."""
-        q, k, v = (
-            each.reshape(*each.shape[:2], self.heads, -1) for each in (self.query(x), *jnp.split(projected, 2, -1))
-        )
-        # Products and sums, since the CPU is slow at a batch of matmuls as small as these.
-        weights = jax.nn.softmax((q[:, :, None] * k[:, None]).sum(-1, keepdims=True) / q.shape[-1] ** 0.5, 2)
-        x = self.norms[0](x + self.output((weights * v[:, None]).sum(2).reshape(x.shape)))
+        batch, queries, width = x.shape
+        scores = jnp.einsum("bqw,btw->bqt", self.query(x).reshape(batch, -1, width), tokens) / width**0.5
+        attended = jnp.einsum("bqt,btw->bqw", jax.nn.softmax(scores), tokens)
+        x = self.norms[0](x + self.output(attended.reshape(batch, queries, -1)))
         return self.norms[1](x + self.feed_forward[1](jax.nn.relu(self.feed_forward[0](x))))
 
 
@@ -93,16 +91,15 @@ class RecurrentTransformer(eqx.Module):
     ) -> Float[Array, "time batch outputs width"]:
         """The outputs of the memory's tokens, and then of the first `read` others."""
 
-        def one_step(memory: Array, inputs: tuple[Array, list[Array], Array]) -> tuple[Array, Array]:
-            queries, projections, first = inputs
-            memory = jnp.where(first[:, None, None], 0.0, memory)
-            x = jnp.concatenate([memory, queries], 1) if read else memory
-            for block, projected in zip(self.blocks, projections, strict=True):
-                x = block(x, jnp.concatenate([block.key_and_value(memory), projected], 1))
-            return x[:, : memory.shape[1]], x
+        def one_step(memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            (others, first), kept = inputs, memory.shape[1]
+            all_tokens = jnp.concatenate([jnp.where(first[:, None, None], 0.0, memory), others], 1)
+            x = all_tokens[:, : kept + read]
+            for block in self.blocks:
+                x = block(x, all_tokens)
+            return x[:, :kept], x
 
-        inputs = tokens[:, :, :read], [block.key_and_value(tokens) for block in self.blocks], first
-        return jax.lax.scan(one_step, memory, inputs)[1]
+        return jax.lax.scan(one_step, memory, (tokens, first))[1]
 
 
 class TransformerAgent(eqx.Module):

@@ -39,8 +39,4 @@ class TransfQMIXSettings(QMIXSettings):
                 "transfqmix's transformer is its encoder, its hidden layers and its memory. "
                 "Give one width as net.hidden, and leave out net.recurrent and net.encoder."
             )
-        if net.hidden[0] % self.heads:
-            raise ValueError(
-                f"algo.heads: {self.heads} does not divide net.hidden, {net.hidden[0]}. Pick one that does."
-            )
         super().check_network(net)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from snugrl.algorithms.policies.resolving import learning_settings
 from snugrl.config.keys import flatten
 from snugrl.config.schedules import MAX_POINTS, Point, parse_schedule
 from snugrl.config.settings import Settings
@@ -41,7 +42,12 @@ def pbt_rungs(record: StudyRecord) -> list[int]:
 
 def perturbable(space: Space, settings: Settings) -> list[str]:
     """The searched keys that may change while this run trains. The others pass unchanged to a copy."""
-    floats = settings.tunable_keys - {f"algo.{name}" for name in settings.algo.floats_in_weights}
+    floats = {
+        prefix + key
+        for prefix, own in ({"": settings} | learning_settings(settings)).items()
+        for key in own.tunable_keys - {f"algo.{name}" for name in own.algo.floats_in_weights}
+        if not prefix or key.startswith("algo.")
+    }
     return [key for key in space if key in floats and all(type(value) in (int, float) for value in space[key].probes)]
 
 
@@ -127,7 +133,11 @@ class Population:
                 point[key], changes[key] = value, _extended(flat[key], step, value)
         folders.copy(source.name, member.name, changes)
         # A schedule of the learning rate would otherwise take the place of its decay.
-        schedules = {"algo.lr_decay_to": flat["algo.lr_decay_to"]} if "algo.lr" in changes else {}
+        schedules = {
+            f"{key}_decay_to": flat.get(f"{key}_decay_to", flat["algo.lr_decay_to"])
+            for key in changes
+            if key.endswith("algo.lr")
+        }
         notes, why = member.notes, f", having failed: {member.notes.error}" if member.notes.error else ""
         notes.ancestor, member.drawn = source.ancestor, source.drawn
         notes.perturbed = source.notes.perturbed | {key: point[key] for key in changes}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from snugrl.algorithms.policies.resolving import learning_settings
 from snugrl.config.keys import flatten
 from snugrl.config.settings import Settings
 from snugrl.config.units import format_size
@@ -179,5 +180,6 @@ class Runner:
 
 def _shape(settings: Settings) -> str:
     """A key that is equal for runs that need the same memory, because they differ only in floats and seeds."""
-    ignored = {*settings.tunable_keys, "seed", "steps", "cores", "memory", "device"}
+    floats = (prefix + key for prefix, own in learning_settings(settings).items() for key in own.tunable_keys)
+    ignored = {*settings.tunable_keys, *floats, "seed", "steps", "cores", "memory", "device"}
     return to_json({key: value for key, value in flatten(settings.as_dict()).items() if key not in ignored})

@@ -186,7 +186,10 @@ class Study:
             notes = _NOTES_TYPE.validate_python(stored.user_attrs.get(_NOTES, {}))
             status, space = _STATUS.get(stored.state, "running"), self._record.space
             changed = notes.perturbed.keys() | notes.schedules.keys()
-            if stored.distributions == self._distributions and changed <= {*space, "algo.lr_decay_to"}:
+            if stored.distributions == self._distributions and changed <= {
+                *space,
+                *(f"{key}_decay_to" for key in space),
+            }:
                 return Trial(
                     stored.number, self._values(stored.params), status, dict(stored.intermediate_values), notes
                 )
