@@ -1,0 +1,91 @@
+env: jaxmarl/overcooked
+env_args: {}
+wrappers: []
+env_gpu_memory: null
+seed: 0
+timeout: 300.0
+supervise: false
+algo:
+  name: ippo
+  lr: 0.0003
+  lr_decay_to: 1.0
+  schedule_steps: 1000
+  optimizer: adam
+  weight_decay: null
+  adam_eps: 1.0e-05
+  adam_betas: [0.9, 0.999]
+  max_grad_norm: 0.5
+  gamma: 0.99
+  normalize_obs: false
+  normalize_reward: false
+  clip_reward: null
+  critic_lr: null
+  log_std_init: 0.0
+  greedy_action: mean
+  rollout_steps: 16
+  epochs: 1
+  batch_size: null
+  minibatches: 1
+  sequence_length: null
+  gae_lambda: 0.95
+  clip: 0.2
+  value_clip: null
+  target_kl: null
+  noise_correlation: 0.0
+  entropy_coef: 0.0
+  value_coef: 0.5
+  normalize_advantage: true
+  team_reward: false
+preset: none
+steps: 120
+init_from: null
+policies: auto
+reward_shaping: 0.5
+seeds: 1
+seeds_per_wave: null
+envs: 2
+workers: 0
+cluster: null
+cores: null
+threads: 1
+device: auto
+gpu_memory: null
+memory: null
+max_restarts: 3
+checkpoint_every: null
+checkpoint_keep: 1
+log_every: 40
+log_episodes: false
+loggers: []
+callbacks: []
+greedy_policy: null
+wandb:
+  project: snugrl
+  entity: null
+net:
+  hidden: [2]
+  critic_hidden: null
+  activation: tanh
+  layer_norm: false
+  recurrent: none
+  cnn: false
+  convolutions: null
+  padding: true
+  scale_integers: false
+  normalizer: robust
+  shared: null
+  encoder: null
+eval:
+  episodes: 2
+  max_steps: 20
+  every: null
+  greedy: true
+  env: null
+  env_args: {}
+  best_by: eval_return
+  video: null
+stop:
+  eval_return: null
+  success_rate: null
+  patience: null
+  time: null

@@ -1,0 +1,96 @@
+env: jaxmarl/MPE_simple_speaker_listener_v4
+env_args:
+  action_type: Continuous
+wrappers: []
+env_gpu_memory: null
+seed: 0
+timeout: 300.0
+supervise: false
+algo:
+  name: masac
+  lr: 0.0003
+  lr_decay_to: 1.0
+  schedule_steps: 1000
+  optimizer: adam
+  weight_decay: null
+  adam_eps: 1.0e-05
+  adam_betas: [0.9, 0.999]
+  max_grad_norm: null
+  gamma: 0.99
+  normalize_obs: false
+  normalize_reward: false
+  clip_reward: null
+  batch_size: 8
+  learning_starts: 20
+  updates_per_step: 0.25
+  rollout_steps: null
+  n_step: 1
+  critics: 2
+  tau: 0.005
+  critic_lr: null
+  noise_correlation: 0.0
+  log_std_init: 0.0
+  entropy_coef: null
+  entropy_coef_init: 1.0
+  target_entropy: null
+  team_reward: false
+preset: none
+steps: 120
+init_from: null
+policies: auto
+reward_shaping: 0.5
+seeds: 1
+seeds_per_wave: null
+envs: 2
+workers: 0
+cluster: null
+cores: null
+threads: 1
+device: auto
+gpu_memory: null
+memory: null
+max_restarts: 3
+checkpoint_every: null
+checkpoint_keep: 1
+log_every: 40
+log_episodes: false
+loggers: []
+callbacks: []
+greedy_policy: null
+wandb:
+  project: snugrl
+  entity: null
+net:
+  hidden: [8]
+  critic_hidden: null
+  activation: relu
+  layer_norm: false
+  recurrent: none
+  cnn: true
+  convolutions: null
+  padding: true
+  scale_integers: false
+  normalizer: robust
+  shared: null
+  encoder: null
+eval:
+  episodes: 2
+  max_steps: null
+  every: null
+  greedy: true
+  env: null
+  env_args: {}
+  best_by: eval_return
+  video: null
+stop:
+  eval_return: null
+  success_rate: null
+  patience: null
+  time: null
+replay:
+  capacity: 40
+  storage: auto
+  prioritized: false
+  alpha: 0.5
+  beta: 0.4
+  skip_damaged: false

@@ -1,0 +1,103 @@
+env: jaxmarl/MPE_simple_speaker_listener_v4
+env_args: {}
+wrappers: []
+env_gpu_memory: null
+seed: 0
+timeout: 300.0
+supervise: false
+algo:
+  name: transfqmix
+  lr: 0.001
+  lr_decay_to: 1.0
+  schedule_steps: 1000
+  optimizer: adam
+  weight_decay: null
+  adam_eps: 1.0e-05
+  adam_betas: [0.9, 0.999]
+  max_grad_norm: 10.0
+  gamma: 0.99
+  normalize_obs: false
+  normalize_reward: false
+  clip_reward: null
+  batch_size: 8
+  learning_starts: 20
+  updates_per_step: 0.25
+  rollout_steps: null
+  n_step: 1
+  dueling: false
+  epsilon_start: 1.0
+  epsilon_end: 0.05
+  exploration_fraction: 0.1
+  double: true
+  target_every: 200
+  mixer: qmix
+  mixer_hidden: [32, 128]
+  orderings: 10
+  alpha_lr: 0.001
+  sequence_length: null
+  team_reward: null
+  reward_scale: 1.0
+  entities: []
+  state_entities: []
+  heads: 2
+  depth: 1
+preset: none
+steps: 120
+init_from: null
+policies: auto
+reward_shaping: 0.5
+seeds: 1
+seeds_per_wave: null
+envs: 2
+workers: 0
+cluster: null
+cores: null
+threads: 1
+device: auto
+gpu_memory: null
+memory: null
+max_restarts: 3
+checkpoint_every: null
+checkpoint_keep: 1
+log_every: 40
+log_episodes: false
+loggers: []
+callbacks: []
+greedy_policy: null
+wandb:
+  project: snugrl
+  entity: null
+net:
+  hidden: [4]
+  critic_hidden: null
+  activation: relu
+  layer_norm: false
+  recurrent: none
+  cnn: true
+  convolutions: null
+  padding: true
+  scale_integers: false
+  normalizer: robust
+  shared: null
+  encoder: null
+eval:
+  episodes: 2
+  max_steps: null
+  every: null
+  greedy: true
+  env: null
+  env_args: {}
+  best_by: eval_return
+  video: null
+stop:
+  eval_return: null
+  success_rate: null
+  patience: null
+  time: null
+replay:
+  capacity: 110
+  storage: auto
+  prioritized: false
+  alpha: 0.5
+  beta: 0.4
+  skip_damaged: false
