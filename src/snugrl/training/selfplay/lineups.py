@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,8 @@ class StoppedError(Exception):
     """A signal came before the episodes were played."""
 
 
-class ScriptActor(NamedTuple):
+@dataclass
+class ScriptActor:
     """The user's function, for some agents of a team."""
 
     spec: Spec
