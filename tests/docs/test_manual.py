@@ -5,6 +5,7 @@ import runpy
 
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import ALL_KEYS
+from snugrl.config.policies import PolicySettings
 from snugrl.config.unknown_keys import unknown_keys_error
 from tests.helpers import HERE
 
@@ -20,7 +21,8 @@ def test_every_setting_is_in_a_table():
     pages = "".join(page.read_text() for page in DOCS.rglob("*.md"))
     calls = re.findall(r"(?m)^{{ (settings|hyperparameters)(.*) }}$", pages)
     text = "\n".join(tables[name](*arguments.split()) for name, arguments in calls)
-    assert set(re.findall(r"(?m)^\| `([\w.]+)` \|", text)) == ALL_KEYS
+    of_a_policy = {f"policies.NAME.{name}" for name in PolicySettings.model_fields}
+    assert set(re.findall(r"(?m)^\| `([\w.]+)` \|", text)) == ALL_KEYS | of_a_policy
 
 
 def test_each_other_librarys_name_for_a_setting_is_answered_with_ours():

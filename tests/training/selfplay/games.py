@@ -35,7 +35,7 @@ def seat_env(env, envs, act=lowest_legal, fixed=None, selfplay=(), lost=None, **
     """Its learner's one weight is the step that it has reached."""
     games, spec = games_of(env, envs, **env_args)
     settings = settings_of("ppo", env, selfplay={"opponents": "random", **dict(selfplay)}).selfplay
-    own = ActingNetwork(act, [np.zeros(envs, np.int32)], len(spec.players.agents))
+    own = ActingNetwork(act, [np.zeros(envs, np.int32)], spec.players)
     archive = SnapshotStore(Checkpoints(Path("snapshots")), SHAPES, (lost if lost is not None else []).append)
     vector_env = SeatVectorEnv(
         games, spec, League(settings, 0, envs, own, fixed or {"random": RandomPlayer(spec)}, archive), 0

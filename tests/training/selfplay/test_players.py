@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from snugrl.envs.script import Script
 from snugrl.system.heartbeat import Heartbeat
 from snugrl.training.selfplay.players import ScriptedPlayer
 from tests.errors import raises
@@ -11,7 +12,8 @@ from tests.training.selfplay.games import games_of, rollout
 
 
 def scripted(env, function):
-    player = ScriptedPlayer("my.py:rule", function, games_of(env, 1)[1], Heartbeat())
+    spec = games_of(env, 1)[1]
+    player = ScriptedPlayer(Script("The opponent my.py:rule", function, spec.players), spec, Heartbeat())
     return rollout(env, 2, 8, fixed={"random": player})
 
 
