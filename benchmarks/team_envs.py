@@ -8,6 +8,7 @@ It fails if one that should train does not, or if one that docs/teams.md lists a
 import sys
 from contextlib import redirect_stdout
 
+import mpe2  # noqa: F401  # It registers its envs.
 import pettingzoo
 
 import snugrl

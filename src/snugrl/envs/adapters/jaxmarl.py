@@ -112,12 +112,16 @@ class JaxMarlEnv(JaxEnv):
             self.spec = Spec.of_team(self._team, limit + 1 if limit else None)
 
     def use_shaped_reward(self) -> None:
-        action = self._team.for_env(jax.tree.map(jnp.asarray, self.spec.zero_action()), jnp)
-        info = jax.eval_shape(lambda key: self._env.step_env(key, self._env.reset(key)[1], action), jax.random.key(0))[
-            4
-        ]
-        shaped = info.get(_SHAPED_REWARD) if isinstance(info, Mapping) else None
-        if isinstance(shaped, Mapping) and set(self._team.agents) <= set(shaped):
+        agents = self._team.agents
+
+        def shaped_rewards(key: Any) -> Any:
+            action = self._team.for_env(jax.tree.map(jnp.asarray, self.spec.zero_action()), jnp)
+            *_, info = self._env.step_env(key, self._env.reset(key)[1], action)
+            shaped = info.get(_SHAPED_REWARD) if isinstance(info, Mapping) else None
+            by_agent = isinstance(shaped, Mapping) and set(agents) <= set(shaped)
+            return _stacked(info[_SHAPED_REWARD], agents, jnp.float32) if by_agent else None
+
+        if jax.eval_shape(shaped_rewards, jax.random.key(0)) is not None:
             self._team = replace(self._team, shaped=True)
             self.spec = Spec.of_team(self._team, self.spec.max_steps)
 
