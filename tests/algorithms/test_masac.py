@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from snugrl.algorithms.base import Clock
+from snugrl.algorithms.common.off_policy import Transitions
 from snugrl.algorithms.sac.sac import SAC
+from snugrl.networks.actor_critic import Actor, Critics
 from tests.helpers import roles, settings_of, small, train_spec_of
 
 
@@ -51,3 +53,14 @@ def test_a_critic_learns_the_teammates_replayed_actions_and_bootstraps_from_thei
 
 def test_a_team_reward_is_the_mean_over_the_policies(given_to_sac):
     assert [rows.step.reward[1, 0] for rows in given_to_sac(**{"algo.team_reward": True})] == [2, 2]
+
+
+def test_an_actor_climbs_the_value_beside_its_teammates_current_actions(monkeypatch):
+    given = small("masac", env_args={"rules": "signal", "continuous": True})
+    train_spec = train_spec_of(settings_of("masac", roles("host"), **given))
+    masac, state = train_spec.policies.members["speaker"].algorithm, train_spec.init(np.uint32([0, 0]))["speaker"]
+    obs = {"obs.teammates": jnp.float32([0.2]), "obs.sampled": jnp.float32([3])}
+    batch = Transitions(obs, *[None] * 5, valid=jnp.array([True]), weight=None)
+    monkeypatch.setattr(Actor, "__call__", lambda self, obs: jnp.zeros((1, 2)))
+    monkeypatch.setattr(Critics, "__call__", lambda self, obs, action: obs["obs.teammates"][None])
+    assert masac.actor_loss(state.weights.actor, state.learning.critics, batch, jnp.zeros(()), jnp.zeros((1, 1)))[0] == -3
