@@ -146,7 +146,11 @@ def test_exploration_noise_is_correlated_within_an_episode_and_keeps_its_size(al
         ("dqn", probe("host"), {"env_args": {}}),
         ("pqn", probe("fused"), {"env_args": {}}),
         ("ppo", probe("host"), {"net": {"recurrent": "lstm", "critic_hidden": [4], "activation": "gelu"}}),
-        ("mappo", team("Comers"), {}),
+        (
+            "mappo",
+            team("Comers"),
+            {"algo": {}, "policies": {"early": {}, "steady": {}, "late": {"algo": {"noise_correlation": 0.9}}}},
+        ),
     ],
 )
 def test_a_run_with_correlated_noise_resumes_exactly(algo, env, more):

@@ -70,7 +70,9 @@ def _check_actions(settings: Settings, spec: Spec) -> None:
             code="needs_discrete_actions",
         )
     if settings.algo.exploration_correlation and supported != "discrete" and not actions.continuous:
-        message = f"algo.noise_correlation needs continuous actions, not {describe(spec.action_space)}. Leave it out."
+        elsewhere = ", or set policies.NAME.algo.noise_correlation" if spec.team and spec.team.part_of else ""
+        space = describe(spec.action_space)
+        message = f"algo.noise_correlation needs continuous actions, not {space}. Leave it out{elsewhere}."
         raise InputError(message, code="needs_continuous_actions")
     if supported == "continuous" and actions.choices:
         raise InputError(
