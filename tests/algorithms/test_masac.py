@@ -63,4 +63,5 @@ def test_an_actor_climbs_the_value_beside_its_teammates_current_actions(monkeypa
     batch = Transitions(obs, *[None] * 5, valid=jnp.array([True]), weight=None)
     monkeypatch.setattr(Actor, "__call__", lambda self, obs: jnp.zeros((1, 2)))
     monkeypatch.setattr(Critics, "__call__", lambda self, obs, action: obs["obs.teammates"][None])
-    assert masac.actor_loss(state.weights.actor, state.learning.critics, batch, jnp.zeros(()), jnp.zeros((1, 1)))[0] == -3
+    loss, _ = masac.actor_loss(state.weights.actor, state.learning.critics, batch, jnp.zeros(()), jnp.zeros((1, 1)))
+    assert loss == -3
