@@ -50,4 +50,6 @@ $(BIN)/python:
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
+	@# Without its pygame, which would overwrite pygame-ce.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps craftax
 	@touch $@ .venv/core

@@ -54,6 +54,10 @@ ROWS = {
     # These marks are the scores of JaxMARL's own IPPO, from peers/score_jaxmarl.py.
     "ippo-overcooked": Row("ippo", "jaxmarl/overcooked", 5_000_000, 240, seeds=1),
     "ippo-hanabi": Row("ippo", "jaxmarl/hanabi", 10_000_000, 0, seeds=1),
+    "ppo-playground": Row("ppo", "playground/CartpoleBalance", 5_000_000, 900, seeds=1),
+    "ppo-craftax": Row("ppo", "craftax/Craftax-Classic-Symbolic-v1", 1_000_000, 3.5, seeds=1),
+    "ppo-snake": Row("ppo", "jumanji/Snake-v1", 5_000_000, 61.3, seeds=1),  # Ten times random legal play
+    "sac-swingup": Row("sac", "dm_control/cartpole-swingup", 100_000, 800, seeds=1),
     "ppo-kuhn": Row("ppo", "openspiel/kuhn_poker", 500_000, 0.07, measure=EXPLOITABILITY),
     "ppo-leduc": Row("ppo", "openspiel/leduc_poker", 3_000_000, 0.6, seeds=1, measure=EXPLOITABILITY),
     "ppo-connect-four": Row("ppo", "openspiel/connect_four", 1_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),

@@ -107,13 +107,16 @@ def leaf_names(tree: Any) -> list[str]:
 
 def named_arrays(tree: Any) -> dict[str, Any]:
     """The tree's leaves as NumPy arrays, by path. On the CPU these are views, good until the tree is donated."""
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(tree)
+    return {_name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for path, leaf in leaves}
 
 
 def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     """The inverse of `named_arrays`: a tree like `template` on the device, in buffers of its own."""
 
     def fill(path: Any, leaf: Any) -> Any:
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(fill(path, jax.eval_shape(jax.random.key_data, leaf)))
         array = arrays.get(_name(path))
         if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
             found = "nothing" if array is None else f"{array.dtype} {array.shape}"
@@ -125,6 +128,11 @@ def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
         return jax.device_put(array, may_alias=False)
 
     return jax.tree.map_with_path(fill, template)
+
+
+def _is_key(leaf: Any) -> bool:
+    """Whether it is a random key, which an env may keep in its state."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _name(path: Any) -> str:

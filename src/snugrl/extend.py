@@ -1,9 +1,10 @@
-"""What your own algorithm, encoder or mixer needs. docs/extending.md is the guide."""
+"""What your own algorithm, encoder, mixer or JAX env needs. docs/extending.md is the guide."""
 
 from snugrl.algorithms.base import Algorithm, Batch, Clock, Replay, Rollout
 from snugrl.algorithms.common.optim import Optimizer
 from snugrl.algorithms.common.returns import masked_mean, starts_transition
 from snugrl.config.algorithms import AlgoSettings, NetSettings, OffPolicySettings
+from snugrl.envs.param_batch import ParamBatch
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Row, Step
 from snugrl.experiments.conformance import Conformance, check_algorithm
@@ -26,6 +27,7 @@ __all__ = [
     "Normalizer",
     "OffPolicySettings",
     "Optimizer",
+    "ParamBatch",
     "Replay",
     "Rollout",
     "Row",

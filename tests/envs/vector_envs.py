@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from snugrl.config.references import UserCode
+from snugrl.envs.factory import build_env
 from snugrl.envs.vector.base import step_envs
 from snugrl.envs.vector.env_calls import open_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.system.heartbeat import Heartbeat
 from tests.helpers import HERE, settings_of
 
@@ -39,3 +41,14 @@ def rollout(vector_env, spec, ticks):
 def steps_of(env, ticks, indices=range(1), algo="ppo", **env_args):
     with open_vector_env(env, indices, algo, **env_args) as (vector_env, spec):
         return rollout(vector_env, spec, ticks)
+
+
+def jax_probe(name):
+    return f"{HERE / 'envs' / 'jax_probes.py'}:{name}"
+
+
+def jax_vector_env(env, envs=1, wrappers=(), **env_args):
+    env = build_env(settings_of("ppo", env, env_args=env_args, wrappers=wrappers), UserCode(), 0)
+    vector_env = JaxVectorEnv(env, envs)
+    vector_env.start(0, "env")
+    return vector_env, env.spec

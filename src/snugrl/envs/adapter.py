@@ -8,13 +8,14 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_game import GameTree
 from snugrl.envs.importing import import_module
 from snugrl.envs.jax_env import JaxEnv
+from snugrl.envs.lazy import gymnasium
 from snugrl.envs.spec import MaskSource, Spec
 from snugrl.errors import InputError, needs_extra
 
@@ -101,6 +102,12 @@ def import_silently(module: str) -> Any:
         return import_module(module)
     finally:
         vars(sys).update(before)
+
+
+@cache
+def as_gymnasium_env(kind: type) -> Any:
+    """Wrappers insist on this base class. It is added late, so that importing an adapter does not import Gymnasium."""
+    return type(kind.__name__, (kind, gymnasium.Env), {})
 
 
 def match_name(name: str, known: Collection[str]) -> str | None:

@@ -38,7 +38,7 @@ class HostEnv:
         if missing:
             raise InputError(
                 f"The env is a {type(env).__name__}, which has no {', '.join(missing)}. "
-                "Give a Gymnasium, Gym, gymnax, PettingZoo, JaxMARL, RLCard, OpenSpiel or RLlib env.",
+                "Give a Gymnasium, Gym, gymnax, Brax, Jumanji, PettingZoo, JaxMARL, RLCard, OpenSpiel or RLlib env.",
                 code="invalid_env",
             )
         if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):

@@ -29,26 +29,65 @@ class EnvOutput(NamedTuple):
     """Of a step: its numbers, by name."""
 
 
+class ResetPool(NamedTuple):
+    """First states that were made ahead, one for each env. Each starts one episode at most, so they have no bias."""
+
+    outputs: EnvOutput
+    used: Any
+
+
 class JaxEnv(ABC):
     """An env that is traced into the trainer's programs. It is stateless, so one object serves every copy and seed."""
 
     spec: Spec
+    pools_resets = False
+    """Whether first states come from a ResetPool. Otherwise all envs compute a reset whenever one needs it."""
+    renders = False
+    """Whether `frame` can draw a state."""
 
     def reset(self, keys: PRNGKeyArray) -> EnvOutput:
         """Starts an episode for each key."""
         # Weak types would make the state's type differ between a reset and a step.
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), jax.vmap(self._reset)(keys))  # type: ignore[no-any-return]
+        return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(self._reset)(keys))  # type: ignore[no-any-return]
 
-    def tick(self, state: Any, last: Any, action: Arrays, keys: PRNGKeyArray) -> EnvOutput:
+    def empty_pool(self, keys: PRNGKeyArray) -> ResetPool | None:
+        if not self.pools_resets:
+            return None
+        return ResetPool(jax.tree.map(jnp.zeros_like, jax.eval_shape(self.reset, keys)), jnp.int32(len(keys)))
+
+    def tick(
+        self, state: Any, last: Any, action: Arrays, keys: PRNGKeyArray, pool: ResetPool | None
+    ) -> tuple[EnvOutput, ResetPool | None]:
         """Steps each env, or resets it if its step was the `last`."""
         stepped, shapes = jax.vmap(self._step)(state, action, keys), jax.eval_shape(self.reset, keys)
         info, stepped = stepped.info, stepped._replace(info=None)
         stepped = jax.tree.map(lambda like, x: jnp.broadcast_to(x, like.shape).astype(like.dtype), shapes, stepped)
+        if pool:
+            output, pool = self._start_from_pool(stepped, last, keys, pool)
+        else:
+            output = jax.lax.cond(last.any(), lambda: _where(last, self.reset(keys), stepped), lambda: stepped)
+        return output._replace(info=info), pool
 
-        def with_resets(stepped: EnvOutput) -> Any:
-            return jax.tree.map(lambda *both: jax.vmap(jnp.where)(last, *both), self.reset(keys), stepped)
+    def _start_from_pool(
+        self, stepped: EnvOutput, last: Any, keys: PRNGKeyArray, pool: ResetPool
+    ) -> tuple[EnvOutput, ResetPool]:
+        """Loops of no rounds or one stand for `cond`, which copies its state, and under vmap runs both branches."""
 
-        return jax.lax.cond(last.any(), with_resets, lambda stepped: stepped, stepped)._replace(info=info)  # type: ignore[no-any-return]
+        def refill(index: Any, _: ResetPool) -> ResetPool:
+            # Keys that depend on the index also keep XLA from moving the reset out of its loop.
+            return ResetPool(self.reset(jax.vmap(jax.random.fold_in, (0, None))(keys, 2**20 + index)), jnp.int32(0))
+
+        def start(index: Any, stepped: EnvOutput) -> Any:
+            rows = index + pool.used + jnp.cumsum(last) - 1
+            return _where(last, jax.tree.map(lambda x: x[rows], pool.outputs), stepped)
+
+        pool = jax.lax.fori_loop(0, (pool.used + last.sum() > len(last)).astype(int), refill, pool)
+        output = jax.lax.fori_loop(0, last.any().astype(int), start, stepped)
+        return output, pool._replace(used=pool.used + last.sum())
+
+    def frame(self, state: Any) -> tuple[Any, float | None]:
+        """A picture of one env's state, if it `renders`, and the frames a second that it declares."""
+        return None, None
 
     def use_shaped_reward(self) -> None:  # noqa: B027
         """From now on, Steps hold the env's shaped reward too, if it has one."""
@@ -67,7 +106,8 @@ class JaxEnv(ABC):
         def reset_and_step() -> None:
             keys = jax.random.split(jax.random.key(0), 1)
             first = self.reset(keys)
-            self.tick(first.state, first.step.last, jax.tree.map(jnp.asarray, self.spec.zero_action(1)), keys)
+            action = jax.tree.map(jnp.asarray, self.spec.zero_action(1))
+            self.tick(first.state, first.step.last, action, keys, self.empty_pool(keys))
 
         with user_errors("Tracing the env", "env_trace_failed"):
             yield
@@ -75,11 +115,16 @@ class JaxEnv(ABC):
             jax.eval_shape(reset_and_step)
 
 
+def _where(last: Any, first: EnvOutput, stepped: EnvOutput) -> Any:
+    return jax.tree.map(lambda *both: jax.vmap(jnp.where)(last, *both), first, stepped)
+
+
 def read_observation(spec: Spec, raw: Any) -> tuple[Arrays, Any]:
     """One traced observation as a Step holds it, and whether its values are in its space."""
     obs, in_space = {}, jnp.asarray(True)
     for name, (path, leaf) in spec.paths.items():
         value = select_leaf(spec, raw, path)
+        value = jnp.asarray(value) if isinstance(value, int | float) else value
         if not hasattr(value, "shape") or (value.shape != leaf.shape and (value.size, leaf.size) != (1, 1)):
             example = jax.tree.map(lambda x: np.zeros(jnp.shape(x), jnp.result_type(x)), raw)
             raise mismatch_error(spec, f"{name} is declared as {leaf}, and something else came.", example)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from snugrl.envs.lazy import NDArray, np
@@ -13,6 +14,7 @@ from snugrl.envs.spaces import (
     CONVERSION_HINT,
     Leaf,
     Path,
+    Space,
     as_text,
     describe,
     leaf_name,
@@ -34,6 +36,17 @@ def select_leaf(spec: Spec, raw: Any, path: Path) -> Any:
             name = leaf_name("obs", path[: depth + 1])
             raise mismatch_error(spec, f"{name} is declared, and is missing from the observation.", raw) from None
     return value
+
+
+def as_dicts(raw: Any, space: Space | None) -> Any:
+    """An observation with a dict in place of each named tuple or dataclass that stands for a Dict space."""
+    if not isinstance(space, dict):
+        return raw
+    if hasattr(raw, "_asdict"):
+        raw = raw._asdict()
+    elif is_dataclass(raw):
+        raw = {field.name: getattr(raw, field.name) for field in fields(raw)}
+    return {key: as_dicts(part, space.get(key)) for key, part in raw.items()} if isinstance(raw, dict) else raw
 
 
 def mismatch_error(spec: Spec, what: str, raw: Any) -> InputError:

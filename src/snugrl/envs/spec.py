@@ -22,6 +22,7 @@ MaskSource = str
 _MASK_CALLS = {
     "obs": f'obs["{MASK_KEY}"]',
     "info": f'info["{MASK_KEY}"]',
+    "field": f"obs.{MASK_KEY}",
     "method": "env.action_masks()",
     "state": "env.get_avail_actions(state)",
 }

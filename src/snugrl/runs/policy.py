@@ -23,6 +23,8 @@ from snugrl.config.keys import flatten
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import OBJECT_PREFIX, Source, UserCode
 from snugrl.config.settings import Settings
+from snugrl.envs.adapters.registry import read_library_input
+from snugrl.envs.observations import as_dicts
 from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.spaces import describe
 from snugrl.envs.spec import Spec
@@ -293,6 +295,8 @@ class Policy:
     def _inputs(self, obs: Any, mask: Any, action: Any, player: Any) -> _Inputs:
         spec, seat = self._spec, self._seat(player)
         own = spec.players.members[seat] if spec.players and seat is not None else spec
+        if not spec.group:
+            obs, mask = read_library_input(spec, as_dicts(obs, spec.observation_space), mask)
         batch = split_batch(own, obs, mask, action)
         rows = batch or [(obs, mask, action)]
         step = _concatenated(

@@ -19,6 +19,7 @@ from snugrl.envs.spec import Spec, image_layout
 from snugrl.envs.tracebacks import user_errors
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import env_call, open_envs
+from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.errors import InputError
 from snugrl.runs.pinning import unpin_paths
 from snugrl.runs.resuming import require_video_extra
@@ -40,7 +41,7 @@ def with_rendering(settings: Settings, code: UserCode, beat: Heartbeat, copy: in
 def require_frames(settings: Settings, code: UserCode, env: EvalEnv, beat: Heartbeat) -> None:
     """Refuses `eval.video` for an env that has nothing to show."""
     require_video_extra("eval.video")
-    if any(map(image_layout, env.spec.obs.values())):
+    if any(map(image_layout, env.spec.obs.values())) or (env.jax_env and env.jax_env.renders):
         return
     if not env.jax_env:
         rendering = with_rendering(settings.for_evaluation(), code, beat)
@@ -51,7 +52,7 @@ def require_frames(settings: Settings, code: UserCode, env: EvalEnv, beat: Heart
     raise _nothing_to_record()
 
 
-def _rendered(env: HostEnv | None) -> tuple[Any, float | None]:
+def _rendered(env: HostEnv | JaxVectorEnv | None) -> tuple[Any, float | None]:
     with user_errors("Rendering the env", "render_failed"), suppress(NotImplementedError):
         return env.frame() if env else (None, None)
     return None, None
@@ -60,7 +61,7 @@ def _rendered(env: HostEnv | None) -> tuple[Any, float | None]:
 def _nothing_to_record() -> InputError:
     return InputError(
         "The env renders no frames and observes no image, so there is nothing to record. "
-        'Give it a render() that returns an array under render_mode="rgb_array".',
+        'Give it a render() that returns an array under render_mode="rgb_array", or in JAX a render(state).',
         code="nothing_to_record",
     )
 
@@ -88,7 +89,7 @@ class VideoRecorder:
         return _Filmed(envs, lambda: self._add(envs, spec, env))
 
     def _add(self, envs: VectorEnv, spec: Spec, env: HostEnv | None) -> None:
-        frame, fps = _rendered(env)
+        frame, fps = _rendered(envs if isinstance(envs, JaxVectorEnv) else env)
         if np.ndim(frame) not in (2, 3):
             frame = _observed(spec, envs)
             if self._writer is None:

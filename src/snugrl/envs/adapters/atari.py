@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snugrl.envs.adapter import Adapter, EnvBuilder, import_silently, match_name
+from snugrl.envs.adapter import Adapter, EnvBuilder, as_gymnasium_env, import_silently, match_name
 from snugrl.envs.adapters.gymnasium import has_some_version
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.lazy import gymnasium, np
@@ -71,20 +71,14 @@ def _current_id(spec: Any) -> str:
 def _make(spec: Any, env_args: dict[str, Any]) -> Any:
     """The game of any id that ale-py registers, with that id's sticky actions and the standard preprocessing."""
     if spec.namespace:
-        return _as_gymnasium_env(Atari)(spec.id, env_args)
+        return as_gymnasium_env(Atari)(spec.id, env_args)
     name, frameskip = _current_id(spec), spec.kwargs["frameskip"]
     env_args = {"repeat_action_probability": spec.kwargs["repeat_action_probability"]} | env_args
     # NoFrameskip ids leave the skipping to the preprocessing.
     if isinstance(frameskip, int) or "frameskip" in env_args:
-        return _as_gymnasium_env(Atari)(name, env_args)
-    frames = _as_gymnasium_env(RandomSkipAtari)(name, env_args, frameskip)
+        return as_gymnasium_env(Atari)(name, env_args)
+    frames = as_gymnasium_env(RandomSkipAtari)(name, env_args, frameskip)
     return gymnasium.wrappers.FrameStackObservation(frames, env_args.get("stack_num", 4))
-
-
-@cache
-def _as_gymnasium_env(kind: type) -> Any:
-    """Wrappers insist on this base class. It is added late, so that importing this module does not import Gymnasium."""
-    return type(kind.__name__, (kind, gymnasium.Env), {})
 
 
 class Atari:

@@ -6,13 +6,10 @@ from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
 from snugrl.envs.host_env import step_limit
-from snugrl.envs.info import numbers_in
-from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation, traced_number
-from snugrl.envs.lazy import jnp
-from snugrl.envs.observations import select_leaf
+from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition
+from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spaces import read_space
 from snugrl.envs.spec import MASK_KEY, Spec
-from snugrl.envs.step import Arrays, Step
 from snugrl.errors import InputError
 
 
@@ -38,41 +35,36 @@ class GymnaxAdapter(Adapter):
         return GymnaxEnv(env, env.default_params if params is None else params)
 
 
-class GymnaxEnv(JaxEnv):
-    """A gymnax env with fixed parameters."""
+class GymnaxEnv(JaxAgentEnv):
+    """A gymnax env with its parameters."""
+
+    truncates_itself = True
+    pools_resets = False  # Each of its steps computes a reset anyway.
 
     def __init__(self, env: Any, params: Any) -> None:
-        self._env, self._params = env, params
-        with self._reading_spec():
-            observations = read_space(env.observation_space(params), "obs")
-            masked = isinstance(observations, dict) and MASK_KEY in observations
-            limit = step_limit(getattr(params, "max_steps_in_episode", None))
-            actions = read_space(env.action_space(params), "action")
-            self.spec = Spec(observations, actions, "obs" if masked else None, limit)
+        self._env = env
+        super().__init__(params)
 
-    def _reset(self, key: Any) -> EnvOutput:
-        obs, state = self._env.reset(key, self._params)
-        return self._output(state, obs, 0.0, first=True, terminal=False, truncated=False)
+    def read_spec(self, params: Any) -> Spec:
+        observations = read_space(self._env.observation_space(params), "obs")
+        masked = isinstance(observations, dict) and MASK_KEY in observations
+        limit = step_limit(getattr(params, "max_steps_in_episode", None))
+        return Spec(
+            observations, read_space(self._env.action_space(params), "action"), "obs" if masked else None, limit
+        )
 
-    def _step(self, state: Any, action: Arrays, key: Any) -> EnvOutput:
-        result = self._env.step(key, state, self.spec.actions.for_env(action, jnp), self._params)
+    def first(self, key: Any, params: Any) -> tuple[Any, Any]:
+        return self._env.reset(key, params)  # type: ignore[no-any-return]
+
+    def transition(self, key: Any, state: Any, action: Any, params: Any) -> Transition:
+        result = self._env.step(key, state, action, params)
         if len(result) != 6:
-            message = f"step returned {len(result)} values, and gymnax 1.1 returns 6. Upgrade gymnax."
-            raise InputError(message, code="invalid_env_output")
+            raise InputError(
+                f"The env has default_params, as gymnax's have, and its step returned {len(result)} values. Derive it "
+                "from the Environment of gymnax 1.1, whose step returns 6, or write a plain JAX env without them.",
+                code="invalid_env_output",
+            )
         _, state, reward, terminal, truncated, info = result
-        # gymnax resets in the same step. The final observation gets its own row, and the next tick resets again.
-        obs = info["final_observation"]
-        output = self._output(state, obs, reward, first=False, terminal=terminal, truncated=truncated)
         own = {key: value for key, value in info.items() if key not in ("discount", "terminated", "truncated")}
-        return output._replace(info=numbers_in(own, traced_number))
-
-    def _output(self, state: Any, raw: Any, reward: Any, *, first: bool, terminal: Any, truncated: Any) -> EnvOutput:
-        obs, in_space = read_observation(self.spec, raw)
-        terminal, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in (terminal, truncated))
-        last = terminal | truncated
-        legal = None
-        if self.spec.mask:
-            legal = read_mask(self.spec, select_leaf(self.spec, raw, (MASK_KEY,)))
-            legal |= terminal | (truncated & ~self.spec.actions.has_legal_action(legal, jnp))
-        reward = jnp.asarray(reward, jnp.float32).reshape(())
-        return EnvOutput(state, Step(obs, reward, jnp.asarray(first), last, terminal, legal), in_space | terminal)
+        # gymnax resets in the same step. The final observation gets its own row, and the next tick resets again.
+        return Transition(info["final_observation"], state, reward, terminal, truncated, own)

@@ -17,7 +17,12 @@ from snugrl.envs.spec import Spec
 # The first that takes a name or an object gets it. Gymnasium gets all that is left, so it comes last.
 _LIBRARIES = (
     "jaxmarl:JaxMarlAdapter",
+    "craftax:CraftaxAdapter",
     "gymnax:GymnaxAdapter",
+    "brax:BraxAdapter",
+    "jumanji:JumanjiAdapter",
+    "plain_jax:PlainJaxAdapter",
+    "dm_control:DmControlAdapter",
     "openspiel:OpenSpielAdapter",
     "rlcard:RlcardAdapter",
     "rllib:RllibAdapter",

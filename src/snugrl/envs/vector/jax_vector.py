@@ -11,7 +11,7 @@ import numpy as np
 
 from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, tree_bytes
 from snugrl.envs.info import numbers_in
-from snugrl.envs.jax_env import JaxEnv
+from snugrl.envs.jax_env import JaxEnv, ResetPool
 from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.journal import EnvCall
@@ -44,6 +44,7 @@ class EnvBatch(NamedTuple):
     step: Step
     tally: EpisodeStats
     key: Any
+    pool: ResetPool | None = None
 
 
 def start_envs(env: JaxEnv, count: int, key_data: Any) -> EnvBatch:
@@ -52,18 +53,18 @@ def start_envs(env: JaxEnv, count: int, key_data: Any) -> EnvBatch:
     no = jnp.zeros(count, bool)
     faults, returns = _faults(env, step, in_space, {}), jnp.zeros_like(step.reward) if env.spec.team else None
     stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), faults, won, returns)
-    return EnvBatch(state, step, stats, jax.random.key_data(keys[0]))
+    return EnvBatch(state, step, stats, jax.random.key_data(keys[0]), env.empty_pool(keys[1:]))
 
 
 def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
     moved = ~batch.step.last
     keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    state, step, in_space, won, info = env.tick(batch.state, batch.step.last, action, keys[1:])
+    (state, step, in_space, won, info), pool = env.tick(batch.state, batch.step.last, action, keys[1:], batch.pool)
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     length = jnp.where(moved, batch.tally.length + 1, 0)
     returns = jnp.where(moved[:, None], batch.tally.returns + step.reward, 0.0) if env.spec.team else None
     stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won, returns)
-    return EnvBatch(state, step, stats, jax.random.key_data(keys[0])), stats._replace(info=info)
+    return EnvBatch(state, step, stats, jax.random.key_data(keys[0]), pool), stats._replace(info=info)
 
 
 def refuse_call(call: EnvCall) -> NoReturn:
@@ -144,6 +145,7 @@ class JaxVectorEnv:
     """A VectorEnv over a JAX env, for evaluation and for runs whose replay buffer lives on the host."""
 
     def __init__(self, env: JaxEnv, count: int) -> None:
+        self._env = env
         self._shapes = self._batch = batch_shapes(env, count)
         action = shapes_of(env.spec.zero_action(), count)
         self._start = compile_program(lambda key_data: start_envs(env, count, key_data), key_words(0, "env"))
@@ -170,6 +172,12 @@ class JaxVectorEnv:
 
     def returns(self) -> Sequence[float]:
         return np.asarray(self._batch.tally.total_reward).tolist()  # type: ignore[no-any-return]
+
+    def frame(self) -> tuple[Any, float | None]:
+        """What the first env renders, if anything, and the frames a second that it declares."""
+        if not self._env.renders:
+            return None, None
+        return self._env.frame(jax.tree.map(lambda x: x[0], self._batch.state))
 
     def call(self, call: EnvCall) -> list[Any]:
         refuse_call(call)
