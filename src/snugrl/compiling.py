@@ -132,7 +132,7 @@ def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
 
 def _is_key(leaf: Any) -> bool:
     """Whether it is a random key, which an env may keep in its state."""
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _name(path: Any) -> str:

@@ -79,7 +79,6 @@ def playground(terminates=False, action_repeat=1, length=LIMIT, masses=()):
         mj_model = mujoco.MjModel.from_xml_string(
             '<mujoco><worldbody><body><geom size="1" mass="1"/></body></worldbody></mujoco>'
         )
-        _mjx_model = mjx.put_model(mj_model, impl="jax")
         mjx_model = property(lambda self: self._mjx_model)
 
         def reset(self, rng):
@@ -92,6 +91,7 @@ def playground(terminates=False, action_repeat=1, length=LIMIT, masses=()):
             return state.replace(reward=self.mjx_model.body_mass[1], done=done)
 
     env = Probe(config_dict.create(ctrl_dt=1, sim_dt=1, episode_length=length, action_repeat=action_repeat))
+    env._mjx_model = mjx.put_model(env.mj_model, impl="jax")
     if not masses:
         return env
     # As Playground's randomisers return them.

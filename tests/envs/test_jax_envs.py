@@ -105,7 +105,9 @@ def test_a_batch_of_gymnax_parameters_is_drawn_from_likewise():
     assert adapted.spec.max_steps == 3, "evaluation would cut the longer episodes"
 
 
-@pytest.mark.parametrize("params", [{"a": np.ones(2), "b": np.ones(3)}, {"a": np.ones(2), "b": 1.0}, np.ones(0)])
+@pytest.mark.parametrize(
+    "params", [{"a": np.ones(2), "b": np.ones(3)}, {"a": np.ones(2), "b": 1.0}, np.ones(0), [np.ones(2)] * 3]
+)
 def test_a_batch_without_a_row_for_each_set_is_refused(params):
     with raises("invalid_env", "ParamBatch"):
         ParamBatch(params)

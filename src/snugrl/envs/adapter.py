@@ -61,7 +61,7 @@ class Adapter:
     def builder(self, name: str, registration: Any) -> EnvBuilder | None:
         """None if the name is not its own. `registration` is the caller's own entry for it, from `registrations`."""
         library, _, rest = name.partition("/")
-        if ":" not in name and name.lower().startswith(self.prefixes):
+        if ":" not in name and not registration and name.lower().startswith(self.prefixes):
             return partial(self.make, library.lower(), rest)
         return None
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from snugrl.envs.host_env import wrapper_chain
 from snugrl.envs.info import numbers_in
 from snugrl.envs.jax_env import EnvOutput, JaxEnv, read_mask, read_observation, traced_number
 from snugrl.envs.lazy import jax, jnp
@@ -76,7 +77,7 @@ class JaxAgentEnv(JaxEnv):
         return self.render(state if self._bare_state else state.own)
 
     def _params_of(self, row: Any) -> Any:
-        return self._batch[row] if self._batch else self._params
+        return self._batch.row(row) if self._batch else self._params
 
     def _reset(self, key: Any) -> EnvOutput:
         row = None
@@ -84,11 +85,14 @@ class JaxAgentEnv(JaxEnv):
             key, row_key = jax.random.split(key)
             row = jax.random.randint(row_key, (), 0, self._batch.size)
         obs, own = self.first(key, self._params_of(row))
+        _dtypes(own)
         return self._output(Transition(obs, own, 0.0, False, False, None), 0, row, first=True)
 
     def _step(self, state: Any, action: Arrays, key: Any) -> EnvOutput:
         own, steps, row = (state, 0, None) if self._bare_state else state
+        before = _dtypes(own)  # A step may change its argument.
         result = self.transition(key, own, self.spec.actions.for_env(action, jnp), self._params_of(row))
+        _require_same_state(before, _dtypes(result.state))
         if self.spec.max_steps and not self.truncates_itself:
             result = result._replace(truncated=jnp.logical_or(result.truncated, steps + 1 >= self.spec.max_steps))
         return self._output(result, steps + 1, row, first=False)._replace(info=numbers_in(result.info, traced_number))
@@ -105,6 +109,40 @@ class JaxAgentEnv(JaxEnv):
         step = Step(obs, _scalar(result.reward, jnp.float32, "reward"), jnp.asarray(first), last, terminal, legal)
         state = result.state if self._bare_state else EpisodeState(result.state, steps, row)
         return EnvOutput(state, step, in_space | terminal)
+
+
+def require_bare(env: Any, fix: str) -> None:
+    """Refuses an env that is inside its library's wrappers for resetting or batching."""
+    for name in (type(layer).__name__ for layer in wrapper_chain(env)):
+        if "AutoReset" in name or "Vmap" in name:
+            message = f"The env is inside {name}, and snugrl batches and resets envs itself. {fix}"
+            raise InputError(message, code="invalid_env")
+
+
+def _dtypes(state: Any) -> dict[str, Any]:
+    """Of each leaf, by its path. Refuses a leaf that is no array."""
+    found = {f"state{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    for name, leaf in found.items():
+        if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float):
+            raise InputError(
+                f"The env's {name} is a {type(leaf).__name__}, which JAX cannot trace. Use arrays in a dict or a "
+                "NamedTuple, or decorate a dataclass with jax.tree_util.register_dataclass.",
+                code="invalid_env_output",
+            )
+    return {name: jax.typeof(leaf).dtype for name, leaf in found.items()}
+
+
+def _require_same_state(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """A step's state is stored in the dtypes of a reset's, which must not round it."""
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if old is None or new is None or (jnp.issubdtype(new, jnp.floating) and not jnp.issubdtype(old, jnp.floating)):
+            old, new = ("missing" if dtype is None else dtype for dtype in (old, new))
+            raise InputError(
+                f"The env's {name} is {old} after reset, and {new} after step. Keep each part of the state, and its "
+                "type. Start a float at 0.0, not 0.",
+                code="invalid_env_output",
+            )
 
 
 def _scalar(value: Any, dtype: Any, name: str) -> Any:

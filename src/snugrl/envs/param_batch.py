@@ -17,6 +17,9 @@ class ParamBatch:
     """
 
     def __init__(self, params: Any, axes: Any = 0) -> None:
+        if isinstance(params, list):
+            message = "A ParamBatch takes no list. Stack the sets: jax.tree.map(lambda *rows: jnp.stack(rows), *sets)."
+            raise InputError(message, code="invalid_env")
         self._params, self._axes = params, axes
         try:
             self.size = len(jax.eval_shape(jax.vmap(lambda _: 0, (axes,)), params))
@@ -26,7 +29,8 @@ class ParamBatch:
         if not self.size:
             raise InputError("The ParamBatch is empty. Give at least one set of parameters.", code="invalid_env")
 
-    def __getitem__(self, row: Any) -> Any:
+    def row(self, row: Any) -> Any:
+        """One set, by its number, which may be traced."""
         take = np.take if isinstance(row, int) else jnp.take
 
         def select(axis: int | None, part: Any) -> Any:

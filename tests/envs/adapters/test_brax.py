@@ -4,7 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from snugrl.envs.adapters.registry import adapt_env
 from snugrl.envs.vector.base import step_envs
+from tests.envs.jax_probes import brax, playground
 from tests.envs.vector_envs import jax_probe, jax_vector_env, rollout
 from tests.errors import raises
 
@@ -50,3 +52,12 @@ def test_a_step_of_cartpole_is_playgrounds_own(rank_promotion):
     np.testing.assert_allclose(vector_env.current.obs["obs"][0], expected.obs, atol=1e-6)
     assert vector_env.current.reward[0] == pytest.approx(expected.reward)
     assert spec.max_steps == 1000
+
+
+def test_a_batch_of_models_that_could_not_take_effect_is_refused():
+    env, batch = playground(masses=[1, 2])
+    env.reset = jax.jit(env.reset)
+    with raises("invalid_env", "do not jit"):
+        adapt_env(env, batch, False)
+    with raises("invalid_env", "_mjx_model"):
+        adapt_env(brax(), batch, False)

@@ -1,15 +1,46 @@
 """Craftax."""
 
-import numpy as np
 import pytest
 
-from tests.envs.vector_envs import jax_probe, jax_vector_env, rollout
+from snugrl.envs.adapters.registry import adapt_env
+from snugrl.envs.vector.jax_vector import JaxVectorEnv
+from tests.envs.jax_probes import craftax
+from tests.envs.vector_envs import jax_vector_env, rollout
 from tests.errors import raises
 
 
-def test_a_class_that_resets_itself_still_shows_how_its_episode_ended():
-    steps = rollout(*jax_vector_env(jax_probe("craftax"), auto_reset=True, terminates=True), 5)
-    assert np.flatnonzero(steps.terminal).tolist() == [3]
+class EndsEarly:
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+    def step(self, *arguments):
+        obs, state, reward, done, info = self._env.step(*arguments)
+        return obs, state, reward, done | (state.timestep == 2), info
+
+
+class AsGymnax(EndsEarly):
+    def step(self, *arguments):
+        obs, state, reward, done, _ = super().step(*arguments)
+        return obs, state, reward, False, done, {"final_observation": obs}
+
+
+@pytest.mark.parametrize("wrapper", [lambda env: env, EndsEarly])
+def test_an_env_that_resets_itself_is_refused(wrapper):
+    with raises("invalid_env", "auto_reset=False"):
+        adapt_env(wrapper(craftax(auto_reset=True)), None, False)
+
+
+@pytest.mark.parametrize(("wrapper", "terminal"), [(EndsEarly, True), (AsGymnax, False)])
+def test_a_wrappers_own_ending_is_a_termination_unless_it_says_otherwise(wrapper, terminal):
+    env = adapt_env(wrapper(craftax()), None, False)
+    vector_env = JaxVectorEnv(env, 1)
+    vector_env.start(0, "env")
+    steps = rollout(vector_env, env.spec, 2)
+    assert steps.last[-1]
+    assert steps.terminal[-1] == terminal
 
 
 def test_an_unknown_name_gets_the_nearest():

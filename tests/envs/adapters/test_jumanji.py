@@ -27,9 +27,10 @@ def test_a_reward_for_each_agent_is_refused_with_the_wrapper_that_joins_them():
         jax_vector_env("jumanji/LevelBasedForaging-v0")
 
 
-def test_an_env_that_resets_itself_is_refused():
-    with raises("invalid_env", "AutoResetWrapper"):
-        jax_vector_env("jumanji/Snake-v1", wrappers=["jumanji.wrappers:AutoResetWrapper"])
+@pytest.mark.parametrize("wrapper", ["AutoResetWrapper", "VmapWrapper"])
+def test_an_env_that_resets_or_batches_itself_is_refused(wrapper):
+    with raises("invalid_env", wrapper):
+        jax_vector_env("jumanji/Snake-v1", wrappers=[f"jumanji.wrappers:{wrapper}"])
 
 
 @pytest.mark.slow

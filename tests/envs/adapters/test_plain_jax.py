@@ -22,6 +22,10 @@ def test_the_numbers_in_the_last_info_are_reported():
         ({"step": lambda self, state, action: (jnp.ones(1), state, 1, False, {})}, "invalid_env_output", "5 values"),
         ({"reset": lambda self, key: jnp.ones(2)}, "invalid_env_output", "Return obs, state"),
         ({"reset": lambda self, seed: 0}, "invalid_env", "argument seed"),
+        ({"reset": lambda self, key: (jnp.ones(1), object())}, "invalid_env_output", "register_dataclass"),
+        ({"step": lambda self, env_state, action: 0}, "invalid_env", "called state"),
+        ({"step": lambda self, state: (jnp.ones(1), state, True, 0.5, 0, {})}, "invalid_env_output", "flag"),
+        ({"step": lambda self, state: (jnp.ones(1), state, 1, 0, 0, {"action_mask": 1})}, "missing_mask", "declare"),
         ({"step": Paid.step}, "invalid_env", "(env, params)"),
         ({"step": lambda self, state: (jnp.ones(1), state, jnp.ones(2), 0, 0, {})}, "invalid_env_output", "reward"),
         ({"step": lambda self, state: (jnp.ones(1), state["time"], 1, 0, 0, {})}, "invalid_env_output", "state"),
@@ -40,5 +44,10 @@ def test_parameters_that_no_method_takes_are_refused():
 
 
 def test_an_env_whose_step_may_take_a_state_is_no_jax_env():
-    env = type("Changed", (Plain,), {"step": lambda self, action, state=None: None})()
+    env = type("Changed", (Plain,), {"step": lambda self, action, state=None: None, "reset": lambda self: None})()
     assert isinstance(adapt_env(env, None, False), HostEnv)
+
+
+def test_a_method_may_give_the_time_limit_from_the_default_parameters():
+    members = {"default_params": 7, "max_steps": lambda self, params: params}
+    assert adapt_env(type("Changed", (Plain,), members)(), None, False).spec.max_steps == 7

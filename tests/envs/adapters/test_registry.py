@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium
 import pytest
 
 from snugrl.envs.adapters import registry
+from snugrl.envs.host_env import HostEnv
 from tests.game_probes import Pennies
 from tests.odd_envs import Plain
 from tests.training.selfplay.games import games_of
@@ -80,3 +82,13 @@ def test_a_live_env_is_an_instance(value):
 @pytest.mark.parametrize("value", [None, "CartPole-v1", Plain, gymnasium.make, (1, 2)])
 def test_a_name_class_or_function_is_no_instance(value):
     assert not registry.is_env_instance(value)
+
+
+@pytest.mark.parametrize("extra", [{"action_size": 2}, {"action_spec": Mock()}, {"static_env_params": 0}])
+def test_a_gymnasium_env_with_an_attribute_of_a_jax_library_stays_on_the_host(extra):
+    assert isinstance(registry.adapt_env(type("Changed", (Plain,), extra)(), None, False), HostEnv)
+
+
+def test_an_id_that_the_user_registered_comes_before_a_librarys_prefix():
+    registration = gymnasium.envs.registration.EnvSpec("playground/Maze-v0", lambda: gymnasium.make("CartPole-v1"))
+    assert registry.find_builder(registration.id, registration)({}).action_space.n == 2

@@ -10,7 +10,7 @@ from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
 from snugrl.envs.host_env import wrapper_attr, wrapper_chain
-from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition
+from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition, require_bare
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.lazy import jax, jnp
 from snugrl.envs.spaces import make_leaf
@@ -46,18 +46,13 @@ class BraxEnv(JaxAgentEnv):
     spec_reads_params = False
 
     def __init__(self, env: Any, model: Any) -> None:
-        layers, config = wrapper_chain(env), getattr(env, "_config", {})
-        for name in (type(layer).__name__ for layer in layers):
-            if "AutoReset" in name or "Vmap" in name:
-                raise InputError(
-                    f"The env is inside a {name}, and snugrl batches and resets envs itself. Give it without: "
-                    "brax.envs.get_environment(NAME), or create(NAME, auto_reset=False).",
-                    code="invalid_env",
-                )
+        require_bare(env, "Use brax.envs.get_environment(NAME), or create(NAME, auto_reset=False).")
+        config = getattr(env, "_config", {})
         if config.get("impl", "jax") != "jax":
             message = f"The env's impl is {config['impl']!r}, whose state snugrl cannot batch. Set it to 'jax'."
             raise InputError(message, code="invalid_env")
-        self._env, self._innermost, self.renders = env, layers[-1], hasattr(env, "render")
+        self._env, self.renders = env, hasattr(env, "render")
+        self._model_home = None if model is None else _model_home(env)
         # Brax's EpisodeWrapper repeats actions itself. Playground leaves its config's to the trainer.
         wrapped = wrapper_attr(env, "action_repeat")
         self._repeat = 1 if wrapped else config.get("action_repeat", 1)
@@ -97,16 +92,31 @@ class BraxEnv(JaxAgentEnv):
     @contextmanager
     def _model(self, model: Any) -> Iterator[None]:
         """The env keeps its model in an attribute. Both libraries randomise it by swapping that while they trace."""
-        if model is None:
+        if self._model_home is None:
             yield
             return
-        name = "_mjx_model" if hasattr(self._innermost, "_mjx_model") else "sys"
-        own = getattr(self._innermost, name)
-        setattr(self._innermost, name, model)
+        own = getattr(*self._model_home)
+        setattr(*self._model_home, model)
         try:
             yield
         finally:
-            setattr(self._innermost, name, own)
+            setattr(*self._model_home, own)
+
+
+def _model_home(env: Any) -> tuple[Any, str]:
+    """The object and the attribute that hold the env's model."""
+    layers = wrapper_chain(env)
+    innermost = getattr(env, "unwrapped", layers[-1])
+    name = next((name for name in ("_mjx_model", "sys") if name in vars(innermost)), None)
+    if name is None or any(
+        hasattr(method, "lower") for each in (*layers, innermost) for method in (each.reset, each.step)
+    ):
+        raise InputError(
+            "The env came with a model, which cannot replace its own. Keep that as sys or _mjx_model on "
+            "env.unwrapped, and do not jit reset or step, which would keep the first one.",
+            code="invalid_env",
+        )
+    return innermost, name
 
 
 def _sensed(obs: Any) -> Any:

@@ -59,7 +59,7 @@ class ControlSuite:
         self._max_episode_steps = step_limit(round(env._step_limit / self._repeat, 6))
         spaces, actions = gymnasium.spaces, env.action_spec()
         self.action_space = spaces.Box(np.float32(actions.minimum), np.float32(actions.maximum), actions.shape)
-        sensors = {
+        sensors: dict[str, Any] = {
             name: spaces.Box(-np.inf, np.inf, each.shape, each.dtype) for name, each in env.observation_spec().items()
         }
         self.observation_space = spaces.Box(0, 255, (size, size, 3), np.uint8) if pixels else spaces.Dict(sensors)

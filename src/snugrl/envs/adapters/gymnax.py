@@ -29,7 +29,7 @@ class GymnaxAdapter(Adapter):
         return env, params.replace(**{key: value for key, value in env_args.items() if hasattr(defaults, key)})
 
     def takes(self, env: Any) -> bool:
-        return hasattr(env, "default_params")
+        return hasattr(env, "default_params") and callable(getattr(env, "observation_space", None))
 
     def adapt(self, env: Any, params: Any, trains_team: bool | None) -> JaxEnv:
         return GymnaxEnv(env, env.default_params if params is None else params)

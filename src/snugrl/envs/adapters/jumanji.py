@@ -7,8 +7,8 @@ import warnings
 from typing import Any
 
 from snugrl.envs.adapter import Adapter, require_name
-from snugrl.envs.host_env import step_limit, wrapper_chain
-from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition
+from snugrl.envs.host_env import step_limit
+from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition, require_bare
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.lazy import jax, jnp, np
 from snugrl.envs.spaces import ABSENT, Leaf, Space, make_leaf, part_of
@@ -32,7 +32,7 @@ class JumanjiAdapter(Adapter):
 
     def takes(self, env: Any) -> bool:
         # The specs of a dm_env env are methods.
-        return hasattr(env, "reward_spec") and hasattr(getattr(env, "action_spec", None), "generate_value")
+        return hasattr(getattr(env, "action_spec", None), "generate_value") and not hasattr(env, "action_space")
 
     def adapt(self, env: Any, params: Any, trains_team: bool | None) -> JaxEnv:
         if params is not None:
@@ -51,9 +51,7 @@ class JumanjiEnv(JaxAgentEnv):
     truncates_itself = renders = True
 
     def __init__(self, env: Any) -> None:
-        if resets := next((each for each in wrapper_chain(env) if "AutoReset" in type(each).__name__), None):
-            message = f"The env is inside an {type(resets).__name__}, and snugrl resets envs itself. Leave that out."
-            raise InputError(message, code="invalid_env")
+        require_bare(env, "Leave that out.")
         self._env, self._joint = env, False
         super().__init__()
 
@@ -64,7 +62,7 @@ class JumanjiEnv(JaxAgentEnv):
         )
         mask = observations.pop(MASK_KEY, None) if isinstance(observations, dict) else None
         if isinstance(mask, Leaf) and isinstance(actions, Leaf) and actions.dtype.kind != "f":
-            self._joint = mask.shape[:-1] != actions.shape
+            self._joint = actions.kind != "Box" and mask.size != actions.options.sum()
             if self._joint:
                 self._choices, actions = mask.shape, make_leaf("Discrete", actions.dtype, (), 0, mask.size - 1)
             elif actions.kind == "Box":

@@ -7,24 +7,22 @@ from contextlib import suppress
 from typing import Any
 
 from snugrl.envs.adapter import Adapter
-from snugrl.envs.host_env import step_limit
+from snugrl.envs.host_env import has_mask, step_limit
 from snugrl.envs.jax_agent_env import JaxAgentEnv, Transition
 from snugrl.envs.jax_env import JaxEnv
-from snugrl.envs.lazy import jax
+from snugrl.envs.lazy import jnp
 from snugrl.envs.spaces import read_space
-from snugrl.envs.spec import Spec
+from snugrl.envs.spec import MASK_KEY, Spec
 from snugrl.errors import InputError
 
 _RETURNS = {"reset": ("obs", "state"), "step": ("obs", "state", "reward", "terminated", "truncated", "info")}
 
 
 class PlainJaxAdapter(Adapter):
-    """The adapter for an env whose `step` needs a `state`."""
+    """The adapter for an env whose `step` needs a `state`, or whose `reset` needs a key."""
 
     def takes(self, env: Any) -> bool:
-        with suppress(AttributeError, KeyError, TypeError, ValueError):  # Not all that can be called has a signature.
-            return inspect.signature(env.step).parameters["state"].default is inspect.Parameter.empty
-        return False
+        return _needs(env, "step", "state") or _needs(env, "reset", "key", "rng")
 
     def adapt(self, env: Any, params: Any, trains_team: bool | None) -> JaxEnv:
         return PlainJaxEnv(env, params)
@@ -34,38 +32,42 @@ class PlainJaxEnv(JaxAgentEnv):
     """Gives each of the env's methods the arguments that it names."""
 
     def __init__(self, env: Any, params: Any) -> None:
-        if missing := [name for name in ("observation_space", "action_space", "reset") if not hasattr(env, name)]:
-            message = f"The env's step takes a state, as in a JAX env, and it has no {', '.join(missing)}. Add that."
-            raise InputError(message, code="invalid_env")
+        missing = [name for name in ("observation_space", "action_space", "reset") if not hasattr(env, name)]
+        if missing or not _needs(env, "step", "state"):
+            lack = ", ".join(missing) or "step with an argument called state"
+            raise InputError(f"The env looks like a JAX env, and has no {lack}. Add that.", code="invalid_env")
         if params is not None and not any(
             "params" in inspect.signature(each).parameters for each in (env.reset, env.step)
         ):
             message = "The env came with parameters, and neither reset nor step takes them. Add the argument params."
             raise InputError(message, code="invalid_env")
         self._env, self.renders = env, hasattr(env, "render")
-        super().__init__(params)
+        super().__init__(getattr(env, "default_params", None) if params is None else params)
 
     def read_spec(self, params: Any) -> Spec:
-        observations, actions = (
-            self._call(name, params=params) if callable(space := getattr(self._env, name)) else space
-            for name in ("observation_space", "action_space")
+        members = {name: getattr(self._env, name, None) for name in ("observation_space", "action_space", "max_steps")}
+        observations, actions, limit = (
+            self._call(name, params=params) if callable(member) else member for name, member in members.items()
         )
-        limit = step_limit(getattr(self._env, "max_steps", None))
-        return Spec.of_agent(read_space(observations, "obs"), read_space(actions, "action"), None, limit)
+        return Spec.of_agent(read_space(observations, "obs"), read_space(actions, "action"), None, step_limit(limit))
 
     def first(self, key: Any, params: Any) -> tuple[Any, Any]:
         return self._call("reset", key=key, rng=key, params=params)  # type: ignore[no-any-return]
 
     def transition(self, key: Any, state: Any, action: Any, params: Any) -> Transition:
-        before = _kinds(state)
         result = Transition(*self._call("step", key=key, rng=key, state=state, action=action, params=params))
-        after = _kinds(result.state)
-        if name := next((name for name in before | after if before.get(name) != after.get(name)), None):
-            raise InputError(
-                f"{name} is {before.get(name, 'missing')} after reset, and {after.get(name, 'missing')} after step. "
-                "Keep each part of the state in one shape and type. Start a float at 0.0, not 0.",
-                code="invalid_env_output",
+        if (
+            not self.spec.mask
+            and any(has_mask(part) for part in (result.obs, result.info))
+            and self.spec.actions.choices
+        ):
+            message = f'The env gives an action mask. Put it in obs["{MASK_KEY}"], and declare it in a Dict space.'
+            raise InputError(message, code="missing_mask")
+        if jnp.result_type(result.reward).kind == "b" and jnp.result_type(result.terminal).kind == "f":
+            message = (
+                f"step returned a flag as its reward, and a float as terminated. Return {', '.join(_RETURNS['step'])}."
             )
+            raise InputError(message, code="invalid_env_output")
         return result
 
     def render(self, state: Any) -> tuple[Any, float | None]:
@@ -89,6 +91,9 @@ class PlainJaxEnv(JaxAgentEnv):
         return result
 
 
-def _kinds(state: Any) -> dict[str, str]:
-    found = ((path, jax.typeof(leaf)) for path, leaf in jax.tree.leaves_with_path(state))
-    return {f"state{jax.tree_util.keystr(path)}": f"{kind.dtype} {kind.shape}" for path, kind in found}
+def _needs(env: Any, method: str, *names: str) -> bool:
+    """Whether the env has such a method, which cannot be called without an argument of one of these names."""
+    with suppress(AttributeError, TypeError, ValueError):  # Not all that can be called has a signature.
+        found = inspect.signature(getattr(env, method)).parameters
+        return any(name in found and found[name].default is inspect.Parameter.empty for name in names)
+    return False

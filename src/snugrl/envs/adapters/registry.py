@@ -19,14 +19,14 @@ _LIBRARIES = (
     "jaxmarl:JaxMarlAdapter",
     "craftax:CraftaxAdapter",
     "gymnax:GymnaxAdapter",
-    "brax:BraxAdapter",
-    "jumanji:JumanjiAdapter",
-    "plain_jax:PlainJaxAdapter",
     "dm_control:DmControlAdapter",
     "openspiel:OpenSpielAdapter",
     "rlcard:RlcardAdapter",
     "rllib:RllibAdapter",
     "pettingzoo:PettingZooAdapter",
+    "brax:BraxAdapter",
+    "jumanji:JumanjiAdapter",
+    "plain_jax:PlainJaxAdapter",
     "atari:AtariAdapter",
     "gymnasium:GymnasiumAdapter",
 )
@@ -35,6 +35,7 @@ ADAPTERS: list[Adapter] = [pkgutil.resolve_name(f"snugrl.envs.adapters.{entry}")
 
 def find_builder(name: str, registration: Any) -> EnvBuilder:
     """Imports the library that has an env of this name, and returns the function that builds it."""
+    registration = registration or user_registrations().get(name)
     return next(filter(None, (adapter.builder(name, registration) for adapter in ADAPTERS)))
 
 
