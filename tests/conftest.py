@@ -98,3 +98,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, request):
     if request.node.get_closest_marker("optimised") or request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
         monkeypatch.setenv("XLA_FLAGS", _USERS_FLAGS)
+
+
+@pytest.fixture
+def rank_promotion():
+    """Allows it, for the env libraries that rely on it."""
+    import jax
+
+    jax.config.update("jax_numpy_rank_promotion", "allow")
+    yield
+    jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -46,7 +46,7 @@ def test_its_config_trains_with_its_own_settings_and_not_todays_defaults(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stored", CASES, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
-def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored):
+def test_it_acts_as_it_did_and_goes_on_with_all_that_it_had(stored, rank_promotion):
     made_by = read_json(stored / "provenance.json")["versions"]["python"].split(".")[:2]
     if any(stored.glob("code/*.pkl")) and made_by != list(platform.python_version_tuple()[:2]):
         pytest.skip("a pickled function holds the bytecode of one version of Python")

@@ -137,6 +137,7 @@ def test_every_float_of_an_algorithm_is_an_argument_or_is_declared_constant(algo
     abilities = ALGORITHMS[algo].abilities
     env = "Pendulum-v1" if abilities.actions == "continuous" else LEVELS["host"]
     env = team("host") if abilities.multi_agent else env
-    train_spec = train_spec_of(settings_of(algo, env, **small("ppo" if algo in ("a2c", "pg") else algo)))
+    more = {"env_args.continuous": True} if algo == "masac" else {}
+    train_spec = train_spec_of(settings_of(algo, env, **small("ppo" if algo in ("a2c", "pg") else algo, **more)))
     assert {"algo.lr", "algo.gamma", "algo.adam_eps"} <= set(train_spec.hyperparameters.values)
     assert train_spec._traces(train_spec.hyperparameters)
