@@ -18,6 +18,7 @@ from tests.helpers import (
     agent_here,
     compilations,
     hashes,
+    roles,
     settings_of,
     small,
     team,
@@ -136,8 +137,9 @@ def test_a_users_algorithm_takes_changes_to_the_floats_that_it_lets_jax_trace():
 def test_every_float_of_an_algorithm_is_an_argument_or_is_declared_constant(algo):
     abilities = ALGORITHMS[algo].abilities
     env = "Pendulum-v1" if abilities.actions == "continuous" else LEVELS["host"]
-    env = team("host") if abilities.multi_agent else env
-    more = {"env_args.continuous": True} if algo == "masac" else {}
+    env, more = team("host") if abilities.multi_agent else env, {}
+    if algo == "masac":
+        env, more = roles("host"), {"env_args": {"rules": "signal", "continuous": True}}
     train_spec = train_spec_of(settings_of(algo, env, **small("ppo" if algo in ("a2c", "pg") else algo, **more)))
     assert {"algo.lr", "algo.gamma", "algo.adam_eps"} <= set(train_spec.hyperparameters.values)
     assert train_spec._traces(train_spec.hyperparameters)
