@@ -14,7 +14,7 @@ from snugrl.algorithms.registry import ALGORITHMS, CLASS_NAMES
 from snugrl.runs.folder import RunFolder
 from tests.algorithms.batches import KEY, clock
 from tests.errors import raises
-from tests.helpers import EXAMPLES, LEVELS, hashes, settings_of, small, team, train_here, train_spec_of
+from tests.helpers import EXAMPLES, LEVELS, hashes, roles, settings_of, small, team, train_here, train_spec_of
 
 SMOOTH = f"{EXAMPLES / 'own_loss.py'}:ZLossPPO"
 
@@ -52,6 +52,8 @@ def test_a_subclass_that_changes_nothing_gives_its_parents_weights(name):
     env = "Pendulum-v1" if ALGORITHMS[algo].abilities.actions == "continuous" else LEVELS["host"]
     env = team("host") if ALGORITHMS[algo].abilities.multi_agent else env
     settings = small("ppo" if algo in ("a2c", "pg") else algo, steps=100, supervise=False, eval={"episodes": 0})
+    if algo == "masac":
+        env, settings["env_args"] = roles("host"), {"rules": "signal", "continuous": True}
     runs = [snugrl.train(each, env, **settings) for each in (parent, type("Mine", (parent,), {}))]
     assert RunFolder(runs[0].path).read_settings().algo.name == algo
     assert hashes(runs[0].summary) == hashes(runs[1].summary)

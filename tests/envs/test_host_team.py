@@ -144,7 +144,7 @@ def test_smax_is_won_only_with_no_enemy_and_some_ally_left():
             "step": jnp.array([0] * 5 + [100]),
         }
         state = first.state._replace(inner=inner.replace(state=inner.state.replace(**changes)))
-        return env.tick(state, first.step.last, stop, keys)
+        return env.tick(state, first.step.last, stop, keys, None)[0]
 
     _, step, _, won, _ = jax.tree.map(np.asarray, one_step())
     assert won.tolist() == [0, 0, 1, 0, 0, 0]

@@ -25,7 +25,7 @@ def built(name, **settings):
 
 
 def stepped(env, output, actions):
-    return env.tick(output.state, output.step.last, {"discrete": jnp.array(actions)[None, :, None]}, KEYS)
+    return env.tick(output.state, output.step.last, {"discrete": jnp.array(actions)[None, :, None]}, KEYS, None)[0]
 
 
 def test_overcookeds_shaped_reward_lies_beside_the_true_one():
