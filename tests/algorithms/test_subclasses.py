@@ -43,7 +43,8 @@ def test_ppo_with_another_loss_term_keeps_the_defaults_and_resumes(env):
 
 
 def case(name):
-    return name if name in ("PPO", "DQN") else pytest.param(name, marks=pytest.mark.slow)
+    marks = [pytest.mark.slow, pytest.mark.every_case] if name == "MASAC" else pytest.mark.slow  # It has two roles.
+    return name if name in ("PPO", "DQN") else pytest.param(name, marks=marks)
 
 
 @pytest.mark.parametrize("name", [case(name) for name in CLASS_NAMES])
@@ -131,3 +132,21 @@ def test_an_act_that_takes_no_noise_turns_off_the_correlated_exploration_of_the_
 
     assert complete_settings(Mine, {"algo.name": "mine.py:Mine"})["algo.noise_correlation"] == 0
     assert "algo.noise_correlation" not in complete_settings(type("Same", (algorithms.DQN,), {}), {"algo.name": "a:b"})
+
+
+def test_policies_under_one_mixer_use_a_subclasss_loss_and_refuse_its_update():
+    class Loss(algorithms.VDN):
+        def loss(self, *arguments):
+            total, metrics = super().loss(*arguments)
+            return total, metrics | {"mine": 7.0}
+
+    class Update(algorithms.VDN):
+        def update(self, *arguments):
+            return super().update(*arguments)
+
+    settings = small("vdn", steps=60, env_args={"rules": "signal"}, eval={"episodes": 0})
+    with snugrl.Agent(Loss, roles("host"), **settings) as agent:
+        row = agent.learn().metrics[-1]
+    assert (row["mine/speaker"], row["mine/listener"]) == (7, 7)
+    with pytest.raises(snugrl.SnugError, match="policies=shared"):
+        snugrl.Agent(Update, roles("host"), **settings).learn()

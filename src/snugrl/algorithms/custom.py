@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Replay, Rollout
+from snugrl.algorithms.common.multi_agent import Teammate
 from snugrl.algorithms.registry import ALGORITHMS, algorithm_class, built_in_parent
 from snugrl.algorithms.resolve import ALL_KEYS, absolute_paths, without_decay
 from snugrl.config.algorithms import AlgoSettings, NetSettings, OffPolicySettings
@@ -207,16 +208,33 @@ class CheckedAlgorithm:
         result = self._call("update", unwrap_static(state), batch, clock, key)
         after, errors, metrics = self._check_triple("update", result, "state, errors, metrics")
         after = self._check_like("update", "state", wrap_static(after), state)
-        metrics = self._check_dict("update", "metrics", metrics)
         if batch.weight is not None:
             errors = jnp.abs(
                 self._check_like("update", "the errors that replay.prioritized needs", errors, batch.weight)
             )
+        return after, errors, self._check_metrics(metrics)
+
+    def update_team(self, team: Sequence[Teammate], clock: Clock, key: PRNGKeyArray) -> tuple[Any, Any, list[Arrays]]:
+        """The built-in parent's joint update of several policies, which calls the user's losses."""
+        parent = built_in_parent(type(self._inner))
+        if not parent or not type(self._inner).update.__module__.startswith("snugrl.algorithms."):
+            problem = "updates one policy, and these learn together. Use policies=shared, or override only a loss"
+            raise self._error("update", problem)
+        inner = [Teammate(mate.algorithm._inner, unwrap_static(mate.state), mate.batch) for mate in team]
+        states, errors, metrics = self._call("update_team", inner, clock, key)
+        after = [
+            self._check_like("update", "state", wrap_static(new), mate.state)
+            for new, mate in zip(states, team, strict=True)
+        ]
+        return after, errors, list(map(self._check_metrics, metrics))
+
+    def _check_metrics(self, given: Any) -> Arrays:
+        metrics = self._check_dict("update", "metrics", given)
         for name, value in metrics.items():
             if value.shape or name in _RESERVED_METRICS or len(metrics) > MAX_METRICS:
                 rule = f"Give up to {MAX_METRICS} scalars, named none of {', '.join(sorted(_RESERVED_METRICS))}"
                 raise self._error("update", f"gave the metric {name!r} as {_describe(value)}. {rule}")
-        return after, errors, metrics
+        return metrics
 
     def _probabilities(self, weights: Any, carry: Any, step: Step) -> Any:
         expected = jnp.zeros((*step.reward.shape, self._spec.actions.mask_size))

@@ -81,8 +81,8 @@ def policy_groups(settings: Settings, spec: Spec) -> list[PolicyGroup]:
                 code="invalid_policies",
             )
         return _uniquely_named([(_as_name(str(agent)), (index,)) for index, agent in enumerate(team.agents)])
-    # A user's algorithm or encoder is written for the spaces that the whole team shares.
-    if settings.policies == "auto" and spec.team and not settings.policy_code:
+    # A user's encoder, or an algorithm with no built-in parent, is written for the spaces that the whole team shares.
+    if settings.policies == "auto" and spec.team and settings.algo.built_in and not settings.net.encoder:
         for groups in (_alike(team, by_role=True), _alike(team, by_role=False)):
             if len(groups) <= _MAX_ROLES:
                 return _uniquely_named(groups)

@@ -148,12 +148,6 @@ def update_units(learners: Sequence[PolicyGroup], own: Mapping[str, Settings], *
     for lead, *others in units.values():
         ours = flatten(own[lead].as_dict())
         for name in others:
-            if ":" in own[lead].algo.name:
-                raise InputError(
-                    f"{lead} and {name} would learn together, and a class of your own updates one policy. "
-                    "Use policies=shared, or give each policy a team of its own.",
-                    code="invalid_policies",
-                )
             theirs, keys = flatten(own[name].as_dict()), own[lead].algo.team_settings
             for key in (key for key in ours if key in (*_SAMPLING, *keys) or key.startswith("replay.")):
                 if ours[key] != theirs[key]:
