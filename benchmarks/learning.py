@@ -53,7 +53,7 @@ ROWS = {
     "ippo-tag": Row("ippo", "jaxmarl/MPE_simple_tag_v3", 2_000_000, 3, RIVALS, measure=LEAD_OVER_RANDOM),
     # These marks are the scores of JaxMARL's own IPPO, from peers/score_jaxmarl.py.
     "ippo-overcooked": Row("ippo", "jaxmarl/overcooked", 5_000_000, 240, seeds=1),
-    "ippo-hanabi": Row("ippo", "jaxmarl/hanabi", 10_000_000, 0, seeds=1),
+    "ippo-hanabi": Row("ippo", "jaxmarl/hanabi", 10_000_000, 4.41, seeds=1),
     "ppo-playground": Row("ppo", "playground/CartpoleBalance", 5_000_000, 900, seeds=1),
     "ppo-craftax": Row("ppo", "craftax/Craftax-Classic-Symbolic-v1", 1_000_000, 3.5, seeds=1),
     "ppo-snake": Row("ppo", "jumanji/Snake-v1", 5_000_000, 61.3, seeds=1),  # Ten times random legal play

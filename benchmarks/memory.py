@@ -38,6 +38,8 @@ ROWS = {
     "ppo-heavy-envs": ("ppo", f"{ENVS}:Heavy", 10_000, "workers=0 eval.every=5000 eval.episodes=4"),
     "ppo-fused": ("ppo", "gymnax/Breakout-MinAtar", 30_000, "seeds=2 net.cnn=true"),
     "ppo-workers": ("ppo", f"{ENVS}:Heavy", 10_000, "workers=4 eval.every=5000 eval.episodes=4"),
+    "ppo-craftax": ("ppo", "craftax/Craftax-Classic-Symbolic-v1", 20_000, "envs=256 algo.rollout_steps=32"),
+    "ppo-playground": ("ppo", "playground/CartpoleBalance", 200_000, "envs=2048 algo.rollout_steps=32"),
     "impala": ("impala", "CartPole-v1", 30_000, "workers=2"),
     "impala-atari": ("impala", "ALE/Pong-v5", 4_000, "envs=8 workers=4 algo.lag=2 eval.episodes=2"),
     "dqn": ("dqn", "CartPole-v1", 10_000, "replay.capacity=10k"),
