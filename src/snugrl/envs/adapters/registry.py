@@ -22,10 +22,10 @@ _LIBRARIES = (
     "dm_control:DmControlAdapter",
     "openspiel:OpenSpielAdapter",
     "rlcard:RlcardAdapter",
+    "jumanji:JumanjiAdapter",  # Its Connector has an attribute of RLlib's.
     "rllib:RllibAdapter",
     "pettingzoo:PettingZooAdapter",
     "brax:BraxAdapter",
-    "jumanji:JumanjiAdapter",
     "plain_jax:PlainJaxAdapter",
     "atari:AtariAdapter",
     "gymnasium:GymnasiumAdapter",
