@@ -13,11 +13,7 @@ from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from tests.errors import raises
 from tests.helpers import LOOPS, pool_of, settings_of, team, train_spec_of
 
-
-@pytest.fixture(autouse=True)
-def _jaxmarls_envs_promote_ranks():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("rank_promotion")
 
 
 def rollout(env, ticks, **env_args):

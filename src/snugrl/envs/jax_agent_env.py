@@ -85,7 +85,7 @@ class JaxAgentEnv(JaxEnv):
             key, row_key = jax.random.split(key)
             row = jax.random.randint(row_key, (), 0, self._batch.size)
         obs, own = self.first(key, self._params_of(row))
-        _dtypes(own)
+        _require_arrays(own)
         return self._output(Transition(obs, own, 0.0, False, False, None), 0, row, first=True)
 
     def _step(self, state: Any, action: Arrays, key: Any) -> EnvOutput:
@@ -119,8 +119,8 @@ def require_bare(env: Any, fix: str) -> None:
             raise InputError(message, code="invalid_env")
 
 
-def _dtypes(state: Any) -> dict[str, Any]:
-    """Of each leaf, by its path. Refuses a leaf that is no array."""
+def _require_arrays(state: Any) -> dict[str, Any]:
+    """The state's leaves by their paths. Refuses one that is no array."""
     found = {f"state{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(state)}
     for name, leaf in found.items():
         if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float):
@@ -129,7 +129,11 @@ def _dtypes(state: Any) -> dict[str, Any]:
                 "NamedTuple, or decorate a dataclass with jax.tree_util.register_dataclass.",
                 code="invalid_env_output",
             )
-    return {name: jax.typeof(leaf).dtype for name, leaf in found.items()}
+    return found
+
+
+def _dtypes(state: Any) -> dict[str, Any]:
+    return {name: jax.typeof(leaf).dtype for name, leaf in _require_arrays(state).items()}
 
 
 def _require_same_state(before: dict[str, Any], after: dict[str, Any]) -> None:
