@@ -58,6 +58,7 @@ nav:
       - migrating.md
   - How-to:
       - envs.md
+      - vector-envs.md
       - jax-envs.md
       - python.md
       - agent.md

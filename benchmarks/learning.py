@@ -61,6 +61,7 @@ ROWS = {
     "ppo-kuhn": Row("ppo", "openspiel/kuhn_poker", 500_000, 0.07, measure=EXPLOITABILITY),
     "ppo-leduc": Row("ppo", "openspiel/leduc_poker", 3_000_000, 0.6, seeds=1, measure=EXPLOITABILITY),
     "ppo-connect-four": Row("ppo", "openspiel/connect_four", 1_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),
+    "ppo-pgx": Row("ppo", "pgx/connect_four", 2_000_000, 95, seeds=1, measure=WINS_IN_EACH_SEAT),
     "ppo-gin-rummy": Row("ppo", "rlcard/gin-rummy", 300_000, 0, seeds=1, measure=PAYOFF),
 }
 # For each preset that is not a paper's, what its env scores by the rules alone.

@@ -116,16 +116,18 @@ def rate(run):
     return run() / (time.perf_counter() - began)
 
 
+def compare(name, ours, other, mark, turns=3):
+    """Prints a row of the table, and tells whether it reaches its mark."""
+    rates = [(rate(ours), rate(other)) for _ in range(1 + turns)][1:]  # The first compiles.
+    ours, other = map(statistics.median, zip(*rates, strict=True))
+    print(f"| `{name}` | {ours:,.0f} | {other:,.0f} | {ours / other:.0%} |", flush=True)
+    return ours >= mark * other
+
+
 def main() -> int:
-    missed = False
     print("| env | snugrl | bare loop | ratio |\n| --- | --- | --- | --- |", flush=True)
-    for name in sys.argv[1:] or ROWS:
-        loops = fused_loop(name), bare_loop(*ROWS[name]())
-        turns = [list(map(rate, loops)) for _ in range(4)][1:]  # The first compiles.
-        ours, bare = map(statistics.median, zip(*turns, strict=True))
-        missed |= ours < MARK * bare
-        print(f"| `{name}` | {ours:,.0f} | {bare:,.0f} | {ours / bare:.0%} |", flush=True)
-    return int(missed)
+    held = [compare(name, fused_loop(name), bare_loop(*ROWS[name]()), MARK) for name in sys.argv[1:] or ROWS]
+    return int(not all(held))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ Envs:
   jax_env_call: a JAX env takes no `call_envs`
   unknown_method: the env has no method of the name given to `call_envs`
   state_not_plain: the `state_dict` of an env or a callback holds more than plain data and arrays
+  autoreset_mode: a vector env does not say how it resets, or resets otherwise than it says
   empty_mask: an action mask has no legal action
   endless_game: a game goes on without giving the learner a turn
   env_build_failed: the env's constructor raised
@@ -50,6 +51,7 @@ Envs:
   not_playable: a game given to `play` has actions that are not `Discrete`
   nothing_to_record: a video was asked of an env with no frames
   nothing_to_show: an env given to `play` has no text rendering, and no window or no screen for it
+  missing_final_obs: a vector env reset a truncated episode, and did not give its last observation
   observation_mismatch: the env's observation does not fit its declared space
   render_failed: the env raised while rendering
   shared_env: two copies of the env are one object
@@ -58,7 +60,9 @@ Envs:
   stale_rewards: a PettingZoo game's `rewards` disagree with its `last()`
   unknown_env: no library has an env of that name
   unsupported_space: a space is empty, or has no fixed shape
-  vector_env_given: a vectorized env was given. Give a single one
+  vector_env_given: a vector env lacks Gymnasium's API, as Stable-Baselines3's do
+  vector_env_in_workers: a vector env was asked to step in workers or on a cluster
+  vector_env_size: a vector env has another number of envs than was asked for
 The algorithm and the env do not match:
   invalid_policies: "`policies` leaves an agent with no policy or with two, or names policies that cannot train together"
   needs_bounded_actions: the algorithm needs finite bounds on every action

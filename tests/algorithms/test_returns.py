@@ -11,6 +11,7 @@ from snugrl.algorithms.common.returns import (
     running_return,
     v_trace,
 )
+from snugrl.envs.step import Step
 
 VALUES = jnp.array([2.0, 4, 8, 16])
 
@@ -47,6 +48,13 @@ def test_gae_on_worked_numbers(ends, expected):
 )
 def test_n_step_returns(ends, expected):
     assert tuple(map(float, n_step_return(outcomes([1, 4, 16], **ends), gamma=0.5))) == expected
+
+
+def test_a_lost_life_ends_a_return_although_the_episode_goes_on():
+    no, lost = jnp.zeros(4, bool), jnp.array([False, False, True, False])
+    found = Outcomes.of(Step({}, jnp.array([0.0, 1, 2, 3]), no, no, lost), None)
+    assert gae(found, VALUES, gamma=0.5, lam=0.5).tolist() == [1 - 2 / 4, -2, 3]
+    assert tuple(map(float, n_step_return(found, gamma=0.5))) == (1 + 1, 0, 2)
 
 
 def test_the_running_return_starts_again_with_each_episode():

@@ -11,6 +11,7 @@ from snugrl.envs.vector.base import step_envs
 from snugrl.envs.vector.env_calls import open_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.system.heartbeat import Heartbeat
 from tests.helpers import HERE, settings_of
 
@@ -24,16 +25,17 @@ def open_vector_env(env, indices=range(1), algo="ppo", **env_args):
     settings = settings_of(algo, env, env_args=env_args)
     with open_envs(settings, UserCode(), indices, Heartbeat()) as envs:
         spec = envs[0].spec(envs[0].reset(0)[1])
-        vector_env = InlineVectorEnv(envs, spec, Heartbeat(), indices[0])
+        vector_env = vector_env_over(envs, spec, Heartbeat(), len(indices))
+        vector_env = InlineVectorEnv(envs, spec, Heartbeat(), indices[0]) if indices[0] else vector_env
         vector_env.start(0, "env")
         yield vector_env, spec
 
 
-def rollout(vector_env, spec, ticks):
-    """The Steps of always taking the first action, as [time, envs]."""
+def rollout(vector_env, spec, ticks, action=None):
+    """The Steps of always taking one action, by default the first, as [time, envs]."""
     steps = []
     for _ in range(ticks):
-        step_envs(vector_env, spec.zero_action(len(vector_env.current.last)))
+        step_envs(vector_env, action or spec.zero_action(len(vector_env.current.last)))
         steps.append(jax.tree.map(np.copy, vector_env.current))
     return jax.tree.map(lambda *rows: np.stack(rows), *steps)
 

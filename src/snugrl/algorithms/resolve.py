@@ -118,10 +118,12 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
     env = env or EnvTraits()
     env = replace(env, agents="game" if _is_game(name, flat, env) else env.agents)
     defaults, presets = _defaults(name, flat, env)
+    defaults |= {"envs": env.num_envs} if env.num_envs else {}
     if str(flat.get(OPPONENTS)).lower() == "auto":
         del flat[OPPONENTS]
         defaults["selfplay.snapshot_every"] = "auto"
     reasons = {"algo.name": chosen.why} if isinstance(chosen := given["algo.name"], ChosenAlgorithm) else {}
+    reasons |= {"envs": "as many as the vector env has"} if env.num_envs and "envs" not in flat else {}
     envs, workers = _count(flat.get("envs", defaults.get("envs")), _ENVS), _count(flat.get("workers"), 0)
     if workers > envs and "envs" not in flat:
         reasons["envs"] = f"raised from {envs}, so that each worker has an env"

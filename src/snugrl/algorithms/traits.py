@@ -32,6 +32,8 @@ class EnvTraits:
     """The env's limit on an episode."""
     jax: bool = False
     """Whether it is a JAX env, whose steps cost next to nothing."""
+    num_envs: int | None = None
+    """Of a vector env that sets its own size."""
 
     @classmethod
     def read(cls, stored: Mapping[str, Any] | None) -> EnvTraits:
@@ -39,7 +41,7 @@ class EnvTraits:
         return cls(**{name: value for name, value in (stored or {}).items() if name in cls.__dataclass_fields__})
 
     @classmethod
-    def of(cls, spec: Spec, *, jax: bool) -> EnvTraits:
+    def of(cls, spec: Spec, *, jax: bool, num_envs: int | None = None) -> EnvTraits:
         layout = spec.actions
         few = not layout.continuous and math.prod(layout.choices) <= _FEW_ACTIONS
         return cls(
@@ -50,4 +52,5 @@ class EnvTraits:
             obs_size=sum(math.prod(leaf.shape) for leaf in spec.obs.values()),
             time_limit=spec.max_steps or _NO_LIMIT,
             jax=jax,
+            num_envs=num_envs,
         )

@@ -95,8 +95,14 @@ class ActionLayout:
         count = len(next(iter(action.values())))
         return [self.for_env({name: array[row] for name, array in action.items()}, np) for row in range(count)]
 
-    def for_env(self, action: Arrays, xp: Any) -> Any:
-        """The env's form of one action, computed with `xp`: NumPy or `jax.numpy`."""
+    def for_batch(self, action: Arrays) -> Any:
+        """A NumPy batch as a vector env takes it."""
+        if self._first is not None:
+            return np.add(action["discrete"][:, 0], self._first, dtype=np.int64)
+        return self.for_env(action, np, next(iter(action.values())).shape[:1])
+
+    def for_env(self, action: Arrays, xp: Any, lead: tuple[int, ...] = ()) -> Any:
+        """The env's form of one action, computed with `xp`: NumPy or `jax.numpy`. `lead` are any batch axes."""
         used, on_host = {"discrete": 0, "continuous": 0}, xp.__name__ == "numpy"
 
         def value_of(leaf: Leaf) -> Any:
@@ -104,13 +110,13 @@ class ActionLayout:
             start, used[name] = used[name], used[name] + leaf.size
             dtype = leaf.dtype if on_host else leaf.stored_dtype
             if not leaf.size:
-                return xp.zeros(leaf.shape, dtype)
+                return xp.zeros(lead + leaf.shape, dtype)
             if not on_host:
                 require_precision({"action": leaf})
-            value = action[name][start : used[name]].reshape(leaf.shape)
+            value = action[name][..., start : used[name]].reshape(lead + leaf.shape)
             if leaf.kind != "Box":
                 value = xp.asarray(value + leaf.low.astype(np.int64)).astype(dtype)
-                return value.item() if leaf.kind == "Discrete" and on_host else value
+                return value.item() if leaf.kind == "Discrete" and on_host and not lead else value
             middle, radius = self._scales[leaf]
             value = middle + radius * value
             value = xp.clip(value if leaf.dtype.kind == "f" else xp.round(value), leaf.low, leaf.high)

@@ -8,6 +8,7 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +22,16 @@ from snugrl.errors import InputError, needs_extra
 
 EnvBuilder = Callable[[dict[str, Any]], Any]
 """Builds one of a library's own envs from `env_args`."""
+
+
+@dataclass(frozen=True)
+class VectorBuilder:
+    """An EnvBuilder of a vector env, which gets the number of envs as `num_envs` among its arguments."""
+
+    build: EnvBuilder
+
+    def __call__(self, env_args: dict[str, Any]) -> Any:
+        return self.build(env_args)
 
 
 class Adapter:
@@ -115,9 +126,9 @@ def match_name(name: str, known: Collection[str]) -> str | None:
     return name if name in known else next((other for other in known if other.lower() == name.lower()), None)
 
 
-def require_name(name: str, known: Collection[str], complaint: str) -> str:
+def require_name(name: str, known: Collection[str], complaint: str, code: str = "unknown_env") -> str:
     """Like `match_name`, but refuses an unknown name and suggests the closest ones."""
     if match := match_name(name, known):
         return match
     choices = ", ".join(difflib.get_close_matches(name, known) or sorted(known))
-    raise InputError(f"{complaint} {name!r}. Choose among: {choices}.", code="unknown_env")
+    raise InputError(f"{complaint} {name!r}. Choose among: {choices}.", code=code)

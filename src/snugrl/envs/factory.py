@@ -12,16 +12,19 @@ from snugrl.config.calls import parse_call
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
 from snugrl.config.secrets import expand_variables, map_strings, scrub_secrets
 from snugrl.config.settings import EnvSettings
+from snugrl.envs.adapter import EnvBuilder, VectorBuilder
 from snugrl.envs.adapters.registry import adapt_env, find_builder, is_env_instance
 from snugrl.envs.env_state import EnvState
 from snugrl.envs.host_env import HostEnv, wrapper_chain
-from snugrl.envs.importing import import_module
+from snugrl.envs.host_vector import HostVector
+from snugrl.envs.importing import import_module, pickled_by_value
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.rng_isolation import RandomState, seeded_globals
 from snugrl.envs.tracebacks import user_errors, user_traceback
 from snugrl.envs.user_code import load_object, register_envs, use_code
 from snugrl.errors import InputError, SnugError
 
+NUM_ENVS = "num_envs"
 _BUILD_RANDOM_STATE = RandomState()
 _CONFIG_NAMES = ("config", "env_config", "cfg", "env_cfg", "conf", "ctx", "env_ctx", "context", "env_context", "_")
 
@@ -48,8 +51,11 @@ class EnvConfig(dict[str, Any]):
         return config
 
 
-def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | JaxEnv:
-    """Copy number `index` of the env, wrapped and adapted. A live instance is adapted anew, and is never closed."""
+def build_env(settings: EnvSettings, code: UserCode, index: int, num_envs: int = 1) -> HostEnv | JaxEnv:
+    """Copy number `index` of the env, wrapped and adapted. A live instance is adapted anew, and is never closed.
+
+    A vector env is asked for `num_envs` envs, if what builds it takes that argument.
+    """
     instance = code.unsaved.get(settings.env.removeprefix(OBJECT_PREFIX)) if OBJECT_PREFIX in settings.env else None
     is_live = is_env_instance(instance)
     if is_live and settings.env_args:
@@ -69,7 +75,9 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
             use_code(code)  # A run's own modules and registered ids, which `module:name` may need.
             build = None if is_live else _builder(settings.env, code)
             wrappers = [(load_object(call.name, code), call) for call in map(parse_call, settings.wrappers)]
-        with seeded_globals(1 + index, _BUILD_RANDOM_STATE):
+        with seeded_globals(1 + index, _BUILD_RANDOM_STATE), pickled_by_value():
+            resizable = isinstance(build, VectorBuilder) and NUM_ENVS not in config
+            config.update({NUM_ENVS: num_envs} if resizable else {})
             built = build(config) if build else instance
             env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
             for wrapper, call in wrappers:
@@ -86,6 +94,11 @@ def build_env(settings: EnvSettings, code: UserCode, index: int) -> HostEnv | Ja
     adapted = adapt_env(env, params, settings.trains_team)
     if isinstance(adapted, JaxEnv) and settings.uses_shaped_reward:
         adapted.use_shaped_reward()
+    if isinstance(adapted, HostVector):
+        adapted.resizable = resizable
+        if resizable and adapted.num_envs != num_envs:
+            message = f"{settings.env} was asked for num_envs={num_envs}, and has {adapted.num_envs}. Pass it on."
+            raise InputError(message, code="vector_env_size")
     if isinstance(adapted, HostEnv):
         adapted.owns_env = not is_live
         with user_errors("The env's state_dict, which is first called before any reset,", "user_code_failed"):
@@ -115,19 +128,24 @@ def _builder(name: str, code: UserCode) -> Callable[[EnvConfig], Any]:
         if not callable(factory):
             message = f"{name} is a {type(factory).__name__}. Name a class or function that builds the env."
             raise InputError(message, code="not_callable")
-        return partial(_call_factory, factory)
+        build: EnvBuilder = partial(_call_factory, factory)
+        return VectorBuilder(build) if NUM_ENVS in _signature(factory).parameters else build
     registration = load_object(OBJECT_PREFIX + REGISTRATION, code) if REGISTRATION in code.objects else None
     register_envs(code)
     # It is the training env's, and evaluation may have another.
     build = find_builder(name, registration if getattr(registration, "id", name) == name else None)
-    return lambda config: build(dict(config))
+    return build if isinstance(build, VectorBuilder) else lambda config: build(dict(config))
 
 
-def _call_factory(factory: Any, config: EnvConfig) -> Any:
-    """Passes `env_args` as keywords, or as one dict if the first parameter asks for a config."""
-    signature = inspect.Signature()
+def _signature(factory: Any) -> inspect.Signature:
     with suppress(ValueError, TypeError):  # Not everything that can be called has a signature.
-        signature = inspect.signature(factory)
+        return inspect.signature(factory)
+    return inspect.Signature()
+
+
+def _call_factory(factory: Any, config: Any) -> Any:
+    """Passes `env_args` as keywords, or as one dict if the first parameter asks for a config."""
+    signature = _signature(factory)
     first = next((each for each in signature.parameters.values() if each.kind.name.startswith("POSITIONAL")), None)
     if not first or first.name in config or not (first.name in _CONFIG_NAMES or "EnvContext" in str(first.annotation)):
         return factory(**config)

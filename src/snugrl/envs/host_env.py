@@ -28,6 +28,8 @@ class HostEnv:
     """False for an instance that the caller built, and closes."""
     begin_step: Callable[[Any], None] | None = None
     """For an env with a thread of its own: starts the next `step` there."""
+    ends_for_learner: Callable[[], bool] | None = None
+    """Asked after each step: whether no value is to be bootstrapped from there, although the episode goes on."""
     kept_state = EnvState()
     """Set once it is built."""
     trained_on = called = False
@@ -41,8 +43,11 @@ class HostEnv:
                 "Give a Gymnasium, Gym, gymnax, Brax, Jumanji, PettingZoo, JaxMARL, RLCard, OpenSpiel or RLlib env.",
                 code="invalid_env",
             )
-        if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
-            message = "The env is a vector env. Give a single one, and set the number of copies with envs=N."
+        if hasattr(env, "num_envs") and hasattr(env, "step_wait"):
+            message = (
+                f"The env is a {type(env).__name__}, a vector env without Gymnasium's API. Give a "
+                "gymnasium.vector.VectorEnv, or a single env, whose number of copies is envs=N."
+            )
             raise InputError(message, code="vector_env_given")
         self._env = env
         self._first_obs: Any = ABSENT
@@ -50,6 +55,7 @@ class HostEnv:
         self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.old_api = not self._takes_seed
         self._mask_method = wrapper_attr(env, "action_masks")
+        self.ends_for_learner = wrapper_attr(env, "ends_for_learner")
 
     def reset(self, seed: int) -> tuple[Any, Any]:
         seeded = self.old_api and hasattr(self._env, "seed")

@@ -6,7 +6,7 @@ import importlib
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -126,6 +126,19 @@ def run_file(name: str, source: Source) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+@contextmanager
+def pickled_by_value() -> Iterator[None]:
+    """A process that an env spawns, as AsyncVectorEnv may, cannot import the run's modules. It gets their code."""
+    with ExitStack() as stack:
+        for name in _finder.served & sys.modules.keys():
+            import cloudpickle
+
+            if name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
 
 
 def import_module(name: str) -> ModuleType:

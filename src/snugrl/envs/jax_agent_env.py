@@ -66,7 +66,7 @@ class JaxAgentEnv(JaxEnv):
     def transition(self, key: Any, state: Any, action: Any, params: Any) -> Transition:
         """`action` has the form of the action space."""
 
-    def mask_in(self, obs: Any) -> Any:
+    def mask_in(self, obs: Any, state: Any) -> Any:
         return select_leaf(self.spec, obs, (MASK_KEY,))
 
     def render(self, state: Any) -> tuple[Any, float | None]:
@@ -104,7 +104,7 @@ class JaxAgentEnv(JaxEnv):
         last = terminal | truncated
         legal = None
         if self.spec.mask:
-            legal = read_mask(self.spec, self.mask_in(raw))
+            legal = read_mask(self.spec, self.mask_in(raw, result.state))
             legal |= terminal | (truncated & ~self.spec.actions.has_legal_action(legal, jnp))
         step = Step(obs, _scalar(result.reward, jnp.float32, "reward"), jnp.asarray(first), last, terminal, legal)
         state = result.state if self._bare_state else EpisodeState(result.state, steps, row)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from snugrl.envs.lazy import jax, jnp, np
 from snugrl.envs.observations import mismatch_error, select_leaf
@@ -27,6 +27,8 @@ class EnvOutput(NamedTuple):
     won: Any = None
     info: Any = None
     """Of a step: its numbers, by name."""
+    payoff: Any = None
+    """In a game, the return so far, which includes what came before the seat's first turn."""
 
 
 class ResetPool(NamedTuple):
@@ -34,6 +36,18 @@ class ResetPool(NamedTuple):
 
     outputs: EnvOutput
     used: Any
+
+
+class JaxEnvBatch(Protocol):
+    """All that the fused loop asks of its envs. `pool` is whatever they share."""
+
+    spec: Spec
+
+    def reset(self, keys: PRNGKeyArray) -> EnvOutput: ...
+
+    def empty_pool(self, keys: PRNGKeyArray) -> Any: ...
+
+    def tick(self, state: Any, last: Any, action: Arrays, keys: PRNGKeyArray, pool: Any) -> tuple[EnvOutput, Any]: ...
 
 
 class JaxEnv(ABC):

@@ -17,7 +17,7 @@ from typing import Any
 from snugrl.envs.global_generators import NUMPY, GlobalGenerator, global_generators, reachable
 from snugrl.envs.host_env import wrapper_chain
 
-_CALLS = ("step", "mask", "state", "spec", "frame", "close")
+_CALLS = ("step", "reset_ended", "mask", "state", "spec", "frame", "close")
 _CHECKED_COPIES = 4
 _CHECKED_CALLS = 64
 

@@ -24,6 +24,7 @@ _MASK_CALLS = {
     "info": f'info["{MASK_KEY}"]',
     "field": f"obs.{MASK_KEY}",
     "method": "env.action_masks()",
+    "pgx": "state.legal_action_mask",
     "state": "env.get_avail_actions(state)",
 }
 _MIN_IMAGE_SIDE = 5

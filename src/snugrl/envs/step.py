@@ -29,7 +29,10 @@ class Step(NamedTuple):
     last: Any
     """Whether the episode ends here, by termination or by truncation."""
     terminal: Any
-    """Whether it ends by termination, so that no value is bootstrapped from here."""
+    """Whether it ends by termination, so that no value is bootstrapped from here.
+
+    Without `last`, it is a lost life under Atari's classic protocol: returns end here, and the episode goes on.
+    """
     legal: Any = None
     """The action mask: which options of every discrete choice are allowed, side by side. It is never empty."""
     alive: Any = None

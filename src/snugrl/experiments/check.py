@@ -20,7 +20,7 @@ from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step, step_columns
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.env_calls import open_envs
-from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.envs.vector.validation import require_constant, require_separate
 from snugrl.errors import Finding, finding
 from snugrl.resources.probe import SAME_OBS_NOTE, probe_env
@@ -76,19 +76,23 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> CheckResult:
 
             vector_env = JaxVectorEnv(probe.jax_env, 1)
         else:
-            vector_env = InlineVectorEnv(envs, spec, link.beat)
+            vector_env = vector_env_over(envs, spec, link.beat, 1)
             rounded = vector_env.rounded
         # The same seed every time: the rounds must match, and whatever they add to memory is kept for nothing.
         rollouts = [_random_rollout(vector_env, spec, settings.seed) for _ in range(_ROUNDS)]
         exclusive = _open_resources() > resources or bool(settings.env_gpu_memory)
     if probe.jax_env:
         rounded.add({name: large_integers_message(name) for name in rollouts[0].large})
-    else:
+    elif not probe.vector:
         require_constant(settings, code, spec, link.beat)
         # A copy that holds a socket, a file or a process may be the only one that can be alive.
         require_separate(settings, code, spec, link.beat, together=not exclusive)
 
-    speed = sum(rollout.steps for rollout in rollouts) / sum(rollout.seconds for rollout in rollouts)
+    speed = (
+        ((probe.vector and not probe.vector.replays and probe.vector.num_envs) or 1)
+        * sum(rollout.steps for rollout in rollouts)
+        / sum(rollout.seconds for rollout in rollouts)
+    )
     growth = min(later.memory - earlier.memory for earlier, later in pairwise(rollouts))
     leak = growth // rollouts[-1].steps if growth > _LEAK_BYTES else 0
     findings = [
@@ -118,7 +122,7 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> CheckResult:
         "status": "finished",
         "ok": not findings,
         "env": settings.env,
-        "loop": "fused" if probe.jax_env else "host",
+        "loop": "fused" if probe.jax_env or probe.jax_game else "host",
         "spaces": spec.describe(),
         "steps_per_second": speed,
         "memory": {"copy_bytes": probe.copy_bytes, "shared_bytes": probe.shared_bytes, "leak_bytes_per_step": leak},

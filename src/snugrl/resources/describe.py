@@ -30,6 +30,7 @@ from snugrl.runs.plan import (
 )
 from snugrl.system.machine import Gpu
 from snugrl.system.usage import other_programs
+from snugrl.training.fused_selfplay import why_not_compiled
 from snugrl.training.train_spec import TrainSpec
 
 _MANY_ROWS = 10_000
@@ -60,7 +61,7 @@ def describe(
         adjustments.append(Adjustment(key="workers", value=worker_count.workers, why=worker_count.why))
     if settings.replay and settings.replay.storage == "auto":
         adjustments.append(storage_choice(train_spec.layout, needs.replay, left_device=left_device))
-    if settings.seeds > trainers and (probe.jax_env or settings.seeds_per_wave):
+    if settings.seeds > trainers and (probe.jax_env or train_spec.fused or settings.seeds_per_wave):
         adjustments.append(wave)
     return Plan(
         fits=True,
@@ -219,6 +220,10 @@ def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:
     settings, algo, notes = train_spec.settings, train_spec.settings.algo, []
     if probe.old_api:
         notes.append("The env has the old Gym API, and is adapted. TimeLimit.truncated in its info marks a time limit.")
+    if probe.vector and not probe.vector.replays:
+        notes.append("A vector env's episodes cannot be played again, so a resume restarts them. It keeps all else.")
+    if probe.jax_game and (why := why_not_compiled(settings)):
+        notes.append(f"Self-play is not compiled in, since {why} needs the host loop, which is slower.")
     if probe.same_obs_for_seats:
         notes.append(SAME_OBS_NOTE)
     if not settings.supervise:

@@ -22,6 +22,7 @@ from snugrl.resources.workers import WorkerPlacement, extra_eval_envs, place_wor
 from snugrl.runs.plan import ENV_GRANTS_ITEM, UNIFIED_ITEM, Item, Where
 from snugrl.system.machine import Gpu
 from snugrl.training.evaluation import evaluation_envs
+from snugrl.training.row_queue import QUEUE_ROWS
 from snugrl.training.selfplay.league import RETIRED_OPPONENTS
 from snugrl.training.train_spec import TrainSpec
 
@@ -133,8 +134,11 @@ def estimate(
     items.add_per_seed("opponents", device, pool, "the opponent pool")
     name, size = "replay" if settings.replay else "rollout", replay.memory if replay else layout.total_bytes
     items.add_per_seed(name, device if fused else "host", size, replay_detail(layout, replay))
-    if probe.jax_env:
-        envs = _EnvBytes(size := tree_bytes(batch_shapes(probe.jax_env, settings.envs)))
+    if jax_env := train_spec.fused_env or probe.jax_env:
+        shapes = batch_shapes(jax_env, settings.envs)
+        envs, pool = _EnvBytes(tree_bytes(shapes)), tree_bytes(shapes.pool) if probe.jax_game else 0
+        size = envs.state - pool
+        items.add_per_seed("opponents", device, pool, "the opponent pool")
         items.add_per_seed("envs", device, size, f"{settings.envs:,} x {format_size(size // settings.envs)}")
     else:
         envs = _add_host_envs(items, train_spec, probe, workers)
@@ -183,6 +187,13 @@ def _add_host_envs(items: _Items, train_spec: TrainSpec, probe: Probe, workers: 
     per_env, eval_envs = _vector_env_bytes(train_spec, settings.envs), evaluation_envs(settings, jax_env=False)
     state = per_env * settings.envs
     vector_envs = state + _vector_env_bytes(train_spec, eval_envs) * eval_envs * (2 if workers else 1)
+    if probe.vector:
+        extra = extra and (probe.vector.num_envs or extra)
+    if probe.vector and not probe.vector.replays:
+        per_env = train_spec.layout.row_bytes
+        queue = QUEUE_ROWS * (per_env * settings.envs + tree_bytes(train_spec.carry)) * probe.vector.queues
+        state = per_env * settings.envs
+        vector_envs = queue + 4 * state
     copy = probe.copy_bytes + (per_env if workers else 0)
     copies = 0 if settings.cluster else (settings.envs + extra) * copy
     if settings.cluster:
@@ -213,11 +224,11 @@ def _opponents(train_spec: TrainSpec) -> tuple[int, str]:
     selfplay, players, policy = train_spec.settings.selfplay, train_spec.spec.players, tree_bytes(train_spec.weights)
     if not selfplay or not players:
         return 0, ""
-    pool = selfplay.pool_size if selfplay.opponents.get(POOL) else 0
+    pool = selfplay.pool_size if selfplay.opponents.get(POOL) and not train_spec.fused else 0
     hidden_states = 3 * len(players.agents) * tree_bytes(train_spec.carry) + 3 * tree_bytes(train_spec.step)
     # Besides the pool and those that have left it: an opponent in evaluation, and one that is being read.
     size = (pool + RETIRED_OPPONENTS + 3) * policy + hidden_states
-    return size, f"a pool of {pool:,} x {format_size(policy)}" if pool else ""
+    return size, f"a pool of {pool:,} x {format_size(policy)}" if pool else "in evaluation"
 
 
 def _snapshots(settings: Settings) -> int:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
+from snugrl.errors import InputError
 from snugrl.replay.storage_modes import STORAGES, DataSample, footprint
 from snugrl.resources.budget import Resources
 from snugrl.resources.describe import describe, refusal
@@ -28,6 +29,7 @@ from snugrl.resources.workers import WorkerCount, WorkerPlacement, place_on_clus
 from snugrl.runs.plan import ENV_GRANTS_ITEM, Plan
 from snugrl.system.machine import Limit
 from snugrl.system.usage import address_space_room, peak_rss, release_freed_memory, tree_rss
+from snugrl.training.fused_selfplay import why_not_compiled
 from snugrl.training.programs import Programs
 from snugrl.training.train_spec import TrainSpec
 
@@ -100,11 +102,25 @@ class Planner:
         return PlannedRun(plan.model_copy(update={"fits": False, "error": error, "suggestions": suggestions}), None, [])
 
     def _loops(self, settings: Settings) -> list[bool]:
-        return loops_for(settings, self._stored, jax_env=self._probe.jax_env is not None)
+        probe, stored = self._probe, self._stored
+        why_not = why_not_compiled(settings) if settings.selfplay and probe.spec.players else None
+        if why_not and stored and stored.fused:
+            message = f"This run's self-play is compiled in, and {why_not} needs the host loop. Start a new run."
+            raise InputError(f"{message} init_from=DIR carries the weights over.", code="fixed_setting")
+        compiles_game = probe.jax_game and not why_not and (stored is None or stored.fused)
+        return loops_for(settings, stored, jax_env=bool(probe.jax_env or compiles_game))
 
     def _train_spec(self, settings: Settings, fused: bool) -> TrainSpec:
         probe = self._probe
-        return TrainSpec(settings, probe.spec, probe.jax_env, fused=fused, code=self._code, eval_env=probe.eval_env)
+        return TrainSpec(
+            settings,
+            probe.spec,
+            probe.jax_env,
+            fused=fused,
+            code=self._code,
+            eval_env=probe.eval_env,
+            jax_game=probe.jax_game,
+        )
 
     def _compile(self, train_spec: TrainSpec) -> tuple[Programs, Estimate]:
         """Compiles for the widest wave that fits, or else for one seed."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from time import perf_counter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,15 @@ from snugrl.config.settings import EnvSettings, Settings
 from snugrl.envs.evaluation_env import EvalEnv, probe_eval_env
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
+from snugrl.envs.host_vector import NEXT_STEP, HostVector
 from snugrl.envs.importing import read_imported
+from snugrl.envs.jax_game import HostedJaxGame, JaxGame
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import step_columns
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.env_calls import closing_env, env_call, open_envs
 from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.envs.vector.validation import require_constant, require_separate
 from snugrl.errors import InputError
 from snugrl.replay import storage_modes
@@ -61,6 +64,23 @@ _SAMPLE_BYTES = 16 * 2**20
 _SAMPLE_SECONDS = 3.0
 
 
+class VectorFacts(NamedTuple):
+    """What the planner knows of an env that is a vector env itself."""
+
+    num_envs: int | None
+    """If it sets its own size."""
+    replays: bool
+    """Whether a resumed run can play its episodes again."""
+    queues: bool
+    """Whether its rows pass through a RowQueue."""
+    is_live: bool
+
+    @classmethod
+    def of(cls, env: HostVector) -> VectorFacts:
+        queues = env.mode != NEXT_STEP and not env.replays
+        return cls(None if env.resizable else env.num_envs, env.replays, queues, not env.owns_env)
+
+
 @dataclass(frozen=True)
 class Probe:
     """What the planner knows of an env."""
@@ -91,6 +111,9 @@ class Probe:
     """The user's modules that its worker imported, beyond those that the run was known to need."""
     elsewhere: EvalEnv | None = None
     """The env of evaluations, if it is another."""
+    vector: VectorFacts | None = None
+    jax_game: JaxGame | None = None
+    """The game behind a host env, if self-play can compile it in."""
 
     @property
     def eval_env(self) -> EvalEnv:
@@ -98,7 +121,8 @@ class Probe:
 
     @property
     def traits(self) -> EnvTraits:
-        return EnvTraits.of(self.spec, jax=self.jax_env is not None)
+        num_envs = self.vector.num_envs if self.vector else None
+        return EnvTraits.of(self.spec, jax=bool(self.jax_env or self.jax_game), num_envs=num_envs)
 
 
 @dataclass(frozen=True)
@@ -126,8 +150,14 @@ class ProbeService:
                 "Leave out workers, cluster and env_gpu_memory.",
                 code="jax_env_in_workers",
             )
+        if probe.vector:
+            raise InputError(
+                f"{settings.env} is a vector env, which steps its copies itself and stays in the trainer. "
+                "Use workers=0, and no cluster.",
+                code="vector_env_in_workers",
+            )
         probe = with_eval_env(probe, settings, self.code, beat)
-        probe = replace(probe, imported={} if settings.cluster else read_imported())
+        probe = replace(probe, jax_game=None, imported={} if settings.cluster else read_imported())
         # Before any actor's JAX, whose files the trainer maps too, and is counted for.
         working, (imports, shared) = 0, private_and_shared()
         if settings.has_actors:
@@ -159,6 +189,10 @@ def probe_env(
         env = build_env(settings, code, 0)
     if not isinstance(env, HostEnv):
         return Probe(env.spec, env, survey=cache(partial(_sample_jax_data, env, stacks)))
+    if isinstance(env, HostVector):
+        probe = _probe_vector_env(env, beat, survey, stacks)
+        del env
+        return replace(probe, copy_bytes=_bytes_per_env(settings, code, probe, copies, beat))
     with closing_env(env, beat, 0):
         with env_call(beat, heartbeat.RESET, 0):
             _, info = env.reset(reset_seed(0, "probe", 0, 0))
@@ -173,7 +207,7 @@ def probe_env(
             spec = Spec.of_game(replace(spec.players, apart=True), spec.max_steps, spec.rules)
         if spec.players and settings.has_own_policies:
             spec = Spec.of_game(replace(spec.players, by_seat=True), spec.max_steps, spec.rules)
-        step_seconds, threaded = _time_steps(env, spec, beat), env.begin_step is not None
+        step_seconds, threaded = _time_steps(InlineVectorEnv([env], spec, beat), spec), env.begin_step is not None
         cost, old_api = CopyCost(max(0, tree_rss(os.getpid()) - before)), env.old_api
         slow = perf_counter() - began > _SLOW_BUILD
         if slow and pages.rss:
@@ -181,6 +215,7 @@ def probe_env(
         data_sample = (
             _sample_data(InlineVectorEnv([env], spec, beat), spec, stacks) if survey else storage_modes.DataSample()
         )
+    jax_game = env.jax_game if isinstance(env, HostedJaxGame) else None
     del env
     # That figure includes the env's imports, which are paid once. Measure again unless building is slow.
     if not slow or copies > 1:
@@ -197,7 +232,35 @@ def probe_env(
     probe = Probe(
         spec, None, cost.each, old_api, partial(replace, data_sample), step_seconds, threaded, same_obs_for_seats
     )
-    return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked)
+    return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked, jax_game=jax_game)
+
+
+def _probe_vector_env(env: HostVector, beat: Heartbeat, survey: bool, stacks: Mapping[str, FrameStack] | None) -> Probe:
+    with closing_env(env, beat, 0):
+        with env_call(beat, heartbeat.RESET, 0):
+            _, info = env.reset(reset_seed(0, "probe", 0, 0))
+        spec = env.spec(info)
+        first = vector_env_over([env], spec, beat, 1)
+        sample = _sample_data(first, spec, stacks) if survey else storage_modes.DataSample()
+    return Probe(spec, survey=partial(replace, sample), vector=VectorFacts.of(env))
+
+
+def _bytes_per_env(settings: EnvSettings, code: UserCode, probe: Probe, wanted: int, beat: Heartbeat) -> int:
+    """Of a vector env, measured at its real size unless a smaller one shows that this would not fit."""
+    assert probe.vector is not None
+
+    def measure(count: int) -> int:
+        release_freed_memory()
+        before = tree_pss(os.getpid())
+        with open_envs(settings, code, range(count), beat) as envs:
+            _time_steps(vector_env_over(envs, probe.spec, beat, count), probe.spec)
+            release_freed_memory()
+            return max(0, tree_pss(os.getpid()) - before) // count
+
+    wanted = probe.vector.num_envs or wanted
+    count = probe.vector.num_envs or min(wanted, max(_MAX_COPIES, wanted // _MAX_COPIES))
+    each = measure(count)
+    return measure(wanted) if count < wanted and each * wanted < free_memory().amount else each
 
 
 def read_traits(settings: EnvSettings, code: UserCode, beat: Heartbeat) -> EnvTraits:
@@ -207,7 +270,7 @@ def read_traits(settings: EnvSettings, code: UserCode, beat: Heartbeat) -> EnvTr
     if not isinstance(env, HostEnv):
         return EnvTraits.of(env.spec, jax=True)
     with closing_env(env, beat, 0), env_call(beat, heartbeat.RESET, 0):
-        return EnvTraits.of(env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1]), jax=False)
+        return EnvTraits.of(env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1]), jax=isinstance(env, HostedJaxGame))
 
 
 def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartbeat) -> Probe:
@@ -277,9 +340,8 @@ def _copy_cost(settings: EnvSettings, code: UserCode, spec: Spec, wanted: int, b
 
         def add_copies(built: int, grown: Callable[[], int], limit: int) -> int:
             while built < limit:
-                _time_steps(
-                    stack.enter_context(open_envs(settings, code, range(built, built + 1), beat))[0], spec, beat
-                )
+                copy = stack.enter_context(open_envs(settings, code, range(built, built + 1), beat))
+                _time_steps(InlineVectorEnv(copy, spec, beat), spec)
                 built += 1
                 if grown() > _MEASURABLE_BYTES or perf_counter() > deadline:
                     break
@@ -302,9 +364,9 @@ def _copy_cost(settings: EnvSettings, code: UserCode, spec: Spec, wanted: int, b
         return copy_cost(no_copies, one_copy, Pages.now(), copies)
 
 
-def _time_steps(env: HostEnv, spec: Spec, beat: Heartbeat) -> float:
+def _time_steps(vector_env: VectorEnv, spec: Spec) -> float:
     """Returns the seconds of a typical step, with its share of a reset."""
-    vector_env, rng, began = InlineVectorEnv([env], spec, beat), np.random.default_rng(0), perf_counter()
+    rng, began = np.random.default_rng(0), perf_counter()
     vector_env.start(0, "probe")
     resets, steps = [perf_counter() - began], list[float]()
     while not steps or (len(steps) + len(resets) <= _TICKS and sum(steps + resets[1:]) < _SECONDS):

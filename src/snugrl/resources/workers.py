@@ -53,7 +53,8 @@ class WorkerPlacement(NamedTuple):
 
 def extra_eval_envs(settings: Settings, probe: Probe) -> int:
     """Copies of a host env kept for evaluation. Otherwise it borrows the training envs."""
-    separate = settings.evaluates_elsewhere or (settings.eval.every is not None and settings.envs > 1)
+    can_wait = settings.envs == 1 and not probe.vector  # A single env is lent between two of its episodes.
+    separate = settings.evaluates_elsewhere or (settings.eval.every is not None and not can_wait)
     return evaluation_envs(settings, jax_env=False) if separate and probe.jax_env is None else 0
 
 
@@ -64,6 +65,10 @@ def choose_workers(settings: Settings, probe: Probe, resources: Resources) -> Wo
         return WorkerCount(settings.workers, resources.reasons.get("workers", ""))
     if probe.jax_env:
         return WorkerCount(0, "a JAX env steps inside the trainer's programs")
+    if probe.jax_game and not settings.needs_workers:
+        return WorkerCount(0, "a JAX game steps in the trainer")
+    if probe.vector:
+        return WorkerCount(0, "a vector env steps its copies itself")
     if settings.cluster:
         free = sum(int(node.cores) for node in resources.nodes)
         return WorkerCount(max(1, min(envs, free)), "one for each free core of the cluster, as far as the envs go")

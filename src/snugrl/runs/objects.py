@@ -93,7 +93,7 @@ def pack_objects(
     if is_env_instance(given.get("env")):
         _require_here(given["env"], in_this_process=in_this_process)
         code.unsaved["env"], settings["env"] = given["env"], OBJECT_PREFIX + "env"
-        settings.setdefault("envs", 1)
+        settings.setdefault("envs", getattr(given["env"], "num_envs", 1))
     elif "env" in settings:
         settings["env"] = named(settings["env"], "env")
     if is_env_instance(given.get("eval.env")):

@@ -11,6 +11,7 @@ from typing import Any
 from snugrl.config.references import UserCode, anchor_opponent
 from snugrl.envs.evaluation_env import EvalEnv, probe_eval_env
 from snugrl.envs.host_env import HostEnv
+from snugrl.envs.host_vector import HostVector
 from snugrl.runs.events import Link
 from snugrl.runs.objects import named_opponent, pack_objects
 from snugrl.runs.results import EvalResult
@@ -59,7 +60,10 @@ class Evaluations:
         # The objects stay too, so that no other takes their ids.
         self._compiled = dict([*self._compiled.items(), (key, (env, scorer.evaluator, own.unsaved))][-_MAX_KEPT:])
         # There may be no second copy of an env that has only one.
-        lends = len(training_envs) == 1 and not settings.evaluates_elsewhere and (not video or "env" in code.unsaved)
+        is_only = any(
+            not env.owns_env or (trained.envs == 1 and not isinstance(env, HostVector)) for env in training_envs
+        )
+        lends = is_only and not settings.evaluates_elsewhere and (not video or "env" in code.unsaved)
         run.envs_lent |= lends
         policy = run.seed, run.loop.position.steps, train_spec.algorithm.weights(run.loop.state)
         with keeping_state(training_envs if lends else ()):

@@ -11,7 +11,7 @@ from snugrl.algorithms.policies.groups import policy_groups, sides_of
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import open_envs
-from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.errors import SnugError
 from snugrl.resources.workers import extra_eval_envs
 from snugrl.runs.checkpoints import Checkpoint
@@ -99,17 +99,22 @@ class SeedGroup:
         if isinstance(programs.training, FusedPrograms):
             programs.training.time_parts()
         envs, eval_envs, lends = self._open_envs(stack)
-        lent, score_games, progress = envs if lends else None, None, EvalProgress(setup.link)
+        lent, archive, progress = envs if lends else None, None, EvalProgress(setup.link)
         if setup.selfplay and envs:
             archive = self._checkpointers[first].archive(programs.train_spec.weights, starts[first])
             envs = seats = setup.selfplay.seat_env(envs, programs, first, archive)
-            if eval_envs:
-                score_games = setup.selfplay.evaluator(eval_envs, programs, first, archive, progress).score
         self._wave = wave = stack.enter_context(closing(make_wave(programs, self.seeds, envs, setup.folder.path)))
         if setup.selfplay and isinstance(learner := wave.loops[0], HostLoop):
             seats.league.current = lambda: learner.acting_weights
         for loop, (seed, start) in zip(wave.loops, starts.items(), strict=True):
-            score = score_games or partial(_score, programs, eval_envs, seed, progress)
+            score: Callable[..., Scores | None] = partial(_score, programs, eval_envs, seed, progress)
+            if setup.selfplay and eval_envs:
+                own = (
+                    archive
+                    if envs and archive
+                    else self._checkpointers[seed].archive(programs.train_spec.weights, start)
+                )
+                score = setup.selfplay.evaluator(eval_envs, programs, seed, own, progress).score
             if (team := programs.train_spec.spec.team) and setup.settings.selfplay and programs.evaluator and eval_envs:
                 sides = sides_of(policy_groups(setup.settings, setup.probe.spec), team)
                 archive = self._checkpointers[seed].archive(programs.train_spec.weights, start)
@@ -141,6 +146,11 @@ class SeedGroup:
         if setup.probe.jax_env:
             return None, evaluator.jax_envs if evaluator else None, False
         eval_spec = setup.probe.eval_env.spec
+        if setup.programs.train_spec.fused:  # A JAX game, which evaluation plays on the host.
+            if not evaluator:
+                return None, None, False
+            games = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, range(evaluator.envs), beat))
+            return None, vector_env_over(games, eval_spec, beat, evaluator.envs), False
         extra, report_rounding = extra_eval_envs(settings, setup.probe), setup.worker_factory.report_rounding
         if setup.placements:
             served, eval_served = stack.enter_context(
@@ -152,11 +162,11 @@ class SeedGroup:
         self.inline_envs = built = stack.enter_context(open_envs(settings, setup.code, range(settings.envs), beat))
         numbers = range(settings.envs, settings.envs + extra)
         spare = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, numbers, beat, built))
-        envs = InlineVectorEnv(self.inline_envs, spec, beat)
+        envs = vector_env_over(built, spec, beat, settings.envs)
         envs.rounded.listener = report_rounding
         return (
             envs,
-            InlineVectorEnv(spare or built[: evaluator.envs], eval_spec, beat) if evaluator else None,
+            vector_env_over(spare or built, eval_spec, beat, evaluator.envs) if evaluator else None,
             not extra,
         )
 

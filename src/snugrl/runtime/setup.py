@@ -16,7 +16,8 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.importing import read_imported
-from snugrl.errors import RefusedError, SnugError
+from snugrl.envs.vector.env_calls import vector_size_error
+from snugrl.errors import InputError, RefusedError, SnugError
 from snugrl.resources.budget import Resources
 from snugrl.resources.device import start_jax
 from snugrl.resources.planner import Planner
@@ -83,6 +84,7 @@ class Setup:
             settings, resources = self.settings, self._resources
             resolve_for_env(settings, self.probe.spec)  # A wrong algorithm is refused before any worker starts.
             require_ranked_by_one(settings, self.probe.spec)
+            self._require_vector_env_fits()
             if not stored:
                 require_shareable(settings, self.probe.spec)
             workers = choose_workers(settings, self.probe, resources)
@@ -211,6 +213,17 @@ class Setup:
         if (self.settings.envs, self.settings.selfplay) != (before.envs, before.selfplay):
             self._probe_env(None, restarts)
         return [ChosenDefaults(scope=each.scope, why=each.why, settings=each.settings) for each in presets]
+
+    def _require_vector_env_fits(self) -> None:
+        settings, vector = self.settings, self.probe.vector
+        if vector and vector.num_envs not in (None, settings.envs):
+            raise vector_size_error(settings, vector.num_envs or 0, settings.envs)
+        if vector and vector.is_live and settings.eval.every and not settings.evaluates_elsewhere:
+            raise InputError(
+                "Evaluating during training needs a second vector env, and a live one cannot be copied. "
+                "Give another as eval.env, or give a function that builds one.",
+                code="live_env",
+            )
 
     def _self_play(self) -> SelfPlay:
         settings, spec, link = self.settings, self.probe.spec, self.link

@@ -30,6 +30,7 @@ from snugrl.envs.vector.journal import EnvCall
 from snugrl.replay.device_store import DeviceStore, SeedIndex, StoreTransfer
 from snugrl.replay.shards import Shard
 from snugrl.seeding import key_words
+from snugrl.training.fused_selfplay import SelfPlayEnv
 from snugrl.training.loop import Position, ReplayUsage, Rollback
 from snugrl.training.rows import carry_columns, row_columns
 from snugrl.training.train_spec import TrainSpec
@@ -74,8 +75,8 @@ class FusedPrograms:
     def __init__(self, train_spec: TrainSpec, num_seeds: int = 1) -> None:
         """With more `num_seeds`, `chunk` is vmapped over that many seeds."""
         self._train_spec = train_spec
-        assert train_spec.jax_env is not None
-        self._env = train_spec.jax_env
+        assert train_spec.fused_env is not None
+        self._env = train_spec.fused_env
         self.most_rounds = max(1, _ROWS_PER_CHUNK // (train_spec.schedule.ticks * train_spec.settings.envs))
         start, words = jax.jit(self._start), key_words(0, "init")
         self._table = table = train_spec.hyperparameters.table()
@@ -153,12 +154,13 @@ class FusedPrograms:
         Under vmap all loops must be as long for every seed, or the store would pass through a `where`. A resumed seed
         may be `own_idle` for more rounds than the others are, and then drops its updates.
         """
-        one_tick = jax.eval_shape(partial(tick_envs, self._env), runner.envs, self._train_spec.row.action)[1]
+        one_tick = jax.eval_shape(self._tick_envs, runner, self._train_spec.row.action)[1]
         shapes = shapes_of(one_tick, self.most_rounds, self._train_spec.schedule.ticks)
         stats = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
         def one_round(index: Any, carried: Any) -> Any:
             runner, store, stats = carried
+            runner = self._with_snapshot(runner)
             if store is None:
                 runner, tally = self._rollout_round(runner, index >= idle)
             else:
@@ -213,11 +215,23 @@ class FusedPrograms:
         carry, action, extras = self._train_spec.act(
             weights, runner.carry, runner.envs.step, runner.counters, runner.table
         )
-        envs, stats = tick_envs(self._env, runner.envs, action)
+        envs, stats = self._tick_envs(runner, action)
         counters = count.increment(
             count.increment(runner.counters, count.TICKS, 1), count.STEPS, envs.tally.moved.sum()
         )
         return runner._replace(carry=carry, envs=envs, counters=counters), Row(runner.envs.step, action, extras), stats
+
+    def _tick_envs(self, runner: RunnerState, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
+        env = self._env
+        if isinstance(env, SelfPlayEnv):
+            env = env.against(self._train_spec.acting_weights(runner.state), runner.counters, runner.table)
+        return tick_envs(env, runner.envs, action)
+
+    def _with_snapshot(self, runner: RunnerState) -> RunnerState:
+        if not isinstance(self._env, SelfPlayEnv):
+            return runner
+        pool = self._env.snapshot(runner.envs.pool, self._train_spec.acting_weights(runner.state), runner.counters)
+        return runner._replace(envs=runner.envs._replace(pool=pool))
 
     def _update(self, runner: RunnerState, batch: Batch, priorities: Any) -> tuple[RunnerState, Any]:
         state, sums, priorities = self._train_spec.update(

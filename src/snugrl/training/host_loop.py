@@ -27,6 +27,7 @@ from snugrl.seeding import key_words
 from snugrl.training.buffers import ReplaySampler, RolloutBuffer
 from snugrl.training.loop import Position, ReplayUsage, Rollback
 from snugrl.training.rollback import envs_marker, roll_back_envs
+from snugrl.training.row_queue import RowQueue
 from snugrl.training.train_spec import TrainSpec
 
 _DRAWS_AHEAD = 64
@@ -150,7 +151,8 @@ class HostLoop:
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
         envs, counts, words, spent = self._envs, self._counts, self._words, self.seconds
-        act, add, schedule = self._programs.act.run, self._buffer.add, self._train_spec.schedule
+        act: Callable[..., Any] = envs.act if isinstance(envs, RowQueue) else self._programs.act.run
+        add, schedule = self._buffer.add, self._train_spec.schedule
         end = (self.position.ticks // schedule.ticks + rounds) * schedule.ticks
         mark = envs_marker(envs, self._seconds_per_tick)
         if self._unfinished:

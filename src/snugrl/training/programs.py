@@ -6,6 +6,7 @@ from pathlib import Path
 
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
+from snugrl.envs.vector.native import NativeVectorEnv
 from snugrl.envs.vector.workers import WorkerVectorEnv
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.storage_modes import StorageMode
@@ -14,6 +15,7 @@ from snugrl.training.evaluation import Evaluator
 from snugrl.training.fused_loop import FusedLoop, FusedPrograms
 from snugrl.training.host_loop import HostLoop, HostPrograms
 from snugrl.training.loop import Loop
+from snugrl.training.row_queue import RowQueue
 from snugrl.training.train_spec import TrainSpec
 
 
@@ -43,6 +45,8 @@ class Programs:
         assert envs is not None
         if isinstance(envs, WorkerVectorEnv) and self.train_spec.settings.has_actors:
             return ActorLoop(self.train_spec, self.training, envs, seed)
+        if isinstance(envs, NativeVectorEnv) and envs.resets_at_once:
+            envs = RowQueue(envs, self.train_spec, self.training.act.run)
         store = (
             HostStore(self.train_spec.layout, self.storage_mode, folder) if self.train_spec.settings.replay else None
         )

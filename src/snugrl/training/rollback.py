@@ -11,8 +11,10 @@ from snugrl.envs.step import Arrays, step_columns
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.inline import InlineVectorEnv
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
+from snugrl.envs.vector.native import NativeVectorEnv
 from snugrl.envs.vector.workers import WorkerVectorEnv
 from snugrl.system.usage import child_pids
+from snugrl.training.row_queue import RowQueue
 
 _SLOW_TICK_SECONDS = 0.003
 
@@ -24,6 +26,8 @@ def envs_marker(envs: VectorEnv, seconds_per_tick: float) -> Callable[[], Any]:
         return lambda: (envs.steps, episodes.copy(), lengths.copy(), returns.copy(), envs.journals.copy())
     if isinstance(envs, WorkerVectorEnv):
         return tuple
+    if isinstance(envs, NativeVectorEnv | RowQueue):
+        return lambda: envs.steps
     # A game takes a whole snapshot. One that is quick and has no simulator to lose is played again instead.
     if not isinstance(envs, JaxVectorEnv) and (seconds_per_tick > _SLOW_TICK_SECONDS or child_pids()):
         return lambda: (envs.steps, {name: np.array(array) for name, array in envs.snapshot().items()})
@@ -34,11 +38,14 @@ def roll_back_envs(envs: VectorEnv, mark: Any, newest_row: Callable[[str], Any])
     """The envs' snapshot from before the tick. `newest_row` gives a column of the step that it showed then."""
     if isinstance(envs, WorkerVectorEnv):
         return envs.snapshot()
-    if not isinstance(envs, InlineVectorEnv):
+    if isinstance(envs, InlineVectorEnv):
+        _, episodes, lengths, returns = envs.env_state()
+        envs.steps, episodes[:], lengths[:], returns[:], envs.journals = mark
+    elif isinstance(envs, NativeVectorEnv | RowQueue):
+        envs.steps = mark
+    else:
         envs.steps, snapshot = mark
         return dict(snapshot)
-    _, episodes, lengths, returns = envs.env_state()
-    envs.steps, episodes[:], lengths[:], returns[:], envs.journals = mark
     for name, column in step_columns(envs.current).items():
         column[...] = newest_row(name)
     envs.finished = [episode for episode in envs.finished if episode.step <= envs.steps]

@@ -14,7 +14,7 @@ from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.vector.env_calls import open_envs
-from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.errors import InputError
 from snugrl.runs.events import Link
 from snugrl.runs.results import EvalResult
@@ -83,7 +83,7 @@ class Scorer:
             for seed, step, weights in policies:
                 with open_envs(settings, code, numbers, link.beat) as built:
                     copies = built or lent
-                    envs = evaluator.jax_envs or InlineVectorEnv(copies, spec, link.beat)
+                    envs = evaluator.jax_envs or vector_env_over(copies, spec, link.beat, evaluator.envs)
                     envs = recorder.filming(envs, spec, copies[0] if copies else None) if recorder else envs
                     if versus:
                         scores = versus.score(weights, envs, seed, stopping)
@@ -97,7 +97,7 @@ class Scorer:
         record = versus.record() if versus else {}
         if cross_play:
             with open_envs(settings, code, numbers, link.beat) as built:
-                envs = evaluator.jax_envs or InlineVectorEnv(built or lent, spec, link.beat)
+                envs = evaluator.jax_envs or vector_env_over(built or lent, spec, link.beat, evaluator.envs)
                 record["cross_play"] = cross_play.table(envs, held_out_seed(results[0]["seed"]), stopping)
         return None if cross_play and not record["cross_play"] else eval_result(results, **record)
 

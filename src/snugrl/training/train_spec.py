@@ -29,7 +29,8 @@ from snugrl.compiling import shapes_of
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.evaluation_env import EvalEnv
-from snugrl.envs.jax_env import JaxEnv
+from snugrl.envs.jax_env import JaxEnv, JaxEnvBatch
+from snugrl.envs.jax_game import JaxGame
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.envs.user_code import load_object
@@ -37,6 +38,7 @@ from snugrl.errors import InputError
 from snugrl.replay.layout import Layout, columns_of
 from snugrl.replay.sampler import importance_weights, td_priority
 from snugrl.seeding import key_words
+from snugrl.training.fused_selfplay import SelfPlayEnv
 from snugrl.training.rows import as_carry, as_row, carry_columns, row_columns
 
 
@@ -79,6 +81,7 @@ class TrainSpec:
         fused: bool = False,
         code: UserCode | None = None,
         eval_env: EvalEnv | None = None,
+        jax_game: JaxGame | None = None,
     ) -> None:
         self._factory = None if algorithm else make_factory(settings, spec, code)
         self.settings = settings = resolve_for_env(settings, spec)
@@ -103,6 +106,9 @@ class TrainSpec:
         """Known once `update` has been traced."""
 
         acting = self.acting_weights(self.state), self.carry, self.step, count.SHAPE
+        self.fused_env: JaxEnvBatch | None = jax_env if fused else None
+        if fused and jax_game:
+            self.fused_env = SelfPlayEnv(jax_game, spec, settings, self.act, *acting[:2])
         self.row = Row(self.step, *jax.eval_shape(self.act, *acting)[1:])
         columns, data, replay = columns_of(row_columns(self.row), 1), algorithm.data, settings.replay
         self.layout = Layout(columns, self.schedule.ticks + 1, settings.envs)

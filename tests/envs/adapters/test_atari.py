@@ -117,3 +117,55 @@ def test_an_atari_id_with_a_random_frame_skip_keeps_it_and_repeats():
 def test_an_older_atari_id_under_its_module_stays_raw():
     with open_vector_env("ale_py:PongNoFrameskip-v4") as (_, spec):
         assert spec.obs["obs"].shape == (210, 160, 3)
+
+
+class Seeds:
+    """Notes the seeds that an emulator is given."""
+
+    def __init__(self, game):
+        self.game, self.given = game, []
+
+    def __getattr__(self, name):
+        return getattr(self.game, name)
+
+    def reset(self, seed=None):
+        self.given += [] if seed is None else [seed]
+        return self.game.reset(seed=seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ticks", [75, 61, 100, 130])
+def test_games_between_two_seeds_differ_and_resume_exactly(ticks, monkeypatch):
+    monkeypatch.setattr("snugrl.envs.adapters.atari._STEPS_PER_SEED", 90)
+    vector_env, fresh = (start_vector_env(max_num_frames_per_episode=120) for _ in range(2))
+    atari = vector_env._envs[0]._env
+    atari._game = seeds = Seeds(atari._game)
+    list(play(vector_env, ticks))
+    assert fresh.restore(0, vector_env.snapshot()) == []
+    assert list(play(fresh, 150, seed=1)) == list(play(vector_env, 150, seed=1))
+    assert len(vector_env.finished) >= 6
+    assert 1 <= len(seeds.given) <= 3
+
+
+@pytest.mark.slow
+def test_under_the_classic_protocol_a_lost_life_ends_a_return_and_a_score_is_a_whole_game():
+    vector_env = start_vector_env("Breakout", protocol="classic")
+    step, ends, score = vector_env.current, [], 0
+    for _, reward in play(vector_env, 2000):
+        ends, score = ends + [bool(step.last[0])] * bool(step.terminal[0]), score + reward
+        if vector_env.finished:
+            break
+    assert ends == [False] * 4 + [True]
+    assert vector_env.finished[0].total_reward == score
+
+
+@pytest.mark.slow
+def test_a_protocol_stands_for_its_arguments_and_one_that_is_given_wins():
+    def frames(**arguments):
+        return list(play(start_vector_env(**arguments), 60))
+
+    assert frames(protocol="classic") == frames(repeat_action_probability=0)
+    assert frames(protocol="Machado", full_action_space=False) == frames(noop_max=0, use_fire_reset=False)
+    assert start_vector_env(protocol="machado")._spec.actions.choices == (18,)
+    with raises("invalid_env_args", "classic, machado"):
+        start_vector_env(protocol="nature")

@@ -14,7 +14,7 @@ from snugrl.envs.step import Step
 
 
 class Outcomes(NamedTuple):
-    """The reward and the done flags of each transition: entry t is from row t + 1."""
+    """The reward and the done flags of each transition: entry t is from row t + 1. A return ends at `last`."""
 
     reward: Float[Array, "time ..."]
     last: Bool[Array, "time ..."]
@@ -23,7 +23,7 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(cls, step: Step, clip_reward: Scalar | None) -> Outcomes:
         reward = step.reward[1:] if clip_reward is None else jnp.clip(step.reward[1:], -clip_reward, clip_reward)
-        return cls(reward, step.last[1:], step.terminal[1:])
+        return cls(reward, step.last[1:] | step.terminal[1:], step.terminal[1:])
 
 
 def starts_transition(last: Bool[Array, "*batch"]) -> Bool[Array, "*batch"]:

@@ -1,4 +1,4 @@
-"""Self-play for rival teams: an opponent pool in the learner's state, and each episode's draw of an opponent."""
+"""An opponent pool on the device, and for rival teams each episode's draw of an opponent from it."""
 
 from __future__ import annotations
 
@@ -37,28 +37,11 @@ class Lineup(NamedTuple):
     """What takes the other sides: a slot of the pool, `PLAYS_CURRENT` or `PLAYS_RANDOM`."""
 
 
-class OpponentPool:
-    """Snapshots the policies, and draws lineups. `sides` are lists of agents, of which those in `learners` learn."""
+class SnapshotPool:
+    """Keeps past weights on the device."""
 
-    def __init__(self, settings: SelfPlaySettings, sides: Sequence[Sequence[int]], learners: Collection[int]) -> None:
-        if others := [name for name in settings.opponents if name not in BUILT_IN_OPPONENTS]:
-            raise InputError(
-                f"selfplay.opponents: a team meets current, pool or random, and not {others[0]}. Under policies, give "
-                "the other side acts: file.py:name, or init_from: DIR with train: false.",
-                code="self_play_unsupported",
-            )
-        if settings.sampling != "uniform":
-            message = f"selfplay.sampling={settings.sampling} is for turn-based games. For a team, leave it out."
-            raise InputError(message, code="self_play_unsupported")
-        self._learning_sides = np.array([index for index, side in enumerate(sides) if {*side} & {*learners}])
-        if len(self._learning_sides) < 2:
-            message = "Self-play needs two sides that learn, and this run has one. Leave out the selfplay settings."
-            raise InputError(message, code="self_play_unsupported")
+    def __init__(self, settings: SelfPlaySettings) -> None:
         self._settings, self.slots = settings, settings.pool_size if settings.opponents.get(POOL) else 0
-        self.plays_random = bool(settings.opponents.get(RANDOM))
-        side_of = {agent: index for index, side in enumerate(sides) for agent in side}
-        self._side_of = np.array([side_of[agent] for agent in range(len(side_of))])
-        self._learns = np.isin(np.arange(len(side_of)), list(learners))
 
     def init(self, weights: Mapping[str, Any]) -> PoolState:
         stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.slots + 1, *x.shape)), weights if self.slots else {})
@@ -78,12 +61,40 @@ class OpponentPool:
             jnp.where(due, (steps // every + 1) * every, pool.next_step),
         )
 
+    @staticmethod
+    def filled(pool: PoolState) -> Bool[Array, " slots"]:
+        return pool.steps < _EMPTY
+
+
+class OpponentPool(SnapshotPool):
+    """Snapshots the policies, and draws lineups. `sides` are lists of agents, of which those in `learners` learn."""
+
+    def __init__(self, settings: SelfPlaySettings, sides: Sequence[Sequence[int]], learners: Collection[int]) -> None:
+        if others := [name for name in settings.opponents if name not in BUILT_IN_OPPONENTS]:
+            raise InputError(
+                f"selfplay.opponents: a team meets current, pool or random, and not {others[0]}. Under policies, give "
+                "the other side acts: file.py:name, or init_from: DIR with train: false.",
+                code="self_play_unsupported",
+            )
+        if settings.sampling != "uniform":
+            message = f"selfplay.sampling={settings.sampling} is for turn-based games. For a team, leave it out."
+            raise InputError(message, code="self_play_unsupported")
+        self._learning_sides = np.array([index for index, side in enumerate(sides) if {*side} & {*learners}])
+        if len(self._learning_sides) < 2:
+            message = "Self-play needs two sides that learn, and this run has one. Leave out the selfplay settings."
+            raise InputError(message, code="self_play_unsupported")
+        super().__init__(settings)
+        self.plays_random = bool(settings.opponents.get(RANDOM))
+        side_of = {agent: index for index, side in enumerate(sides) for agent in side}
+        self._side_of = np.array([side_of[agent] for agent in range(len(side_of))])
+        self._learns = np.isin(np.arange(len(side_of)), list(learners))
+
     def first_lineup(self, envs: int) -> Lineup:
         return Lineup(jnp.zeros(envs, jnp.int32), jnp.full(envs, PLAYS_CURRENT, jnp.int32))
 
     def draw(self, pool: PoolState, before: Lineup, first: Bool[Array, " envs"], key: PRNGKeyArray) -> Lineup:
         """A new lineup for each env whose episode begins. Until the pool has a snapshot, `current` takes its share."""
-        shares, filled = self._settings.opponents, pool.steps < _EMPTY
+        shares, filled = self._settings.opponents, self.filled(pool)
         current = shares.get(CURRENT, 0.0) + shares.get(POOL, 0.0) * ~filled.any()
         past = shares.get(POOL, 0.0) * filled / jnp.maximum(filled.sum(), 1)
         weights = jnp.concatenate([jnp.array([shares.get(RANDOM, 0.0), current]), past])

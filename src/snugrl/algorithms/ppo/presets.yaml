@@ -33,6 +33,10 @@ rules:
       envs: 64
       rollout_size: 8192
       algo: {lr: 2e-3, epochs: 4, minibatches: 16}
+  - when: {agents: one, recurrent: false, jax: true, budget: {from: 2M}, actions: continuous}
+    why: over so many updates the noise becomes small, and then one large step would throw the policy off
+    settings:
+      algo: {lr: 5e-4}
   - when: {agents: one, recurrent: true}
     why: short sequences and a short horizon make a memory easier to learn
     settings:
@@ -54,6 +58,10 @@ rules:
       net: {hidden: [128], cnn: true, convolutions: [[64, 4, 1], [64, 2, 1]]}
       selfplay: {opponents: {current: 0.3, pool: 0.5, random: 0.2}}
       algo: {lr: 2e-3, epochs: 4, gamma: 0.9, entropy_coef: 0.005}
+  - when: {agents: game, recurrent: false, jax: true, budget: {from: 2M}}
+    why: games cost next to nothing, so fresh ones are better than more epochs
+    settings:
+      algo: {epochs: 1}
   - when: {agents: game, recurrent: true}
     why: the recurrent cell takes the place of a layer
     settings:

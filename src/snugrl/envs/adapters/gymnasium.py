@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snugrl.envs.adapter import Adapter, EnvBuilder, import_silently, match_name
+from snugrl.envs.adapter import Adapter, EnvBuilder, VectorBuilder, import_silently, match_name
 from snugrl.envs.host_env import HostEnv, wrapper_attr
 from snugrl.envs.host_team import HostTeam
 from snugrl.envs.lazy import gymnasium, np
@@ -35,6 +35,8 @@ class GymnasiumAdapter(Adapter):
         entry_point = getattr(spec, "entry_point", None)
         if extra := re.match(r"gymnasium\.envs\.(box2d|mujoco)\.", str(entry_point)):
             self.require({"box2d": "Box2D", "mujoco": "mujoco"}[extra[1]], name, extra[1])
+        if spec and entry_point is None and spec.vector_entry_point:
+            return VectorBuilder(lambda env_args: gymnasium.make_vec(spec, **env_args))
         if isinstance(entry_point, str):
             with suppress(Exception):  # Building reports it.
                 importlib.import_module(entry_point.partition(":")[0])

@@ -99,7 +99,7 @@ class JumanjiEnv(JaxAgentEnv):
         canvas.draw()
         return np.array(canvas.buffer_rgba()), None
 
-    def mask_in(self, obs: Any) -> Any:
+    def mask_in(self, obs: Any, state: Any) -> Any:
         return _never_empty(self.spec, obs[MASK_KEY], jnp)
 
 

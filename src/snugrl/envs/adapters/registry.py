@@ -16,9 +16,12 @@ from snugrl.envs.spec import Spec
 
 # The first that takes a name or an object gets it. Gymnasium gets all that is left, so it comes last.
 _LIBRARIES = (
+    "envpool:EnvPoolAdapter",
+    "vector:VectorAdapter",
     "jaxmarl:JaxMarlAdapter",
     "craftax:CraftaxAdapter",
     "gymnax:GymnaxAdapter",
+    "pgx:PgxAdapter",
     "dm_control:DmControlAdapter",
     "openspiel:OpenSpielAdapter",
     "rlcard:RlcardAdapter",

@@ -10,6 +10,7 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv, wrapper_chain
+from snugrl.envs.host_vector import HostVector
 from snugrl.envs.rng_isolation import isolated_rng
 from snugrl.envs.tracebacks import user_traceback
 from snugrl.errors import FaultError, InputError, SnugError
@@ -70,24 +71,49 @@ def closing_env(env: HostEnv, beat: Heartbeat, index: int) -> Iterator[HostEnv]:
 def open_envs(
     settings: EnvSettings, code: UserCode, indices: Sequence[int], beat: Heartbeat, others: Sequence[HostEnv] = ()
 ) -> Iterator[list[HostEnv]]:
-    """Builds copies of a host env, and closes them all afterwards. None may be one of `others`, which are open."""
+    """Builds copies of a host env, and closes them all afterwards. None may be one of `others`, which are open.
+
+    One vector env serves for them all, and may have more envs than were asked for. `vector_env_over` takes either form.
+    """
     with ExitStack() as stack:
         envs, owners = [], {id(layer): index for index, env in enumerate(others) for layer in wrapper_chain(env)}
         for index in indices:
             try:
                 with env_call(beat, heartbeat.BUILD, index):
-                    env = build_env(settings, code, index)
+                    env = build_env(settings, code, index, len(indices))
             except InputError as error:
                 # The probe has built one copy alone. Among workers, copy 0 can be the one that comes second.
                 if index or getattr(settings, "envs", 1) > 1:
                     error.args = (f"{error}\n{_SINGLE_COPY_HINT}",)
                 raise
             assert isinstance(env, HostEnv)
-            envs.append(stack.enter_context(closing_env(env, beat, index)))
-            for layer in wrapper_chain(env):
-                if owners.setdefault(id(layer), index) != index:
-                    raise shared_env_error(settings, (owners[id(layer)], index), layer)
-        yield envs
+            built = env.singles() if isinstance(env, HostVector) and env.replays else [env]
+            envs += [stack.enter_context(closing_env(each, beat, number)) for number, each in enumerate(built, index)]
+            for number, each in enumerate(built, index):
+                for layer in wrapper_chain(each):
+                    if owners.setdefault(id(layer), number) != number:
+                        raise shared_env_error(settings, (owners[id(layer)], number), layer)
+            if isinstance(env, HostVector):
+                if env.num_envs < len(indices):
+                    raise vector_size_error(settings, env.num_envs, len(indices))
+                break
+        yield envs[: len(indices)]
+
+
+def vector_size_error(settings: EnvSettings, has: int, wanted: int) -> InputError:
+    return InputError(
+        f"{settings.env} is a vector env of {has:,} envs, and this needs {wanted:,}. Use envs={has}, or build it "
+        "in a function that takes num_envs, and leave that out of env_args.",
+        code="vector_env_size",
+    )
+
+
+def nonfinite_error(env: int, what: str, when: str) -> FaultError:
+    message = (
+        f"Env {env} returned {what}, {when}. Nothing was learned from it. "
+        "Fix the env, or clip in a wrapper. In float32, a value past 3.4e38 is infinite."
+    )
+    return FaultError(message, kind="nonfinite", source="env")
 
 
 def shared_env_error(settings: EnvSettings, copies: tuple[int, int], shared: object) -> InputError:

@@ -17,7 +17,7 @@ from snugrl.envs.precision import RoundedLeaves, wide_action_message
 from snugrl.envs.spec import MaskSource, Spec
 from snugrl.envs.step import Arrays, Episode, step_columns, strip_prefix
 from snugrl.envs.vector.action_log import ActionLog
-from snugrl.envs.vector.env_calls import env_call, env_failure
+from snugrl.envs.vector.env_calls import env_call, env_failure, nonfinite_error
 from snugrl.envs.vector.journal import BEFORE_RESET, EnvCall, Journal, journal_arrays, read_journals
 from snugrl.envs.vector.state import VectorEnvState
 from snugrl.errors import FaultError
@@ -39,6 +39,7 @@ class InlineVectorEnv:
         spec.require_precision()
         self.rounded = RoundedLeaves()
         self._threaded = all(env.begin_step for env in envs)
+        self._has_lives = any(env.ends_for_learner for env in envs)
         self._pending: tuple[Any, Sequence[int]] = (), ()
         self._all_envs = range(len(envs))
         self._log = ActionLog(spec, len(envs), total)
@@ -212,7 +213,7 @@ class InlineVectorEnv:
         """Steps or resets each active env. One flat loop, since a Python call costs a tenth of a small env's step."""
         envs, enter, write, mask = self._envs, self._beat.enter, self._writer.write, self._mask
         lengths, returns, rewards, first, last = self._lengths, self._returns, self._reward, self._first, self._last
-        index, call, offset = 0, STEP, self._offset
+        index, call, offset, has_lives = 0, STEP, self._offset, self._has_lives
         try:
             for index in active:
                 call = RESET if last[index] else STEP
@@ -234,6 +235,8 @@ class InlineVectorEnv:
                     self._end_episode(index, obs, info, terminal=bool(terminated))
                     continue
                 write(obs, index)
+                if has_lives and (ends := envs[index].ends_for_learner):
+                    self.current.terminal[index] = ends()
                 if mask:
                     self._write_mask(index, mask, obs, info)
         except (Exception, SystemExit) as error:
@@ -273,8 +276,4 @@ class InlineVectorEnv:
 
     def _nonfinite(self, index: int, what: str) -> FaultError:
         when = f"at step {self._lengths[index]} of its episode {self._episodes[index]}"
-        message = (
-            f"Env {self._offset + index} returned {what}, {when}. Nothing was learned from it. "
-            "Fix the env, or clip in a wrapper. In float32, a value past 3.4e38 is infinite."
-        )
-        return FaultError(message, kind="nonfinite", source="env")
+        return nonfinite_error(self._offset + index, what, when)

@@ -11,7 +11,7 @@ import numpy as np
 
 from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, tree_bytes
 from snugrl.envs.info import numbers_in
-from snugrl.envs.jax_env import JaxEnv, ResetPool
+from snugrl.envs.jax_env import JaxEnv, JaxEnvBatch
 from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.journal import EnvCall
@@ -44,23 +44,26 @@ class EnvBatch(NamedTuple):
     step: Step
     tally: EpisodeStats
     key: Any
-    pool: ResetPool | None = None
+    pool: Any = None
+    """Of first states, or in self-play of opponents."""
 
 
-def start_envs(env: JaxEnv, count: int, key_data: Any) -> EnvBatch:
+def start_envs(env: JaxEnvBatch, count: int, key_data: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(key_data), count + 1)
-    state, step, in_space, won, _ = env.reset(keys[1:])
+    state, step, in_space, won, *_ = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
     faults, returns = _faults(env, step, in_space, {}), jnp.zeros_like(step.reward) if env.spec.team else None
     stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), faults, won, returns)
     return EnvBatch(state, step, stats, jax.random.key_data(keys[0]), env.empty_pool(keys[1:]))
 
 
-def tick_envs(env: JaxEnv, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
+def tick_envs(env: JaxEnvBatch, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
     moved = ~batch.step.last
     keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    (state, step, in_space, won, info), pool = env.tick(batch.state, batch.step.last, action, keys[1:], batch.pool)
+    output, pool = env.tick(batch.state, batch.step.last, action, keys[1:], batch.pool)
+    state, step, in_space, won, info, payoff = output
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
+    total_reward = total_reward if payoff is None else payoff
     length = jnp.where(moved, batch.tally.length + 1, 0)
     returns = jnp.where(moved[:, None], batch.tally.returns + step.reward, 0.0) if env.spec.team else None
     stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won, returns)
@@ -115,7 +118,7 @@ def read_episode_stats(stats: EpisodeStats, steps: int) -> tuple[int, list[Episo
     return read_episodes(jax.tree.map(lambda column: np.asarray(column)[None], stats), steps)
 
 
-def _faults(env: JaxEnv, step: Step, in_space: Any, action: Arrays) -> Any:
+def _faults(env: JaxEnvBatch, step: Step, in_space: Any, action: Arrays) -> Any:
     def nonfinite(arrays: Any) -> Any:
         found = jnp.zeros_like(step.last)
         for array in jax.tree.leaves(arrays):
@@ -137,7 +140,7 @@ def _faults(env: JaxEnv, step: Step, in_space: Any, action: Arrays) -> Any:
     return jnp.select(list(faults.values()), list(faults), _OK).astype(jnp.int8)
 
 
-def batch_shapes(env: JaxEnv, count: int) -> EnvBatch:
+def batch_shapes(env: JaxEnvBatch, count: int) -> EnvBatch:
     return jax.eval_shape(lambda key_data: start_envs(env, count, key_data), key_words(0, "env"))  # type: ignore[no-any-return]
 
 

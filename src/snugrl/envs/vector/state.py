@@ -12,7 +12,7 @@ from snugrl.envs.vector.action_log import ActionLog
 
 _ALIGNMENT = 64
 NOT_REPLAYED = (
-    "were too long to play again or did not come out the same, so fresh ones start. "
+    "could not be played again: they were too long, came out differently, or were a vector env's. Fresh ones start. "
     "`snugrl check` tells whether an env repeats from its seed."
 )
 

@@ -19,7 +19,7 @@ from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_game import HostGame
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.env_calls import open_envs
-from snugrl.envs.vector.inline import InlineVectorEnv
+from snugrl.envs.vector.native import vector_env_over
 from snugrl.experiments.play.human import HumanPlayer
 from snugrl.experiments.play.rendering import open_rendering, show_frame
 from snugrl.resources.probe import probe_env
@@ -58,7 +58,7 @@ def play_episodes(
         algorithm = build_algorithm(settings, spec, code)
         weights = read_weights(checkpoint, weight_shapes(algorithm, spec))
         evaluator, leaves = Evaluator(settings, spec, None, algorithm, weights, 1), jax.tree.leaves(weights)
-        envs, returns = InlineVectorEnv([env], spec, link.beat), list[float]()
+        envs, returns = vector_env_over([env], spec, link.beat, 1), list[float]()
         if isinstance(env, HostGame) and spec.players:
             agent = NetworkPlayer(ActingNetwork(evaluator.act.run, evaluator.carry, spec.players), leaves)
             # A seed of its own, or a person would know the cards from the last time.
