@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import pytest
 
 import snugrl
@@ -89,17 +88,13 @@ def save_files(page):
 
 
 @pytest.fixture
-def as_a_script(monkeypatch):
+def as_a_script(monkeypatch, rank_promotion):
     """This process as a user's script has it, except that it also does the training."""
     monkeypatch.syspath_prepend(Path.cwd())
     for name in ("train", "plan", "resume"):
         monkeypatch.setattr(snugrl, name, partial(getattr(snugrl, name), supervise=False))
     for name in ("stdout", "stderr"):  # Importing JaxMARL replaces them.
         monkeypatch.setattr(sys, name, getattr(sys, name))
-    promotion = jax.config.jax_numpy_rank_promotion
-    jax.config.update("jax_numpy_rank_promotion", "allow")  # JaxMARL relies on it.
-    yield
-    jax.config.update("jax_numpy_rank_promotion", promotion)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
+import snugrl
 from snugrl.config.references import UserCode
 from snugrl.envs.factory import build_env
 from snugrl.envs.vector.base import step_envs
@@ -43,6 +44,16 @@ def rollout(vector_env, spec, ticks, action=None):
 def steps_of(env, ticks, indices=range(1), algo="ppo", **env_args):
     with open_vector_env(env, indices, algo, **env_args) as (vector_env, spec):
         return rollout(vector_env, spec, ticks)
+
+
+def learned_value(env, **env_args):
+    """What PPO makes of a first observation, if each step of this single env pays 1 and the discount is 0.8."""
+    algo = {"gamma": 0.8, "gae_lambda": 0, "lr": 0.03, "lr_decay_to": 0.05, "rollout_steps": 10, "minibatches": 1}
+    settings = {"preset": "none", "envs": 4, "steps": 4000, "net.hidden": [8], "eval.episodes": 0, "algo": algo}
+    settings |= {"env_args": env_args, "wrappers": ["gymnasium.wrappers:ClipReward(1, 1)"]}
+    first = build_env(settings_of("ppo", env, env_args=env_args), UserCode(), 0).reset(0)[0]
+    with snugrl.Agent("ppo", env, **settings) as agent:
+        return agent.learn().policy.value(first)
 
 
 def jax_probe(name):

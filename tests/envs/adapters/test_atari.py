@@ -9,7 +9,7 @@ from snugrl.envs.vector.inline import InlineVectorEnv
 from snugrl.replay.frame_stacks import FrameStack
 from snugrl.resources.probe import probe_env
 from snugrl.system.heartbeat import Heartbeat
-from tests.envs.vector_envs import open_vector_env, steps_of
+from tests.envs.vector_envs import learned_value, open_vector_env, steps_of
 from tests.errors import raises
 from tests.helpers import hashes, pool_of, settings_of, train_here
 
@@ -117,6 +117,14 @@ def test_an_atari_id_with_a_random_frame_skip_keeps_it_and_repeats():
 def test_an_older_atari_id_under_its_module_stays_raw():
     with open_vector_env("ale_py:PongNoFrameskip-v4") as (_, spec):
         assert spec.obs["obs"].shape == (210, 160, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_value_under_a_time_limit_is_learned():
+    """With 1 a step and no clock to observe, V = 1 + 0.8 V."""
+    env_args = {"max_num_frames_per_episode": 16, "noop_max": 0, "img_height": 4, "img_width": 4}
+    assert learned_value("ALE/Breakout-v5", **env_args) == pytest.approx(5, abs=0.1)
 
 
 class Seeds:

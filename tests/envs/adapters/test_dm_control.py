@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from snugrl.envs.adapters.dm_control import DmControlAdapter
-from tests.envs.vector_envs import open_vector_env, rollout, steps_of
+from tests.envs.vector_envs import learned_value, open_vector_env, rollout, steps_of
 from tests.errors import raises
 from tests.helpers import cli
 
@@ -29,6 +29,13 @@ def test_episodes_differ_and_each_is_replayed_from_its_seed():
     assert len(np.unique(steps.obs["obs.position"][steps.first], axis=0)) == 2
     with open_vector_env(CARTPOLE, time_limit=0.03) as (fresh, _):
         assert fresh.restore(0, saved) == []
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_value_under_a_time_limit_is_learned():
+    """With 1 a step and no clock to observe, V = 1 + 0.8 V."""
+    assert learned_value("dm_control/cartpole-balance", time_limit=0.04) == pytest.approx(5, abs=0.1)
 
 
 def test_an_unknown_task_gets_the_nearest():

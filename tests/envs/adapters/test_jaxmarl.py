@@ -13,11 +13,7 @@ from tests.helpers import settings_of
 KEYS = jax.random.split(jax.random.key(0), 1)
 pytestmark = pytest.mark.slow
 
-
-@pytest.fixture(autouse=True)
-def _as_jaxmarl_needs():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("rank_promotion")
 
 
 def built(name, **settings):
