@@ -9,6 +9,7 @@ from snugrl.algorithms.build import build_algorithm
 from snugrl.algorithms.policies.groups import policy_groups, sides_of
 from snugrl.config.references import UserCode
 from snugrl.config.validation import with_changes
+from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.factory import build_env
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_policies import read_spec
@@ -47,7 +48,7 @@ def lead_over_random(run: Path, _: str) -> float:
     spec, code, leads = read_spec(folder), UserCode(), []
     env, algorithm = build_env(settings, code, 0), build_algorithm(settings, spec, code)
     evaluator = Evaluator(
-        with_changes(settings, {"eval.episodes": GAMES}), spec, env, algorithm, weight_shapes(algorithm, spec)
+        with_changes(settings, {"eval.episodes": GAMES}), EvalEnv(spec, env), algorithm, weight_shapes(algorithm, spec)
     )
     sides = sides_of(policy_groups(settings, spec), spec.team)
     lineups = Lineups(evaluator, evaluator.jax_envs, held_out_seed(settings.seed), lambda: False, sides)

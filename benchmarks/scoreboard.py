@@ -35,6 +35,7 @@ _CONTINUOUS = (
     *("Pusher-v5", "Reacher-v5", "Swimmer-v5", "BipedalWalker-v3", "LunarLanderContinuous-v3", "Pendulum-v1"),
 )
 _FIRST_SEEDS |= {("ppo", env): 501 for env in _CONTINUOUS}
+_FIRST_SEEDS |= {("ppo", env): 401 for env in ("playground/CartpoleBalance", "pgx/connect_four")}
 
 
 class Row(NamedTuple):

@@ -105,6 +105,30 @@ class Wages(Races):
         return np.ones((self.num_envs, 2), np.float32)
 
 
+class ResetsAll(Races):
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset()
+        return obs + 1, info
+
+
+class Counting(Race):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return super().step(action)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def counting(num_envs, kind):
+    return gymnasium.vector.VectorWrapper(getattr(gymnasium.vector, kind)([Counting] * num_envs))
+
+
 def three():
     return Races(3)
 

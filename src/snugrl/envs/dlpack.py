@@ -46,4 +46,6 @@ def _as_numpy(array: Any) -> Any:
     if not _is_foreign(array):
         return array
     array = array.detach() if getattr(array, "requires_grad", False) else array
+    if "bfloat16" in str(array.dtype):  # NumPy has no such type.
+        array = array.float() if hasattr(array, "float") else array.astype("float32")
     return np.from_dlpack(array) if array.__dlpack_device__()[0] == _CPU else np.from_dlpack(array, device="cpu")

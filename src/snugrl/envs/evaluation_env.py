@@ -9,6 +9,7 @@ from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.envs.factory import build_env
 from snugrl.envs.host_env import HostEnv
+from snugrl.envs.host_vector import HostVector
 from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spaces import leaves
 from snugrl.envs.spec import Spec
@@ -24,6 +25,9 @@ class EvalEnv(NamedTuple):
     spec: Spec
     """Its Steps have the layout of the training env's."""
     jax_env: JaxEnv | None
+    is_vector: bool = False
+    num_envs: int | None = None
+    """Of a vector env that sets its own size."""
 
 
 def probe_eval_env(settings: Settings, code: UserCode, trained: Spec, beat: Heartbeat) -> EvalEnv:
@@ -48,6 +52,8 @@ def probe_eval_env(settings: Settings, code: UserCode, trained: Spec, beat: Hear
     if found.players and trained.players:
         players = replace(found.players, apart=trained.players.apart, by_seat=trained.players.by_seat)
         found = Spec.of_game(players, found.max_steps, found.rules)
+    if isinstance(env, HostVector):
+        return EvalEnv(found, None, True, None if env.resizable else env.num_envs)
     return EvalEnv(found, None if isinstance(env, HostEnv) else env)
 
 

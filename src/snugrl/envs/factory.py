@@ -102,7 +102,8 @@ def build_env(settings: EnvSettings, code: UserCode, index: int, num_envs: int =
     if isinstance(adapted, HostEnv):
         adapted.owns_env = not is_live
         with user_errors("The env's state_dict, which is first called before any reset,", "user_code_failed"):
-            adapted.kept_state = EnvState(wrapper_chain(adapted)[1:])
+            layers = adapted.stateful_layers() if isinstance(adapted, HostVector) else wrapper_chain(adapted)[1:]
+            adapted.kept_state = EnvState(layers)
     return adapted
 
 

@@ -36,8 +36,10 @@ class HostVector(HostEnv):
         self._env, self.num_envs = env, int(env.num_envs)
         self._inner = getattr(env, "unwrapped", env)
         self._to_env: Callable[[Any], Any] | None = None
-        # The attribute comes first, since Gymnasium's vector envs write their mode into a dict that they share.
-        mode = getattr(self._inner, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
+        metadata = getattr(env, "metadata", {})
+        # Gymnasium's vector envs write their mode into a dict that they share, so their attribute comes first.
+        mode = getattr(self._inner, "autoreset_mode", None) if metadata is getattr(self._inner, "metadata", 0) else None
+        mode = mode or metadata.get("autoreset_mode") or getattr(self._inner, "autoreset_mode", None)
         self.mode = getattr(mode, "value", mode)
         if self.mode not in (NEXT_STEP, SAME_STEP, DISABLED):
             raise InputError(f"The vector env does not say how it resets. {DECLARE_MODE}", code="autoreset_mode")
@@ -49,6 +51,15 @@ class HostVector(HostEnv):
     def replays(self) -> bool:
         """Whether it only loops over single envs, which can as well be stepped, seeded and replayed one by one."""
         return type(self._env) is gymnasium.vector.SyncVectorEnv
+
+    def stateful_layers(self) -> list[Any]:
+        """All that may have a `state_dict`: itself with its wrappers, and any single envs inside."""
+        layers = wrapper_chain(self._env)
+        if isinstance(self._inner, gymnasium.vector.SyncVectorEnv):
+            return layers + [layer for env in self._inner.envs for layer in wrapper_chain(env)]
+        return layers + [_RemoteStates(self._inner)] * (
+            self._each_has("state_dict") and self._each_has("load_state_dict")
+        )
 
     def singles(self) -> list[HostEnv]:
         """The envs of one that `replays`."""
@@ -121,6 +132,22 @@ class HostVector(HostEnv):
             message = f"{what} is {array.dtype} {array.shape}. Return one number for each of {self.num_envs} envs."
             raise InputError(message, code="invalid_env_output")
         return array.astype(dtype).reshape(-1)
+
+
+class _RemoteStates:
+    """The states of the single envs in an AsyncVectorEnv's workers."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs = envs
+
+    def state_dict(self) -> list[Any]:
+        return list(self._envs.call("state_dict"))
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        """`call` gives all envs the same arguments, so each is sent its own, as `call` would send them."""
+        for pipe, state in zip(self._envs.parent_pipes, states, strict=True):
+            pipe.send(("_call", ("load_state_dict", (state,), {})))
+        self._envs._raise_if_errors([pipe.recv()[1] for pipe in self._envs.parent_pipes])
 
 
 def row_of(batch: Any, index: int) -> Any:

@@ -15,6 +15,7 @@ import psutil
 from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings
 from snugrl.config.units import format_size
+from snugrl.envs.host_vector import DECLARE_MODE
 from snugrl.envs.precision import EXACT_INTEGERS, RoundedLeaves, large_integers_message
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step, step_columns
@@ -29,6 +30,7 @@ from snugrl.system.usage import release_freed_memory, tree_rss
 
 _ROUNDS = 4
 _TICKS = 1000
+_VECTOR_ENVS = 8
 _SECONDS = 1.0
 _LEAK_BYTES = 128 * 2**10
 _SLOW_STEPS_PER_SECOND = 200
@@ -69,14 +71,15 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> CheckResult:
     probe = probe_env(settings, code, 1, link.beat)
     spec = probe.spec
     rounded, resources = RoundedLeaves(), _open_resources()
-    with open_envs(settings, code, range(0 if probe.jax_env else 1), link.beat) as envs:
+    count = (probe.vector.num_envs or _VECTOR_ENVS) if probe.vector else 1
+    with open_envs(settings, code, range(0 if probe.jax_env else count), link.beat) as envs:
         vector_env: VectorEnv
         if probe.jax_env:
             from snugrl.envs.vector.jax_vector import JaxVectorEnv
 
             vector_env = JaxVectorEnv(probe.jax_env, 1)
         else:
-            vector_env = vector_env_over(envs, spec, link.beat, 1)
+            vector_env = vector_env_over(envs, spec, link.beat, count)
             rounded = vector_env.rounded
         # The same seed every time: the rounds must match, and whatever they add to memory is kept for nothing.
         rollouts = [_random_rollout(vector_env, spec, settings.seed) for _ in range(_ROUNDS)]
@@ -88,11 +91,7 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> CheckResult:
         # A copy that holds a socket, a file or a process may be the only one that can be alive.
         require_separate(settings, code, spec, link.beat, together=not exclusive)
 
-    speed = (
-        ((probe.vector and not probe.vector.replays and probe.vector.num_envs) or 1)
-        * sum(rollout.steps for rollout in rollouts)
-        / sum(rollout.seconds for rollout in rollouts)
-    )
+    speed = sum(rollout.steps for rollout in rollouts) / sum(rollout.seconds for rollout in rollouts)
     growth = min(later.memory - earlier.memory for earlier, later in pairwise(rollouts))
     leak = growth // rollouts[-1].steps if growth > _LEAK_BYTES else 0
     findings = [
@@ -110,10 +109,19 @@ def check(settings: EnvSettings, code: UserCode, link: Link) -> CheckResult:
     if leak:
         sizes = f"{format_size(leak)} a step, which is {format_size(leak * 10**6)} over a million steps"
         findings.append(("leak", f"The env keeps {sizes}. Look for a list or cache that only grows."))
-    if speed < _SLOW_STEPS_PER_SECOND:
+    if speed < _SLOW_STEPS_PER_SECOND and not (
+        probe.vector and not probe.vector.num_envs
+    ):  # More envs may cost nothing.
         hours = f"{1e6 / speed / 3600:.1f} hours"
         findings.append(("slow", f"At {speed:.3g} steps a second, a million steps take {hours} in the env alone."))
     notes = ["The env has the old Gym API, and is adapted."] if probe.old_api else []
+    if probe.vector:
+        notes.append(f"The speed is that of {count:,} envs together.")
+    if getattr(vector_env, "paid_on_reset", False):
+        message = (
+            f"A step that should only reset gave a reward, which is ignored. If it was a real step: {DECLARE_MODE}"
+        )
+        findings.append(("autoreset", message))
     if probe.same_obs_for_seats:
         notes.append(SAME_OBS_NOTE)
     if not rollouts[0].returns:

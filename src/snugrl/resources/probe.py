@@ -150,13 +150,13 @@ class ProbeService:
                 "Leave out workers, cluster and env_gpu_memory.",
                 code="jax_env_in_workers",
             )
-        if probe.vector:
+        probe = with_eval_env(probe, settings, self.code, beat)
+        if probe.vector or probe.eval_env.is_vector:
             raise InputError(
-                f"{settings.env} is a vector env, which steps its copies itself and stays in the trainer. "
-                "Use workers=0, and no cluster.",
+                f"{settings.env if probe.vector else settings.eval.env} is a vector env, which steps its copies "
+                "itself and stays in the trainer. Use workers=0, and no cluster.",
                 code="vector_env_in_workers",
             )
-        probe = with_eval_env(probe, settings, self.code, beat)
         probe = replace(probe, jax_game=None, imported={} if settings.cluster else read_imported())
         # Before any actor's JAX, whose files the trainer maps too, and is counted for.
         working, (imports, shared) = 0, private_and_shared()

@@ -67,7 +67,7 @@ def choose_workers(settings: Settings, probe: Probe, resources: Resources) -> Wo
         return WorkerCount(0, "a JAX env steps inside the trainer's programs")
     if probe.jax_game and not settings.needs_workers:
         return WorkerCount(0, "a JAX game steps in the trainer")
-    if probe.vector:
+    if probe.vector or probe.eval_env.is_vector:
         return WorkerCount(0, "a vector env steps its copies itself")
     if settings.cluster:
         free = sum(int(node.cores) for node in resources.nodes)

@@ -160,7 +160,7 @@ class SeedGroup:
             # Actors are in the middle of later episodes anyway, and play them again after an evaluation.
             return served, eval_served, not extra and not settings.has_actors
         self.inline_envs = built = stack.enter_context(open_envs(settings, setup.code, range(settings.envs), beat))
-        numbers = range(settings.envs, settings.envs + extra)
+        numbers = range(settings.envs, settings.envs + min(extra, evaluator.envs if evaluator else 0))
         spare = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, numbers, beat, built))
         envs = vector_env_over(built, spec, beat, settings.envs)
         envs.rounded.listener = report_rounding

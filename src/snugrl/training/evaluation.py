@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from types import MappingProxyType
@@ -18,8 +19,8 @@ from snugrl.algorithms.policies.groups import Roster
 from snugrl.compiling import Program, compile_program, flatten_tree, shapes_of, zero_copy
 from snugrl.config.references import LIVE_EVAL_ENV, OBJECT_PREFIX
 from snugrl.config.settings import Settings
+from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.info import Info, add_infos, info_means, mean_by_key, success_rate
-from snugrl.envs.jax_env import JaxEnv
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step, add_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
@@ -154,17 +155,17 @@ class Evaluator:
     def __init__(
         self,
         settings: Settings,
-        spec: Spec,
-        jax_env: JaxEnv | None,
+        env: EvalEnv,
         algorithm: Algorithm,
         weights: Any,
         envs: int | None = None,
         trained: Spec | None = None,
     ):
         """`weights` may be only their shapes. `trained` are the training env's spaces, which name the agents."""
+        spec, jax_env = env.spec, env.jax_env
         self._episodes, self._spec, self.roster = settings.eval.episodes, spec, Roster.of(settings, trained or spec)
         self.limit = settings.eval.max_steps or spec.max_steps or _LONGEST_EPISODE
-        self.envs = envs or evaluation_envs(settings, jax_env=jax_env is not None)
+        self.envs = envs or min(evaluation_envs(settings, jax_env=jax_env is not None), env.num_envs or sys.maxsize)
         self.jax_envs = JaxVectorEnv(jax_env, self.envs) if jax_env else None
         """The evaluator's own, for a JAX env. Host envs are lent to it."""
         self.act, self.carry = compile_policy(algorithm, weights, spec, self.envs, greedy=settings.eval.greedy)

@@ -33,7 +33,7 @@ class Programs:
         self.evaluator = None
         if settings.eval.episodes:
             self.evaluator = Evaluator(
-                settings, *train_spec.eval_env, algorithm, train_spec.weights, trained=train_spec.spec
+                settings, train_spec.eval_env, algorithm, train_spec.weights, trained=train_spec.spec
             )
         self.working_bytes = self.training.working_bytes + (self._jax_envs.working_bytes if self._jax_envs else 0)
 

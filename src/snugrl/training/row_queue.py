@@ -76,6 +76,7 @@ class RowQueue:
     def step_wait(self) -> Sequence[int]:
         if self._stepping:
             self._envs.step_wait()
+            self.steps += int(np.count_nonzero(~self._recorded))  # They were made, and so count toward the budget.
             self._add_rows()
         self._head, self._size = (self._head + 1) % QUEUE_ROWS, self._size - 1
         for name, column in step_columns(self.current).items():

@@ -48,7 +48,7 @@ class Scorer:
     ) -> None:
         self._settings, self._code, self._link, self._video = settings, code, link, video
         self._trained, self._spec, self.shapes = spec, env.spec, weight_shapes(algorithm, spec)
-        self.evaluator = evaluator or Evaluator(settings, *env, algorithm, self.shapes, 1 if video else None, spec)
+        self.evaluator = evaluator or Evaluator(settings, env, algorithm, self.shapes, 1 if video else None, spec)
 
     def score(
         self,

@@ -31,6 +31,22 @@ def test_only_its_atari_games_get_the_presets_of_atari():
     assert canonical_name("envpool/Ant-v5") == "envpool/ant-v5"
 
 
+def test_an_env_with_no_time_limit_declares_none():
+    with open_vector_env("envpool/CliffWalking-v0") as (_, spec):
+        assert spec.max_steps is None
+
+
+def test_a_wrapped_pool_is_refused_as_a_bare_one_is():
+    def pool(num_envs):
+        import envpool
+        from gymnasium.vector import VectorWrapper
+
+        return VectorWrapper(envpool.make("Breakout-v5", "gymnasium", num_envs=num_envs, reward_clip=True))
+
+    with raises("invalid_env_args", "reward_clip"):
+        snugrl.check(pool, supervise=False)
+
+
 def test_episodes_follow_the_seed():
     with open_vector_env("envpool/CartPole-v1", range(2)) as (envs, _):
         firsts = [envs.start(seed, "env") or envs.current.obs["obs"].tolist() for seed in (1, 2, 1)]

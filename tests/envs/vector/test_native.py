@@ -11,7 +11,9 @@ import pytest
 import snugrl
 from snugrl.config.references import UserCode
 from snugrl.envs.step import step_columns
+from snugrl.envs.vector.base import step_envs
 from snugrl.envs.vector.env_calls import open_envs
+from snugrl.envs.vector.journal import EnvCall
 from snugrl.envs.vector.native import vector_env_over
 from snugrl.runs.folder import RunFolder
 from snugrl.system.heartbeat import Heartbeat
@@ -138,6 +140,31 @@ def test_the_value_under_a_time_limit_is_learned(mode, algo, terminates, value):
 def test_an_env_that_resets_otherwise_than_it_says_is_refused(env_args, code):
     with raises(code):
         learned_from("Races", **env_args)
+
+
+def test_a_reset_that_ignores_its_mask_is_refused():
+    with raises("autoreset_mode", "outside the mask"):
+        learned_from("ResetsAll", mode="Disabled")
+
+
+@pytest.mark.parametrize("kind", ["SyncVectorEnv", pytest.param("AsyncVectorEnv", marks=pytest.mark.slow)])
+def test_a_snapshot_keeps_the_state_of_each_single_env_inside(kind):
+    with training_envs("counting", kind=kind) as (envs, act, carry):
+        for _ in range(40):
+            carry, action, _ = act(None, carry, envs.current)
+            step_envs(envs, action)
+        saved, states = envs.snapshot(), envs.call(EnvCall("state_dict", (), {}))
+    assert len({state["steps"] for state in states}) > 1
+    with training_envs("counting", kind=kind) as (fresh, _, _):
+        fresh.restore(0, saved)
+        assert fresh.call(EnvCall("state_dict", (), {})) == states
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_smaller_vector_env_evaluates_a_run_of_single_envs():
+    evaluation = {"env": vector("three"), "episodes": 5}
+    assert train_here("ppo", vector("Race"), envs=4, steps=64, eval=evaluation).summary["eval_return"] > 0
 
 
 def test_an_env_that_ignores_num_envs_is_refused():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugrl.envs.adapter import Adapter, EnvBuilder, VectorBuilder, require_name
+from snugrl.envs.host_env import step_limit, wrapper_chain
 from snugrl.envs.host_vector import HostVector, is_vector_env
 from snugrl.envs.lazy import gymnasium
 from snugrl.errors import InputError
@@ -19,6 +20,7 @@ _REFUSED = {
     "episodic_life": "Scores are whole games. For lives, use ALE/GAME-v5 with env_args.protocol=classic.",
     "env_seed": "Use seed=N.",
 }
+_NO_LIMIT = 2**31 - 1
 _BOOKKEEPING = ("env_id", "players", "elapsed_step", "reward", "terminated", "ram")
 
 
@@ -50,13 +52,21 @@ class EnvPoolAdapter(Adapter):
         return f"ale/{game}" if any(f"{rom.stem.replace('_', '')}-v5" == game for rom in roms) else name
 
     def takes(self, env: Any) -> bool:
-        return is_vector_env(env) and hasattr(env, "all_env_ids")
+        return is_vector_env(env) and hasattr(type(wrapper_chain(env)[-1]), "all_env_ids")
 
     def adapt(self, env: Any, params: Any, trains_team: bool | None) -> HostVector:
-        return HostVector(_seeded(env))
+        if env is wrapper_chain(env)[-1]:
+            return HostVector(_seeded(env))
+        _require_plain(wrapper_chain(env)[-1])
+        return HostVector(env)
 
 
 def _seeded(pool: Any) -> Any:
+    _require_plain(pool)
+    return _as_vector_env()(pool)
+
+
+def _require_plain(pool: Any) -> None:
     config = pool.config
     for key, why in _REFUSED.items():
         if config.get(key):
@@ -67,7 +77,6 @@ def _seeded(pool: Any) -> Any:
     if config["max_num_players"] > 1:
         message = "This EnvPool env has several players. For self-play, use pgx/NAME or openspiel/NAME."
         raise InputError(message, code="invalid_env")
-    return _as_vector_env()(pool)
 
 
 @cache
@@ -82,7 +91,7 @@ class SeededPool:
     def __init__(self, pool: Any) -> None:
         self._pool, self.num_envs = pool, pool.num_envs
         self.metadata, self.render_mode = dict(pool.metadata), pool.render_mode
-        self.max_episode_steps = pool.config["max_episode_steps"]
+        self.max_episode_steps = step_limit(pool.config["max_episode_steps"], _NO_LIMIT)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # It gives float32 spaces float64 bounds.
             self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space

@@ -10,6 +10,7 @@ import numpy as np
 from snugrl.envs.dlpack import to_numpy
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_vector import DECLARE_MODE, DISABLED, NEXT_STEP, SAME_STEP, HostVector, row_of
+from snugrl.envs.observations import select_leaf
 from snugrl.envs.precision import RoundedLeaves
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, step_columns
@@ -54,6 +55,8 @@ class NativeVectorEnv:
         self._lengths, self._returns = np.zeros(env.num_envs, np.int64), np.zeros(env.num_envs)
         self._rng, self._journal = np.random.default_rng(0), Journal()
         self._action: Arrays = {}
+        self.paid_on_reset = False
+        """Whether a step that only resets gave a reward. Some envs do, and so does one that misnames its mode."""
         self._next_seed: int | None = None
         """Set by `restore`: the next tick resets every env with it."""
 
@@ -142,6 +145,7 @@ class NativeVectorEnv:
         step.first[:] = False if self.resets_at_once else step.last
         self._lengths[step.last], self._returns[step.last] = 0, 0.0
         moved = ~step.first
+        self.paid_on_reset |= bool(reward[step.first].any())
         reward[step.first] = 0.0
         self._lengths += moved
         self._returns += reward
@@ -171,11 +175,25 @@ class NativeVectorEnv:
             step.legal[step.terminal] = True
         if env.mode == DISABLED:
             obs, info = env.reset_ended(step.last)
+            self._require_others_untouched(obs)
             masks = self._masks(obs, info) if self._spec.mask else None
             for row in rows:
                 self._restart_writer.write_row(row_of(obs, row), row)
                 if masks is not None:
                     self._restart_writer.write_mask(row_of(masks, row), row, final=False)
+
+    def _require_others_untouched(self, obs: Any) -> None:
+        """A reset may leave the other rows as they were, or blank. Anything else means that it reset them too."""
+        going_on = ~self._step.last
+        for name, (path, _) in self._spec.paths.items():
+            before = self._step.obs[name][going_on]
+            after = np.asarray(select_leaf(self._spec, obs, path))[going_on].astype(before.dtype).reshape(before.shape)
+            if after.any() and not np.array_equal(before, after):
+                raise InputError(
+                    f'reset(options={{"reset_mask": ...}}) changed {name} of envs outside the mask. Under '
+                    "AutoresetMode.DISABLED, reset only those in it, and return the others' observations as they were.",
+                    code="autoreset_mode",
+                )
 
     def _put_final_row(self, row: int, info: Mapping[str, Any]) -> Any:
         """Moves the next episode's first row to `restarts`, and returns the `info` of the episode that ended."""

@@ -15,6 +15,7 @@ from snugrl.algorithms.build import build_algorithm
 from snugrl.algorithms.common import counters as count
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
+from snugrl.envs.evaluation_env import EvalEnv
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_game import HostGame
 from snugrl.envs.vector.base import VectorEnv, step_envs
@@ -57,7 +58,7 @@ def play_episodes(
     ) as (env,):
         algorithm = build_algorithm(settings, spec, code)
         weights = read_weights(checkpoint, weight_shapes(algorithm, spec))
-        evaluator, leaves = Evaluator(settings, spec, None, algorithm, weights, 1), jax.tree.leaves(weights)
+        evaluator, leaves = Evaluator(settings, EvalEnv(spec, None), algorithm, weights, 1), jax.tree.leaves(weights)
         envs, returns = vector_env_over([env], spec, link.beat, 1), list[float]()
         if isinstance(env, HostGame) and spec.players:
             agent = NetworkPlayer(ActingNetwork(evaluator.act.run, evaluator.carry, spec.players), leaves)
