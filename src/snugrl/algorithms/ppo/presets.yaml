@@ -61,7 +61,12 @@ rules:
   - when: {agents: game, recurrent: false, jax: true, budget: {from: 2M}}
     why: games cost next to nothing, so fresh ones are better than more epochs
     settings:
-      algo: {epochs: 1}
+      algo: {epochs: 2}
+  - when: {agents: game, recurrent: false, jax: true, budget: {from: 2M}, observation: image, obs_size: {under: 2000}}
+    why: a long run on a board can sharpen its moves, and more random play keeps it from forgetting plain threats
+    settings:
+      selfplay: {opponents: {current: 0.2, pool: 0.4, random: 0.4}}
+      algo: {entropy_coef: 0.002}
   - when: {agents: game, recurrent: true}
     why: the recurrent cell takes the place of a layer
     settings:
