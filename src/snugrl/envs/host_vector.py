@@ -86,7 +86,7 @@ class HostVector(HostEnv):
             raise InputError(message, code="invalid_env_output")
         obs, reward, terminated, truncated, info = result
         return (
-            to_numpy(obs),
+            obs if type(obs) is np.ndarray else to_numpy(obs),
             self._column(reward, "reward", float),
             self._column(terminated, "terminated", bool),
             self._column(truncated, "truncated", bool),
@@ -127,6 +127,8 @@ class HostVector(HostEnv):
         return to_numpy(result[0]), result[1]
 
     def _column(self, values: Any, what: str, dtype: type) -> Any:
+        if type(values) is np.ndarray and values.shape == (self.num_envs,) and values.dtype.kind in "bf":
+            return values.astype(dtype)
         array = np.asarray(to_numpy(values))
         if array.size != self.num_envs or array.dtype.kind not in "biuf":
             message = f"{what} is {array.dtype} {array.shape}. Return one number for each of {self.num_envs} envs."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from snugrl.envs.precision import RoundedLeaves
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, step_columns
 from snugrl.envs.vector.batch_writer import BatchWriter
-from snugrl.envs.vector.env_calls import env_call, nonfinite_error
+from snugrl.envs.vector.env_calls import env_call, env_failure, nonfinite_error
 from snugrl.envs.vector.inline import InlineVectorEnv
 from snugrl.envs.vector.journal import EnvCall, Journal, journal_arrays, read_journals
 from snugrl.errors import InputError
@@ -53,6 +54,7 @@ class NativeVectorEnv:
         self.finished: list[Episode] = []
         self.seconds: dict[str, float] = {}
         self._lengths, self._returns = np.zeros(env.num_envs, np.int64), np.zeros(env.num_envs)
+        self._nowhere = np.zeros(env.num_envs, bool)
         self._rng, self._journal = np.random.default_rng(0), Journal()
         self._action: Arrays = {}
         self.paid_on_reset = False
@@ -72,13 +74,12 @@ class NativeVectorEnv:
 
     def step_async(self, action: Arrays, active: Sequence[int] | None = None) -> None:
         step, count = self._step, self._count
-        unseen = step.last if self.resets_at_once else False
-        if count < len(step.last) or np.any(unseen):
+        if count < len(step.last) or self.resets_at_once:
             legal = step.legal
             if legal is not None and self.resets_at_once:
                 legal = np.where(step.last[:, None], self.restarts.legal, legal)
             given, action = action, self._spec.actions.random(self._rng, len(step.last), legal)
-            seen = np.flatnonzero(~np.broadcast_to(unseen, step.last.shape)[:count])
+            seen = np.flatnonzero(~step.last[:count] | (not self.resets_at_once))
             for name, column in action.items():
                 column[seen] = given[name][seen]
         self.send(action)
@@ -91,8 +92,13 @@ class NativeVectorEnv:
         if self._next_seed is not None:
             self._reset(self._next_seed)
             return ()
-        with env_call(self._beat, STEP, 0):
+        self._beat.enter(STEP, 0)
+        try:
             self._read(*self._env.step(self._spec.actions.for_batch(self._action)))
+        except (Exception, SystemExit) as error:
+            raise env_failure(error, STEP, 0) from error
+        finally:
+            self._beat.leave()
         return ()
 
     def returns(self) -> Sequence[float]:
@@ -141,36 +147,38 @@ class NativeVectorEnv:
             self._check_finite(step)
 
     def _read(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        step, mode, ended = self._step, self._env.mode, terminated | truncated
+        """A NumPy call costs as much as a small env's step, so the few rows that start or end are seen to singly."""
+        step, same_step, starting = self._step, self._env.mode == SAME_STEP, self._step.last.nonzero()[0].tolist()
         step.first[:] = False if self.resets_at_once else step.last
-        self._lengths[step.last], self._returns[step.last] = 0, 0.0
-        moved = ~step.first
-        self.paid_on_reset |= bool(reward[step.first].any())
-        reward[step.first] = 0.0
-        self._lengths += moved
+        self._lengths += 1
+        for row in starting:
+            self._lengths[row], self._returns[row] = self.resets_at_once, 0.0
+            if not self.resets_at_once:
+                self.paid_on_reset, reward[row] = self.paid_on_reset or bool(reward[row]), 0.0
         self._returns += reward
-        with np.errstate(over="ignore"):
-            step.reward[:], step.last[:], step.terminal[:] = reward, ended, terminated
-        self._writer.write(obs, terminated & (mode != SAME_STEP))
+        step.reward[:], step.terminal[:] = reward, terminated
+        ended = np.logical_or(terminated, truncated, step.last).nonzero()[0].tolist()
+        self._writer.write(obs, self._nowhere if same_step else terminated)
         if self._spec.mask:
-            self._writer.write_masks(self._masks(obs, info, ended.all()), ended & (mode != SAME_STEP))
-        steps_before, self.steps = self.steps, self.steps + int(np.count_nonzero(moved[: self._count]))
-        if ended.any():
-            self._end_episodes(np.flatnonzero(ended).tolist(), to_numpy(info), steps_before + np.cumsum(moved))
-            self._check_finite(self.restarts)
+            masks = self._masks(obs, info, len(ended) == len(step.last))
+            self._writer.write_masks(masks, self._nowhere if same_step else step.last)
+        idle, steps_before = [] if self.resets_at_once else starting, self.steps
+        self.steps += self._count - bisect(idle, self._count - 1)
+        if ended:
+            self._end_episodes(ended, to_numpy(info), [steps_before + row + 1 - bisect(idle, row) for row in ended])
         self._check_finite(step)
 
-    def _end_episodes(self, rows: list[int], info: Any, steps: Any) -> None:
+    def _end_episodes(self, rows: list[int], info: Any, steps: list[int]) -> None:
         step, env = self._step, self._env
-        if env.mode != SAME_STEP and (step.first[rows].any() or any(key in info for key in _FINAL_OBS)):
+        if env.mode != SAME_STEP and (any(map(step.first.item, rows)) or not info.keys().isdisjoint(_FINAL_OBS)):
             message = f"The vector env declares the autoreset mode {env.mode}, and resets in another. {DECLARE_MODE}"
             raise InputError(message, code="autoreset_mode")
-        for row in rows:
+        for row, reached in zip(rows, steps, strict=True):
             own = row_of(info, row) if info else {}
             own = self._put_final_row(row, own) if env.mode == SAME_STEP else own
             if row < self._count:
-                total, length = float(self._returns[row]), int(self._lengths[row])
-                self.finished.append(Episode(int(steps[row]), row, total, length, info=env.episode_info(own) or None))
+                total, length = self._returns.item(row), self._lengths.item(row)
+                self.finished.append(Episode(reached, row, total, length, info=env.episode_info(own) if own else None))
         if self._spec.mask:
             step.legal[step.terminal] = True
         if env.mode == DISABLED:
@@ -181,6 +189,8 @@ class NativeVectorEnv:
                 self._restart_writer.write_row(row_of(obs, row), row)
                 if masks is not None:
                     self._restart_writer.write_mask(row_of(masks, row), row, final=False)
+        if self.resets_at_once:
+            self._check_finite(self.restarts)
 
     def _require_others_untouched(self, obs: Any) -> None:
         """A reset may leave the other rows as they were, or blank. Anything else means that it reset them too."""
@@ -223,7 +233,8 @@ class NativeVectorEnv:
 
     def _check_finite(self, step: Step) -> None:
         for name, column in (("its reward", step.reward), *step.obs.items()):
-            if column.dtype.kind == "f" and not np.isfinite(column).all():
+            # A sum of squares is finite unless a value is not, or is huge.
+            if column.dtype.kind == "f" and not np.vdot(column, column) < np.inf and not np.isfinite(column).all():
                 row = int(np.argwhere(~np.isfinite(column))[0, 0])
                 raise nonfinite_error(row, f"NaN or infinity in {name}", f"at step {self._lengths[row]} of an episode")
 
