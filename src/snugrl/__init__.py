@@ -13,7 +13,7 @@ from snugrl.errors import InputError, RefusedError, RunError, SnugError
 
 if TYPE_CHECKING:
     from snugrl.agent import Agent
-    from snugrl.experiments.api import Run, check, evaluate, export, load, plan, resume, train
+    from snugrl.experiments.api import Run, check, evaluate, export, load, plan, record, resume, train
     from snugrl.experiments.search_api import Search, sweep, tune
     from snugrl.runs.callback import Callback
     from snugrl.runs.plan import Plan
@@ -35,6 +35,7 @@ __all__ = [
     "export",
     "load",
     "plan",
+    "record",
     "resume",
     "sweep",
     "train",

@@ -30,6 +30,8 @@ def migrated_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]
     """The dotted keys of a config.yaml of format `version`, with what that format implied made explicit."""
     if version > 1:
         return dict(stored)
+    has_buffer = any(key.startswith("replay.") for key in stored)
+    stored = {"replay.her": False, **stored} if has_buffer else stored
     return _FORMAT_1 | _FORMAT_1_BY_ALGORITHM.get(str(stored.get("algo.name")), {}) | dict(stored)
 
 

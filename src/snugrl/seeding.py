@@ -22,6 +22,7 @@ Role = Literal[
     "opponent act",
     "trial",
     "exploit",
+    "record",
 ]
 
 

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugrl.algorithms.bc.bc import BC as BC
     from snugrl.algorithms.dqn.dqn import DQN as DQN
     from snugrl.algorithms.dqn.dqn import Rainbow as Rainbow
     from snugrl.algorithms.dreamer.dreamer import Dreamer as Dreamer
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.ippo.ippo import IPPO as IPPO
     from snugrl.algorithms.mappo.mappo import MAPPO as MAPPO
     from snugrl.algorithms.masac.masac import MASAC as MASAC
+    from snugrl.algorithms.offline_iql.offline_iql import OfflineIQL as OfflineIQL
     from snugrl.algorithms.ppo.ppo import A2C as A2C
     from snugrl.algorithms.ppo.ppo import PG as PG
     from snugrl.algorithms.ppo.ppo import PPO as PPO
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from snugrl.algorithms.sac.sac import SAC as SAC
     from snugrl.algorithms.td3.td3 import DDPG as DDPG
     from snugrl.algorithms.td3.td3 import TD3 as TD3
+    from snugrl.algorithms.td3bc.td3bc import TD3BC as TD3BC
     from snugrl.algorithms.tqc.tqc import TQC as TQC
     from snugrl.algorithms.transfqmix.transfqmix import TransfQMIX as TransfQMIX
 

@@ -26,6 +26,7 @@ from snugrl.config.settings import Settings
 from snugrl.envs.script import Script
 from snugrl.envs.spec import Spec
 from snugrl.envs.user_code import load_class, load_object
+from snugrl.envs.visibility import hidden_in_steps
 from snugrl.errors import InputError
 from snugrl.networks.encoders import LoadedEncoder, with_net_settings
 
@@ -41,6 +42,8 @@ class AlgorithmFactory:
         self.resolved = settings = resolve_for_env(settings, spec)
         algo, self._net, load = settings.algo, settings.net.model_copy(), partial(load_class, code=code or UserCode())
         self._net._normalized = algo.normalize_obs
+        self._net._hidden_leaves = hidden_in_steps(spec, settings.net.actor_keys, "net.actor_keys")
+        self._net._hidden_from_critic = hidden_in_steps(spec, settings.net.critic_keys, "net.critic_keys")
         self._spec = with_net_settings(spec, self._net)
         if self._net.encoder:
             self._net._loaded_encoder = LoadedEncoder(load(self._net.encoder), spec.team is not None)

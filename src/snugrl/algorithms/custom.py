@@ -150,7 +150,7 @@ class CheckedAlgorithm:
         self.data: Rollout | Replay = data
         if hasattr(type(inner), "probabilities") and spec.actions.choices:
             self.probabilities = self._probabilities
-        for name in filter(partial(hasattr, type(inner)), ("value", "q_values", "log_prob")):
+        for name in filter(partial(hasattr, type(inner)), ("value", "q_values", "log_prob", "held_out_metrics")):
             setattr(self, name, partial(self._query, name))
         if getattr(inner, "Settings", AlgoSettings).abilities.actors:
             self.upcoming = lambda state: wrap_static(inner.upcoming(unwrap_static(state)))

@@ -36,6 +36,9 @@ _PHRASES = {
     ("recurrent", True): "a recurrent network",
     ("recurrent", False): "a feed-forward network",
     ("jax", True): "a JAX env",
+    ("goals", True): "a goal env",
+    ("data", True): "a dataset",
+    ("warmup", True): "a policy that starts out trained",
 }
 
 
@@ -86,7 +89,7 @@ class Presets(NamedTuple):
 
 @cache  # A sweep resolves thousands of runs.
 def read_presets(algo: str) -> Presets:
-    data = read_yaml(Path(__file__).with_name(algo) / "presets.yaml")
+    data = read_yaml(Path(__file__).with_name(algo.replace("-", "_")) / "presets.yaml")
     parent = read_presets(data["extends"]) if "extends" in data else Presets({}, [], [], {}, {})
     rules, named = (
         [Preset(**entry | {"settings": flatten(entry["settings"])}) for entry in data.get(kind, [])]

@@ -26,6 +26,9 @@ _BUILT_IN = {
     "sac": ("sac.settings:SACSettings", "sac.sac:SAC"),
     "tqc": ("tqc.settings:TQCSettings", "tqc.tqc:TQC"),
     "dreamer": ("dreamer.settings:DreamerSettings", "dreamer.dreamer:Dreamer"),
+    "bc": ("bc.settings:BCSettings", "bc.bc:BC"),
+    "td3bc": ("td3bc.settings:TD3BCSettings", "td3bc.td3bc:TD3BC"),
+    "offline-iql": ("offline_iql.settings:OfflineIQLSettings", "offline_iql.offline_iql:OfflineIQL"),
     "iql": ("qmix.settings:QMIXSettings", "qmix.qmix:IQL"),
     "vdn": ("qmix.settings:QMIXSettings", "qmix.qmix:VDN"),
     "qmix": ("qmix.settings:QMIXSettings", "qmix.qmix:QMIX"),
@@ -37,7 +40,7 @@ _BUILT_IN = {
 }
 _FOR_TEAMS = {"pqn": "pqn.team:TeamPQN"}
 _NOT_FIXED = {"sequence_length", "log_std_init", "noise_correlation", "entropy_coef_init", "quantiles"}
-_NOT_FIXED |= {"entities", "state_entities", "heads", "depth"}
+_NOT_FIXED |= {"entities", "state_entities", "heads", "depth", "held_out"}
 
 
 def _import(path: str) -> Any:

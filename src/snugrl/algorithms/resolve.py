@@ -25,7 +25,7 @@ from snugrl.config.keys import flatten, nest
 from snugrl.config.policies import keys_by_policy, split_policy_key
 from snugrl.config.references import Reference, anchor_opponent
 from snugrl.config.schedules import is_schedule
-from snugrl.config.settings import EnvSettings, Settings
+from snugrl.config.settings import NO_ENV, EnvSettings, Settings
 from snugrl.config.units import parse_count
 from snugrl.config.validation import build_group, build_settings, check_keys, known_keys, with_changes
 from snugrl.config.yaml_file import read_yaml, require_few_values
@@ -107,6 +107,11 @@ def without_decay(changes: Mapping[str, Any]) -> dict[str, Any]:
 def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None) -> Resolved:
     """The settings of a new run, and why those that were not given are as they are. `env` is None until it is built."""
     flat = absolute_paths(given, Path.cwd())
+    if "algo.name" in flat and "data" in flat and settings_type(_algorithm_name(flat), flat).abilities.offline:
+        flat.setdefault("env", NO_ENV)
+    if str(flat.get("env", "")).strip().lower() == NO_ENV:
+        is_evaluated = str(flat.get("eval.env")).lower() != "none"
+        flat = ({} if is_evaluated else {"eval.episodes": 0}) | flat | {"env": NO_ENV}
     if "algo.name" not in flat or "env" not in flat:
         # Another library's config names those two in its own way, so all its keys are answered first.
         custom = keys_of(given_name, flat) if ":" in (given_name := str(flat.get("algo.name"))) else set()
@@ -172,7 +177,9 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
     defaults |= own.defaults
     budget = _count(flat.get("algo.schedule_steps"), _count(flat.get("steps", defaults.get("steps")), _STEPS))
     recurrent = str(flat.get("net.recurrent")).lower() != "none"
-    presets = own.matching(str(flat["env"]), vars(env) | {"budget": budget, "recurrent": recurrent}) if tuned else []
+    run = {"budget": budget, "recurrent": recurrent, "warmup": _count(flat.get("algo.critic_warmup"), 0) > 0}
+    run["data"] = str(flat.get("data")).lower() != "none"
+    presets = own.matching(str(flat["env"]), vars(env) | run) if tuned else []
     if flat.get("wrappers"):
         presets = list(map(for_any_units, presets))
     for preset in presets:
@@ -247,7 +254,11 @@ def follows_traits(key: str) -> bool:
 
 def _is_game(algo: str, flat: Mapping[str, Any], env: EnvTraits) -> bool:
     given, abilities = any(key.startswith("selfplay.") for key in flat), settings_type(algo, flat).abilities
-    if abilities.multi_agent or (env.agents == "team" and (abilities.teams_too or keys_by_policy(flat))):
+    if (
+        abilities.multi_agent
+        or abilities.offline
+        or (env.agents == "team" and (abilities.teams_too or keys_by_policy(flat)))
+    ):
         return False
     return given or is_game_name(str(flat["env"])) or env.agents == "game"
 
@@ -309,6 +320,11 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
         is_there = any(map(os.path.isdir, (str(beside), *(str(beside).rpartition(mark)[0] for mark in "@#"))))
         return str((beside if is_there else path).absolute())
 
+    def dataset(value: Any) -> Any:
+        """What is no folder, and does not look like a path, is left as an id."""
+        is_path = isinstance(value, str) and (value.startswith((".", "~")) or (base / value).is_dir())
+        return os.path.normpath((base / Path(value).expanduser()).absolute()) if is_path and value.strip() else value
+
     def opponents(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {opponents(name): share for name, share in value.items()}
@@ -317,5 +333,5 @@ def absolute_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return anchor_opponent(value, base) if isinstance(value, str) and value.lower() != "auto" else value
 
     converters = dict.fromkeys((*ENV_KEYS, *CODE_LISTS, *CODE_CLASSES), anchor)
-    converters |= {OPPONENTS: opponents, "init_from": run_folder}
+    converters |= {OPPONENTS: opponents, "init_from": run_folder, "data": dataset}
     return {key: converters.get(split_policy_key(key)[1], lambda x: x)(value) for key, value in flat.items()}

@@ -31,6 +31,9 @@ def resolve_for_env(settings: Settings, spec: Spec) -> Settings:
 def _check_agents(settings: Settings, spec: Spec) -> None:
     name, abilities, env = settings.algo.name, settings.algo.abilities, settings.env
     single_agent = "ppo or sac" if spec.actions.continuous else "ppo or dqn"
+    if spec.group and settings.data:
+        message = f"data holds the episodes of one agent, and {env} has several. Give an env of one agent."
+        raise InputError(message, code="dataset_mismatch")
     if spec.players and abilities.multi_agent:
         raise InputError(
             f"{name} trains a team that acts at once, and {env} is played in turns. "

@@ -32,6 +32,8 @@ class EnvTraits:
     """The env's limit on an episode."""
     jax: bool = False
     """Whether it is a JAX env, whose steps cost next to nothing."""
+    goals: bool = False
+    """Whether it has the keys of a goal env, and `compute_reward`."""
     num_envs: int | None = None
     """Of a vector env that sets its own size."""
 
@@ -41,7 +43,7 @@ class EnvTraits:
         return cls(**{name: value for name, value in (stored or {}).items() if name in cls.__dataclass_fields__})
 
     @classmethod
-    def of(cls, spec: Spec, *, jax: bool, num_envs: int | None = None) -> EnvTraits:
+    def of(cls, spec: Spec, *, jax: bool, goals: bool = False, num_envs: int | None = None) -> EnvTraits:
         layout = spec.actions
         few = not layout.continuous and math.prod(layout.choices) <= _FEW_ACTIONS
         return cls(
@@ -52,5 +54,6 @@ class EnvTraits:
             obs_size=sum(math.prod(leaf.shape) for leaf in spec.obs.values()),
             time_limit=spec.max_steps or _NO_LIMIT,
             jax=jax,
+            goals=goals,
             num_envs=num_envs,
         )

@@ -37,6 +37,7 @@ Experiment = Annotated[
     typer.Argument(
         metavar="ALGO ENV [KEY=VALUE ...]",
         help="ALGO is an algorithm such as ppo, dqn or sac, auto to have one chosen, "
+        "for a dataset bc, td3bc or offline-iql, "
         "for multi-agent RL iql, vdn, qmix, shaq, ippo or mappo, or file.py:Class. "
         "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
         "openspiel/NAME or file.py:name. "
@@ -252,6 +253,27 @@ def evaluate(
     others = entrants or ([] if cross_play else None)
     result = commands.evaluate(folder, changes, seed, step, opponent, video, _consent(trust_code), others)
     return CommandResult(result, eval_text(result))
+
+
+@app.command()
+def record(
+    folder: Folder,
+    episodes: Annotated[str, typer.Option(metavar="N", help="How many to play.")],
+    out: Annotated[str, typer.Option(metavar="DATASET", help="A new folder, or a Minari id such as robot/expert-v0.")],
+    arguments: Changes = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Whose policy. By default the first seed's.")] = None,
+    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+    debug: Debug = False,
+) -> CommandResult:
+    """Write episodes of the trained agent as a Minari dataset."""
+    from snugrl.experiments import commands
+    from snugrl.runs.report.text import record_text
+
+    changes = _parse_settings(arguments) | {"eval.episodes": episodes}
+    result = commands.record(folder, out, changes, seed, step, _consent(trust_code))
+    return CommandResult(result, record_text(result))
 
 
 @app.command()

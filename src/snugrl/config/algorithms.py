@@ -19,6 +19,7 @@ from snugrl.config.fields import (
     Group,
     Listed,
     Name,
+    ObservationKeys,
     OptionalCode,
     OptionalPositive,
     Positive,
@@ -56,15 +57,24 @@ class NetSettings(Group):
     """Share one torso between an on-policy actor and critic. `auto` shares it when there is a CNN."""
     encoder: OptionalCode = None
     """Your own observation encoder, as `file.py:Class`. The hidden layers follow it."""
+    actor_keys: ObservationKeys = None
+    """The keys of a Dict observation that the actor sees, and that a trained policy needs. `auto` is all."""
+    critic_keys: ObservationKeys = None
+    """The keys that the critic sees, which may be more than the actor's. `auto` is all."""
 
     _loaded_encoder: Any = PrivateAttr(None)
     """Set by the process that builds the networks."""
     _normalized: bool = PrivateAttr(False)
     """Likewise, from `algo.normalize_obs`."""
+    _hidden_leaves: frozenset[str] = PrivateAttr(frozenset())
+    """Likewise, the leaves that are not under `actor_keys`."""
+    _hidden_from_critic: frozenset[str] = PrivateAttr(frozenset())
 
     def for_critic(self) -> Self:
-        """These settings with the critic's widths as `hidden`."""
-        return self.model_copy(update={"hidden": self.critic_hidden or self.hidden})
+        """These settings with the critic's widths as `hidden`, and its keys in place of the actor's."""
+        critic = self.model_copy(update={"hidden": self.critic_hidden or self.hidden})
+        critic._hidden_leaves = self._hidden_from_critic
+        return critic
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,10 @@ class Abilities:
 
     off_policy: bool = False
     """It learns from a replay buffer, and not from fresh rollouts."""
+    offline: bool = False
+    """That buffer holds only a dataset, and a step is a gradient step."""
+    takes_data: bool = False
+    """A dataset can give a share of each batch, and hindsight replay can relabel it."""
     multi_agent: bool = False
     """It trains a team of agents that act at once, and not one agent."""
     teams_too: bool = False
@@ -81,6 +95,8 @@ class Abilities:
     """Workers can run the policy, and collect rollouts while the learner trains."""
     critic: bool = True
     """It has a critic beside its policy, which `net.critic_hidden` sizes."""
+    observation_keys: bool = True
+    """With a `critic`, or `offline`: its networks can be kept from some keys of the observation."""
     recurrence: Literal["optional", "required", "never", "built-in"] = "optional"
     """Whether it takes `net.recurrent`. With `built-in` it is recurrent without that."""
     actions: Literal["any", "bounded", "discrete", "continuous"] = "any"
@@ -92,7 +108,7 @@ class Abilities:
 
     @property
     def self_play(self) -> bool:
-        return not (self.multi_agent or self.actors)
+        return not (self.multi_agent or self.actors or self.offline)
 
 
 class AlgoSettings(Group):
@@ -160,6 +176,13 @@ class AlgoSettings(Group):
         """
         if net.critic_hidden and not self.abilities.critic:
             raise ValueError(f"net.critic_hidden: {self.name} has one Q-network and no critic. Use net.hidden.")
+        can_hide = self.abilities.observation_keys and (self.abilities.critic or self.abilities.offline)
+        if (net.actor_keys and not can_hide) or (net.critic_keys and not (can_hide and self.abilities.critic)):
+            key = "net.critic_keys" if net.critic_keys else "net.actor_keys"
+            raise ValueError(
+                f"{key}: {self.name} has no actor and critic with inputs of their own. Use ppo or sac, or drop keys "
+                "for all with the wrapper gymnasium.wrappers:FilterObservation."
+            )
         if self.abilities.recurrence == "required" and net.recurrent == "none":
             raise ValueError(f"net.recurrent: {self.name} needs a recurrent network. Use gru or lstm, or else dqn.")
         if self.abilities.recurrence == "never" and net.recurrent != "none":
@@ -204,6 +227,11 @@ class AlgoSettings(Group):
     def rollout_multiple(self) -> int:
         """`rollout_steps` must be a multiple of this."""
         return 1
+
+    @property
+    def held_out_share(self) -> float:
+        """The share of a dataset's episodes that is kept from training."""
+        return 0.0
 
     @property
     def actor_lag(self) -> int:

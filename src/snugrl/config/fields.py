@@ -153,6 +153,9 @@ UnitInterval = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Widths = Annotated[tuple[Width, ...], Field(min_length=1), Listed]
 AutoWidths = Annotated[Widths | None, _or_word("auto", _lower)]
+ObservationKeys = Annotated[
+    Annotated[tuple[str, ...], Field(min_length=1), Listed] | None, _or_word("auto", lambda x: x)
+]
 _Size = Annotated[PositiveCount, Field(lt=2**16)]
 _Layers = Annotated[
     tuple[Annotated[tuple[_Size, _Size, _Size], AfterValidator(_whole_strides)], ...],

@@ -60,8 +60,18 @@ class ReplaySettings(Group):
     """Initial importance-sampling exponent β of prioritized replay. It rises to 1 at `algo.schedule_steps`."""
     skip_damaged: bool = False
     """If every checkpoint needs a damaged shard of the replay buffer, resume without its steps."""
+    her: AutoBool = None
+    """Hindsight experience replay (Andrychowicz et al. 2017). `auto` is on for a goal env with `compute_reward`."""
+    her_strategy: Annotated[Literal["future", "final", "episode"], Name] = "future"
+    """The new goal is what the episode achieved later (`future`), at its end (`final`) or any time (`episode`)."""
+    her_share: UnitInterval = 0.8
+    """The share of the samples that get a new goal. 0.8 is four for each that keeps its own."""
+    data_share: Annotated[Positive, Field(lt=1)] = 0.5
+    """The share of each batch that comes from `data`, if the algorithm also collects steps of its own."""
 
 
+NO_ENV = "none"
+"""The `env` of an offline run that is not evaluated."""
 GAME_SCORES = ("random_win_rate", "past_return", "past_win_rate", "rating", "exploitability")
 """The metrics that evaluation adds under self-play."""
 
@@ -171,6 +181,11 @@ class EnvSettings(Group):
         return False
 
     @property
+    def named_observation_keys(self) -> tuple[str, ...]:
+        """Those that are listed for a network, once the actor's are."""
+        return ()
+
+    @property
     def code_names(self) -> tuple[str, ...]:
         """Every setting that may name the user's code."""
         return self.env_code
@@ -193,12 +208,14 @@ class Settings(EnvSettings):
     preset: Annotated[Literal["auto", "none"], Name] = "auto"
     """`auto` adapts the defaults to the env and the budget; `none` leaves the algorithm's plain ones."""
     steps: PositiveCount = 100_000
-    """Env steps per seed, summed over envs. Training stops at the first update at or past it."""
+    """Env steps per seed, summed over envs, or offline gradient steps. Training stops at the first update past it."""
     init_from: OptionalText = None
     """A run whose weights and normalisers this one starts from: its folder, `DIR@best` or `DIR@50k`.
 
     `#NAME` at the end picks one of its policies.
     """
+    data: OptionalText = None
+    """A Minari dataset, by id or folder: all that an offline algorithm learns from, or a part of every batch."""
     policies: Policies = "auto"
     """Which agents share a network: `auto` by role and spaces, `shared`, `separate`, or `{NAME: {agents: [GLOB]}}`."""
     reward_shaping: UnitInterval = 0.5
@@ -265,6 +282,7 @@ class Settings(EnvSettings):
                 "Record afterwards, with `snugrl eval --video`."
             )
         algo.check_network(self.net)
+        self._check_data()
         if algo.built_in and algo.weight_decay and algo.optimizer != "adamw":
             raise ValueError(f"algo.weight_decay: {algo.optimizer} has none. Add algo.optimizer=adamw.")
         if self.replay and isinstance(algo, OffPolicySettings) and self.replay.capacity < self.smallest_capacity:
@@ -273,6 +291,28 @@ class Settings(EnvSettings):
                 f"for each of {self.envs} envs at all times. Use at least replay.capacity={self.smallest_capacity}."
             )
         return self
+
+    def _check_data(self) -> None:
+        name, abilities, replay = self.algo.name, self.algo.abilities, self.replay
+        takers = "dqn, rainbow, ddpg, td3, sac or tqc"
+        if abilities.offline and not self.data:
+            raise ValueError(f"{name} learns from a dataset. Give data=FOLDER, such as one from `snugrl record`.")
+        if self.data and not (abilities.offline or abilities.takes_data):
+            raise ValueError(f"data: {name} takes none. Use {takers}, or train bc on it and give that as init_from.")
+        if replay and replay.her and not abilities.takes_data:
+            raise ValueError(f"replay.her: {name} has no hindsight replay. Use {takers}.")
+        if replay and replay.storage == "device" and (self.data or replay.her):
+            raise ValueError("replay.storage: data and hindsight replay need a buffer on the host. Use auto.")
+        if self.data and (self.has_own_policies or self.selfplay):
+            raise ValueError("data holds the episodes of one agent, and this run has several. Leave it out.")
+        if abilities.offline and self.needs_workers:
+            raise ValueError(f"{name} collects no steps, so it has no use for workers. Use workers=0, and no cluster.")
+        if abilities.offline and replay and replay.prioritized:
+            raise ValueError(f"replay.prioritized: {name} samples its dataset uniformly. Leave it out.")
+        if self.env == NO_ENV and not abilities.offline:
+            raise ValueError(
+                f"{name} needs an env to collect steps in. Only an offline algorithm, such as bc, has none."
+            )
 
     @property
     def trains_team(self) -> bool | None:
@@ -287,6 +327,10 @@ class Settings(EnvSettings):
     @property
     def uses_shaped_reward(self) -> bool:
         return self.reward_shaping > 0
+
+    @property
+    def named_observation_keys(self) -> tuple[str, ...]:
+        return (*self.net.actor_keys, *(self.net.critic_keys or ())) if self.net.actor_keys else ()
 
     @property
     def starts_from_a_run(self) -> bool:

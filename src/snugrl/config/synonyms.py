@@ -104,8 +104,8 @@ _ADVICE_BY_NAMES = {
     "kl_target kl_coeff kl_coef use_kl_loss desired_kl": (
         "snugrl has no KL penalty and no adaptive learning rate. algo.target_kl ends a rollout's updates early."
     ),
-    "her use_her n_sampled_goal goal_selection_strategy replay_buffer_class replay_buffer_kwargs": (
-        "snugrl has no hindsight experience replay, and takes no other replay buffer. Remove it."
+    "use_her n_sampled_goal goal_selection_strategy replay_buffer_class replay_buffer_kwargs": (
+        "For hindsight replay, give replay.her, replay.her_strategy and replay.her_share. There is no other buffer."
     ),
     "use_sde sde_sample_freq use_sde_at_warmup": (
         "snugrl has no state-dependent exploration. For smooth exploration, give algo.noise_correlation=0.8."

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugrl.envs.lazy import NDArray, np
 from snugrl.envs.precision import require_precision
-from snugrl.envs.spaces import Leaf, Space, assemble, describe, leaves
+from snugrl.envs.spaces import Leaf, Path, Space, assemble, describe, leaves
 from snugrl.envs.step import Arrays
 from snugrl.errors import InputError
 
@@ -126,7 +126,7 @@ class ActionLayout:
 
     def from_env(self, value: Any) -> Arrays:
         """The inverse of `for_env`. Raises ValueError for what is no action of this space."""
-        parts: dict[str, list[Any]] = {"discrete": [], "continuous": []}
+        arrays = {}
         for path, leaf in leaves(self.space):
             try:
                 array = np.asarray(reduce(getitem, path, value), np.float64).reshape(leaf.shape)
@@ -134,12 +134,20 @@ class ActionLayout:
                 raise ValueError(error) from None
             if not ((array >= leaf.low) & (array <= leaf.high)).all() or (leaf.kind != "Box" and (array % 1).any()):
                 raise ValueError(value)
+            arrays[path] = array
+        return self.from_parts(arrays)
+
+    def from_parts(self, arrays: Mapping[Path, Any], lead: tuple[int, ...] = ()) -> Arrays:
+        """`from_env` for the valid values of each leaf, by its path. `lead` are any batch axes."""
+        parts: dict[str, list[Any]] = {"discrete": [], "continuous": []}
+        for path, leaf in leaves(self.space):
             if leaf.kind == "Box":
                 middle, radius = self._scales[leaf]
-                parts["continuous"].append(np.ravel((array - middle) / np.where(radius, radius, 1)).astype(np.float32))
+                scaled = (arrays[path] - middle) / np.where(radius, radius, 1)
+                parts["continuous"].append(np.reshape(scaled, (*lead, leaf.size)).astype(np.float32))
             else:
-                parts["discrete"].append(np.ravel(array - leaf.low).astype(np.int32))
-        return {name: np.concatenate(parts[name]) for name in self.zeros()}
+                parts["discrete"].append(np.reshape(arrays[path] - leaf.low, (*lead, leaf.size)).astype(np.int32))
+        return {name: np.concatenate(parts[name], -1) for name in self.zeros()}
 
     def allows(self, legal: NDArray[np.bool_], discrete: NDArray[np.int32]) -> bool:
         return bool(np.take_along_axis(legal, self.starts + discrete, -1).all())

@@ -11,7 +11,7 @@ from typing import Any
 from snugrl.config.calls import parse_call
 from snugrl.config.references import OBJECT_PREFIX, REGISTRATION, Reference, UserCode
 from snugrl.config.secrets import expand_variables, map_strings, scrub_secrets
-from snugrl.config.settings import EnvSettings
+from snugrl.config.settings import NO_ENV, EnvSettings
 from snugrl.envs.adapter import EnvBuilder, VectorBuilder
 from snugrl.envs.adapters.registry import adapt_env, find_builder, is_env_instance
 from snugrl.envs.env_state import EnvState
@@ -56,6 +56,8 @@ def build_env(settings: EnvSettings, code: UserCode, index: int, num_envs: int =
 
     A vector env is asked for `num_envs` envs, if what builds it takes that argument.
     """
+    if settings.env == NO_ENV:
+        raise InputError("This run has no env. Name one, as in env=CartPole-v1.", code="no_env")
     instance = code.unsaved.get(settings.env.removeprefix(OBJECT_PREFIX)) if OBJECT_PREFIX in settings.env else None
     is_live = is_env_instance(instance)
     if is_live and settings.env_args:
@@ -94,6 +96,8 @@ def build_env(settings: EnvSettings, code: UserCode, index: int, num_envs: int =
     adapted = adapt_env(env, params, settings.trains_team)
     if isinstance(adapted, JaxEnv) and settings.uses_shaped_reward:
         adapted.use_shaped_reward()
+    if isinstance(adapted, JaxEnv):
+        adapted.reveal(settings.named_observation_keys)
     if isinstance(adapted, HostVector):
         adapted.resizable = resizable
         if resizable and adapted.num_envs != num_envs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -105,6 +105,9 @@ class JaxEnv(ABC):
 
     def use_shaped_reward(self) -> None:  # noqa: B027
         """From now on, Steps hold the env's shaped reward too, if it has one."""
+
+    def reveal(self, keys: Collection[str]) -> None:  # noqa: B027
+        """From now on, observations also hold those of these keys that the adapter leaves out unless asked."""
 
     @abstractmethod
     def _reset(self, key: PRNGKeyArray) -> EnvOutput: ...

@@ -18,7 +18,7 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.objects import Location, given_settings, optional_path
 from snugrl.runs.plan import Plan
 from snugrl.runs.records import read_metrics
-from snugrl.runs.results import EvalResult, ExportResult
+from snugrl.runs.results import EvalResult, ExportResult, RecordResult
 from snugrl.runs.summary import Summary, build_summary
 from snugrl.runs.trust import Consent
 from snugrl.runtime.session import signals_passed_on
@@ -206,6 +206,34 @@ def evaluate(
         return commands.evaluate(
             Path(path).expanduser(), changes, seed, step, opponent, optional_path(video), Consent(trust_code), entrants
         )
+
+
+def record(
+    path: Location,
+    out: Location,
+    /,
+    *,
+    episodes: int,
+    seed: int | None = None,
+    step: int | str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> RecordResult:
+    """Writes episodes of a run's policy as a Minari dataset, and gives what `snugrl record --json` prints.
+
+    Args:
+        path: The run folder.
+        out: A new folder, or an id such as `"cartpole/expert-v0"` for one among Minari's local datasets.
+        episodes: How many to play.
+        seed: Whose policy. The default is the first seed's.
+        step: A checkpoint's step, or `"best"`. The default is the latest.
+        trust_code: Allows the code of a run that you did not make.
+        **settings: As for `evaluate`.
+    """
+    changes = flatten(settings) | {"eval.episodes": episodes}
+    name = out if isinstance(out, str) else str(Path(out).expanduser().absolute())
+    with signals_passed_on():
+        return commands.record(Path(path).expanduser(), name, changes, seed, step, Consent(trust_code))
 
 
 def check(env: Env, /, **settings: Any) -> CheckResult:

@@ -24,10 +24,10 @@ from snugrl.config.settings import Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.importing import imports_restored
 from snugrl.errors import InputError, needs_extra
-from snugrl.experiments.jobs import CheckJob, EvalJob, ExportJob, PlanJob, SettingsJob
+from snugrl.experiments.jobs import CheckJob, EvalJob, ExportJob, PlanJob, RecordJob, SettingsJob
 from snugrl.experiments.supervised_run import SupervisedRun
 from snugrl.resources import variables
-from snugrl.resources.budget import CUDA_CONTEXT, allocate_resources, gpu_for_envs, gpu_share_bytes
+from snugrl.resources.budget import CUDA_CONTEXT, Resources, allocate_resources, gpu_for_envs, gpu_share_bytes
 from snugrl.runs.branching import checkpoint_step, parse_step
 from snugrl.runs.code import read_stored_code
 from snugrl.runs.edits import network_code
@@ -35,7 +35,7 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.init_from import with_inherited
 from snugrl.runs.objects import named_opponent, pack_objects
 from snugrl.runs.reopening import code_to_play, reopen
-from snugrl.runs.results import EvalResult, ExportResult
+from snugrl.runs.results import EvalResult, ExportResult, RecordResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
 from snugrl.runs.trust import DEFAULT_CONSENT, Consent, code_keys, code_references
@@ -148,6 +148,37 @@ def evaluate(
     entrants: Sequence[Any] | None = None,
 ) -> EvalResult:
     """`entrants` asks for cross-play, between the run's seeds and these."""
+    settings, code, resources, notes = _ready_to_play(path, changes, video, consent)
+
+    def named(player: Any, name: str) -> str:
+        return anchor_opponent(named_opponent(player, code, name, in_this_process=not settings.supervise), Path.cwd())
+
+    opponent = None if opponent is None else named(opponent, "opponent")
+    others = None if entrants is None else [named(each, f"opponent-{index}") for index, each in enumerate(entrants)]
+    with Session().opened(settings.cores) as session:
+        for note in notes:
+            session.display.say(f"Note: {note}")
+        film = video and video.absolute()
+        job = EvalJob(settings, code, resources, path, seed, parse_step(step), opponent, film, others)
+        return session.answer(job, resources.environment() | (variables.for_recording() if video else {}))
+
+
+@imports_restored()
+def record(
+    path: Path, out: str, changes: Mapping[str, Any], seed: int | None, step: object, consent: Consent = DEFAULT_CONSENT
+) -> RecordResult:
+    settings, code, resources, notes = _ready_to_play(path, changes, None, consent)
+    with Session().opened(settings.cores) as session:
+        for note in notes:
+            session.display.say(f"Note: {note}")
+        job = RecordJob(settings, code, resources, path, seed, parse_step(step), out)
+        return session.answer(job, resources.environment())
+
+
+def _ready_to_play(
+    path: Path, changes: Mapping[str, Any], video: Path | None, consent: Consent
+) -> tuple[Settings, UserCode, Resources, list[str]]:
+    """All that a trainer needs to play a stored run's policies, and notes on its code."""
     folder = RunFolder(path)
     stored = folder.read_settings()
     # An object that could not be pickled is given again.
@@ -171,18 +202,7 @@ def evaluate(
         settings = with_changes(
             settings, {"envs": max(1, min(settings.envs, room // gpu_share_bytes(gpu, settings.env_gpu_memory)))}
         )
-
-    def named(player: Any, name: str) -> str:
-        return anchor_opponent(named_opponent(player, code, name, in_this_process=not settings.supervise), Path.cwd())
-
-    opponent = None if opponent is None else named(opponent, "opponent")
-    others = None if entrants is None else [named(each, f"opponent-{index}") for index, each in enumerate(entrants)]
-    with Session().opened(settings.cores) as session:
-        for note in notes:
-            session.display.say(f"Note: {note}")
-        film = video and video.absolute()
-        job = EvalJob(settings, code, resources, path, seed, parse_step(step), opponent, film, others)
-        return session.answer(job, resources.environment() | (variables.for_recording() if video else {}))
+    return settings, code, resources, notes
 
 
 def export(

@@ -15,7 +15,7 @@ from snugrl.envs.user_code import load_class
 from snugrl.resources.budget import Resources
 from snugrl.runs.events import Link
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.results import EvalResult, ExportResult
+from snugrl.runs.results import EvalResult, ExportResult, RecordResult
 
 if TYPE_CHECKING:
     from snugrl.experiments.check import CheckResult
@@ -125,6 +125,26 @@ class EvalJob:
         start_jax(self.resources)
         which = self.seed, self.step, self.opponent, self.video, self.entrants
         return score_run(RunFolder(self.folder), self.settings, self.code, link, *which)
+
+
+@dataclass(frozen=True)
+class RecordJob:
+    """Writes a stored policy's episodes as a dataset."""
+
+    settings: Settings
+    code: UserCode
+    resources: Resources
+    folder: Path
+    seed: int | None
+    step: int | str | None
+    out: str
+
+    def run(self, link: Link) -> RecordResult | None:
+        from snugrl.experiments.record import record_run
+        from snugrl.resources.device import start_jax
+
+        start_jax(self.resources)
+        return record_run(RunFolder(self.folder), self.settings, self.code, link, self.seed, self.step, self.out)
 
 
 @dataclass(frozen=True)

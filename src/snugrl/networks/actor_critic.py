@@ -38,7 +38,8 @@ class ActorCritic(eqx.Module):
     ) -> None:
         """`actor_spec` is what the actor observes, if that is less than a centralised critic does."""
         has_images = net.cnn and any(map(image_layout, spec.obs.values()))
-        shared = actor_spec is None and not net.critic_hidden and (has_images if net.shared is None else net.shared)
+        can_share = actor_spec is None and not net.critic_hidden and net._hidden_leaves == net._hidden_from_critic
+        shared = can_share and (has_images if net.shared is None else net.shared)
         policy_key, value_key, *keys = jax.random.split(key, 3 if shared else 4)
         self.torsos = list(map(Torso, (actor_spec or spec, spec), (net, net.for_critic()), keys))
         self.policy = PolicyHead(net.hidden[-1], spec.actions, policy_key, log_std)

@@ -18,6 +18,7 @@ from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spaces import Leaf, Path
 from snugrl.envs.spec import ImageLayout, Spec, image_layout
 from snugrl.envs.step import Arrays
+from snugrl.envs.visibility import without_leaves
 from snugrl.errors import InputError
 from snugrl.networks.custom import CustomNetwork
 from snugrl.networks.layers import Conv, Dense, conv_as_matmul
@@ -199,7 +200,7 @@ CUSTOM = "own"
 
 
 def build_encoders(spec: Spec, net: NetSettings, key: PRNGKeyArray) -> dict[str, Encoder]:
-    spec = with_net_settings(spec, net)
+    spec = without_leaves(with_net_settings(spec, net), net._hidden_leaves)
     custom = CustomEncoder(spec, net, key) if net.encoder else None
     encoders: dict[str, Encoder] = {CUSTOM: custom} if custom else {}
     for index, (name, leaf) in enumerate(sorted(spec.obs.items())):

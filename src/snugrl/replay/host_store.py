@@ -101,6 +101,12 @@ class HostStore:
         layout, filled = self.layout, self.filled
         offsets, envs, priorities = sample_windows(layout, np, draws, self.added % layout.ticks, filled, self._tree)
         starts = offsets + (self.added - filled)
+        self.read(starts, envs, out)
+        return starts * layout.envs + envs, priorities
+
+    def read(self, starts: NDArray[np.int64], envs: NDArray[np.int64], out: Arrays) -> None:
+        """Fills `out` with the windows of these envs that begin at these ticks."""
+        layout = self.layout
         rows = (starts + self._window) % self._ticks * layout.envs + envs
         for name, plain in self._plain.items():
             plain.flat.take(rows, 0, out[name], "clip")  # The default mode would gather into a buffer first.
@@ -108,7 +114,16 @@ class HostStore:
             chunked.gather(starts, envs, out[name])
         for name, carry in self._carries.items():
             carry.flat.take(starts // layout.stride % self._starts * layout.envs + envs, 0, out[name], "clip")
-        return starts * layout.envs + envs, priorities
+
+    def gather(self, name: str, ticks: NDArray[np.int64], envs: NDArray[np.int64]) -> Any:
+        """One column's value in each of these rows."""
+        if name in self._plain:
+            return self._plain[name].flat[ticks % self._ticks * self.layout.envs + envs]
+        column = self.layout.columns[name]
+        out = np.zeros((1, len(ticks), *column.shape), column.dtype)
+        if len(ticks):
+            self._chunked[name].gather(ticks, envs, out)
+        return out[0]
 
     def update_priorities(self, ids: NDArray[np.int64], priorities: NDArray[np.float32]) -> None:
         """Sets the priorities of those windows that have not been overwritten since they were sampled."""

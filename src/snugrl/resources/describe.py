@@ -60,7 +60,7 @@ def describe(
     if worker_count.why and not probe.jax_env:
         adjustments.append(Adjustment(key="workers", value=worker_count.workers, why=worker_count.why))
     if settings.replay and settings.replay.storage == "auto":
-        adjustments.append(storage_choice(train_spec.layout, needs.replay, left_device=left_device))
+        adjustments.append(storage_choice(train_spec.stored_layout, needs.replay, left_device=left_device))
     if settings.seeds > trainers and (probe.jax_env or train_spec.fused or settings.seeds_per_wave):
         adjustments.append(wave)
     return Plan(
@@ -72,7 +72,10 @@ def describe(
         seeds_per_wave=min(settings.seeds, trainers * needs.width),
         cores=resources.cores.amount,
         cores_limit=resources.cores.source,
-        spaces=train_spec.spec.describe(cnn=settings.net.cnn) | _policies(train_spec) | _opponents(settings),
+        spaces=train_spec.spec.describe(cnn=settings.net.cnn)
+        | _policies(train_spec)
+        | _opponents(settings)
+        | _data(train_spec),
         updates=train_spec.algorithm.describe(),
         memory=Memory(
             budget_bytes=resources.budget.amount,
@@ -120,6 +123,15 @@ def _policies(train_spec: TrainSpec) -> dict[str, str]:
             f'info["shaped_reward"] counts in learning, less and less until step {steps:,}, and in no score'
         )
     return lines
+
+
+def _data(train_spec: TrainSpec) -> dict[str, str]:
+    dataset, settings = train_spec.dataset, train_spec.settings
+    if not (dataset and settings.replay):
+        return {}
+    use = "" if train_spec.offline else f", for {settings.replay.data_share:.0%} of each batch"
+    use += f", {share:.0%} of them held out" if (share := settings.algo.held_out_share) else ""
+    return {"data": f"{pluralize(sum(dataset.lengths), 'step')} in {pluralize(len(dataset.lengths), 'episode')}{use}"}
 
 
 def _opponents(settings: Settings) -> dict[str, str]:
@@ -220,7 +232,7 @@ def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:
     settings, algo, notes = train_spec.settings, train_spec.settings.algo, []
     if probe.old_api:
         notes.append("The env has the old Gym API, and is adapted. TimeLimit.truncated in its info marks a time limit.")
-    if probe.vector and not probe.vector.replays:
+    if probe.vector and not probe.vector.replays and not train_spec.offline:
         notes.append("A vector env's episodes cannot be played again, so a resume restarts them. It keeps all else.")
     if probe.jax_game and (why := why_not_compiled(settings)):
         notes.append(f"Self-play is not compiled in, since {why} needs the host loop, which is slower.")
@@ -236,6 +248,7 @@ def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:
         notes.append(
             f"log_every={settings.log_every} writes up to {settings.steps // settings.log_every:,} rows a seed."
         )
-    if train_spec.schedule.idle_rounds * train_spec.schedule.ticks * settings.envs >= settings.steps:
+    idle_steps = train_spec.schedule.idle_rounds * train_spec.schedule.ticks * settings.envs
+    if idle_steps >= settings.steps and not train_spec.offline:
         notes.append("algo.learning_starts is not below steps, so the run may end before its first update.")
     return notes

@@ -14,6 +14,7 @@ from snugrl.config.units import format_size
 from snugrl.envs.vector.action_log import ActionLog
 from snugrl.envs.vector.jax_vector import batch_shapes
 from snugrl.envs.vector.state import shared_bytes
+from snugrl.replay import hindsight
 from snugrl.replay.storage_modes import Footprint
 from snugrl.resources.budget import CUDA_CONTEXT, PARENT_BYTES, Resources, logger_bytes
 from snugrl.resources.probe import Probe
@@ -37,6 +38,7 @@ _ALLOCATOR_SHARE = 0.05
 _LOG_BYTES = 2**20
 _SNAPSHOT_BYTES = 16 * 2**10
 _SHARED_ITEM = "shared files"
+_LOADING_COPIES = 6  # An episode may be read as float64, and is then checked and converted.
 
 
 class Measured(NamedTuple):
@@ -133,7 +135,14 @@ def estimate(
     items.add_per_seed("replay", device, buffers, "a buffer for each off-policy policy")
     items.add_per_seed("opponents", device, pool, "the opponent pool")
     name, size = "replay" if settings.replay else "rollout", replay.memory if replay else layout.total_bytes
-    items.add_per_seed(name, device if fused else "host", size, replay_detail(layout, replay))
+    items.add_per_seed(name, device if fused else "host", size, replay_detail(train_spec.stored_layout, replay))
+    if settings.replay and settings.replay.her:
+        index, copy = train_spec.stored_layout.rows * hindsight.ROW_BYTES, probe.import_bytes + probe.copy_bytes
+        items.add(
+            "hindsight", "host", index + copy * bool(workers), "where episodes end, and any env to ask for rewards"
+        )
+    if dataset := train_spec.dataset:
+        items.add("loading", "host", _LOADING_COPIES * max(dataset.lengths) * layout.row_bytes, "the longest episode")
     if jax_env := train_spec.fused_env or probe.jax_env:
         shapes = batch_shapes(jax_env, settings.envs)
         envs, pool = _EnvBytes(tree_bytes(shapes)), tree_bytes(shapes.pool) if probe.jax_game else 0

@@ -108,7 +108,7 @@ class Planner:
             message = f"This run's self-play is compiled in, and {why_not} needs the host loop. Start a new run."
             raise InputError(f"{message} init_from=DIR carries the weights over.", code="fixed_setting")
         compiles_game = probe.jax_game and not why_not and (stored is None or stored.fused)
-        return loops_for(settings, stored, jax_env=bool(probe.jax_env or compiles_game))
+        return loops_for(settings, stored, jax_env=bool(probe.jax_env or compiles_game) and not settings.data)
 
     def _train_spec(self, settings: Settings, fused: bool) -> TrainSpec:
         probe = self._probe
@@ -120,6 +120,7 @@ class Planner:
             code=self._code,
             eval_env=probe.eval_env,
             jax_game=probe.jax_game,
+            dataset=probe.dataset,
         )
 
     def _compile(self, train_spec: TrainSpec) -> tuple[Programs, Estimate]:
@@ -170,7 +171,9 @@ class Planner:
         if train_spec.fused or not settings.replay:
             return needs_with(None, width)
         storages = [storage for storage in STORAGES if settings.replay.storage in ("auto", storage)]
-        options = [needs_with(footprint(train_spec.layout, self._probe.survey(), storage)) for storage in storages]
+        options = [
+            needs_with(footprint(train_spec.stored_layout, self._probe.survey(), storage)) for storage in storages
+        ]
         smallest = min(options, key=lambda needs: needs.total("host"))
         needs = next((needs for needs in options if needs.total("host") <= self._budget), smallest)
         if needs.replay and needs.replay.storage_mode.storage == "disk" and len(storages) > 1:

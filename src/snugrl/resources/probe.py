@@ -22,6 +22,7 @@ from snugrl.config.references import Source, UserCode
 from snugrl.config.settings import EnvSettings, Settings
 from snugrl.envs.evaluation_env import EvalEnv, probe_eval_env
 from snugrl.envs.factory import build_env
+from snugrl.envs.goals import GoalFacts, examine_goals, has_goal_keys, is_goal_env
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_vector import NEXT_STEP, HostVector
 from snugrl.envs.importing import read_imported
@@ -35,6 +36,8 @@ from snugrl.envs.vector.native import vector_env_over
 from snugrl.envs.vector.validation import require_constant, require_separate
 from snugrl.errors import InputError
 from snugrl.replay import storage_modes
+from snugrl.replay.dataset import Dataset
+from snugrl.replay.dataset_store import survey_dataset
 from snugrl.replay.frame_stacks import MAX_STACK_DEPTH, FrameStack
 from snugrl.replay.layout import allocate, columns_of
 from snugrl.seeding import reset_seed
@@ -114,6 +117,10 @@ class Probe:
     vector: VectorFacts | None = None
     jax_game: JaxGame | None = None
     """The game behind a host env, if self-play can compile it in."""
+    goals: GoalFacts | None = None
+    """If it is a goal env."""
+    dataset: Dataset | None = None
+    """The run's `data`."""
 
     @property
     def eval_env(self) -> EvalEnv:
@@ -122,7 +129,9 @@ class Probe:
     @property
     def traits(self) -> EnvTraits:
         num_envs = self.vector.num_envs if self.vector else None
-        return EnvTraits.of(self.spec, jax=bool(self.jax_env or self.jax_game), num_envs=num_envs)
+        return EnvTraits.of(
+            self.spec, jax=bool(self.jax_env or self.jax_game), goals=bool(self.goals), num_envs=num_envs
+        )
 
 
 @dataclass(frozen=True)
@@ -212,6 +221,7 @@ def probe_env(
         slow = perf_counter() - began > _SLOW_BUILD
         if slow and pages.rss:
             cost = copy_cost(pages, one_copy := Pages.now(), one_copy, 1)
+        goals = examine_goals(env, InlineVectorEnv([env], spec, beat), spec) if has_goal_keys(spec) else None
         data_sample = (
             _sample_data(InlineVectorEnv([env], spec, beat), spec, stacks) if survey else storage_modes.DataSample()
         )
@@ -232,7 +242,7 @@ def probe_env(
     probe = Probe(
         spec, None, cost.each, old_api, partial(replace, data_sample), step_seconds, threaded, same_obs_for_seats
     )
-    return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked, jax_game=jax_game)
+    return replace(probe, shared_bytes=cost.shared, forked_bytes=cost.forked, jax_game=jax_game, goals=goals)
 
 
 def _probe_vector_env(env: HostVector, beat: Heartbeat, survey: bool, stacks: Mapping[str, FrameStack] | None) -> Probe:
@@ -242,7 +252,8 @@ def _probe_vector_env(env: HostVector, beat: Heartbeat, survey: bool, stacks: Ma
         spec = env.spec(info)
         first = vector_env_over([env], spec, beat, 1)
         sample = _sample_data(first, spec, stacks) if survey else storage_modes.DataSample()
-    return Probe(spec, survey=partial(replace, sample), vector=VectorFacts.of(env))
+        goals = examine_goals(env, first, spec)
+    return Probe(spec, survey=partial(replace, sample), vector=VectorFacts.of(env), goals=goals)
 
 
 def _bytes_per_env(settings: EnvSettings, code: UserCode, probe: Probe, wanted: int, beat: Heartbeat) -> int:
@@ -270,7 +281,8 @@ def read_traits(settings: EnvSettings, code: UserCode, beat: Heartbeat) -> EnvTr
     if not isinstance(env, HostEnv):
         return EnvTraits.of(env.spec, jax=True)
     with closing_env(env, beat, 0), env_call(beat, heartbeat.RESET, 0):
-        return EnvTraits.of(env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1]), jax=isinstance(env, HostedJaxGame))
+        spec = env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1])
+        return EnvTraits.of(spec, jax=isinstance(env, HostedJaxGame), goals=is_goal_env(env, spec))
 
 
 def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartbeat) -> Probe:
@@ -278,13 +290,25 @@ def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartb
     if not (settings.evaluates_elsewhere and settings.eval.episodes):
         return probe
     found = probe_eval_env(settings, code, probe.spec, beat)
-    if bool(found.jax_env) != bool(probe.jax_env):
+    if bool(found.jax_env) != bool(probe.jax_env) and not settings.algo.abilities.offline:
         raise InputError(
             f"Only one of {settings.env} and eval.env={settings.eval.env} is a JAX env, and a run needs both or "
             "neither. Leave out eval.env, and afterwards use `snugrl eval DIR env=...`.",
             code="eval_env_mismatch",
         )
     return replace(probe, elsewhere=found)
+
+
+def with_dataset(probe: Probe | None, settings: Settings) -> Probe:
+    """The probe of a run that has `data`. Without an env, the spaces are the dataset's."""
+    assert settings.data is not None
+    dataset, abilities = Dataset.open(settings.data), settings.algo.abilities
+    if probe and not probe.spec.group:
+        dataset.require_fit(probe.spec, settings.env, needs_masks=not abilities.offline)
+    probe = replace(probe or Probe(dataset.spec), dataset=dataset)
+    if not abilities.offline or probe.spec.group:
+        return probe
+    return replace(probe, survey=partial(replace, survey_dataset(dataset, probe.spec)))
 
 
 def _seats_see_the_same(vector_env: VectorEnv, spec: Spec) -> bool:

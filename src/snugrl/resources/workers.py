@@ -53,6 +53,8 @@ class WorkerPlacement(NamedTuple):
 
 def extra_eval_envs(settings: Settings, probe: Probe) -> int:
     """Copies of a host env kept for evaluation. Otherwise it borrows the training envs."""
+    if settings.algo.abilities.offline:
+        return 0
     can_wait = settings.envs == 1 and not probe.vector  # A single env is lent between two of its episodes.
     separate = settings.evaluates_elsewhere or (settings.eval.every is not None and not can_wait)
     return evaluation_envs(settings, jax_env=False) if separate and probe.jax_env is None else 0
@@ -63,6 +65,8 @@ def choose_workers(settings: Settings, probe: Probe, resources: Resources) -> Wo
     envs, cores = settings.envs, resources.trainer_cores
     if settings.workers is not None:
         return WorkerCount(settings.workers, resources.reasons.get("workers", ""))
+    if settings.algo.abilities.offline:
+        return WorkerCount(0)
     if probe.jax_env:
         return WorkerCount(0, "a JAX env steps inside the trainer's programs")
     if probe.jax_game and not settings.needs_workers:

@@ -23,6 +23,9 @@ from snugrl.runs.branching import split_step
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_policies import policy_for, stored_group
 
+# After offline learning, an actor waits so many steps for a critic of its own play. Until then gradients are noise.
+_ON_POLICY_WARMUP, _OFF_POLICY_WARMUP = 10_000, 5000
+
 
 class SourceRun(NamedTuple):
     """The run that another starts from."""
@@ -138,7 +141,13 @@ def _taken_from(source: SourceRun, algo: str) -> dict[str, Any]:
         own -= {key for each in (name, theirs) if each in ALGORITHMS for key in read_presets(str(each)).defaults}
         own |= {f"algo.{field}" for field in AlgoSettings.network_settings}
         own -= set() if source.settings.algo.normalize_reward else {"algo.normalize_reward"}  # Some need it.
-    return {key: value for key, value in source.network_settings().items() if key.startswith("net.") or key in own}
+    taken = {key: value for key, value in source.network_settings().items() if key.startswith("net.") or key in own}
+    successor = ALGORITHMS.get(name, AlgoSettings)
+    if source.settings.algo.abilities.offline and "critic_warmup" in successor.model_fields:
+        taken["algo.critic_warmup"] = _OFF_POLICY_WARMUP if successor.abilities.off_policy else _ON_POLICY_WARMUP
+    if not source.settings.algo.abilities.critic:
+        taken = {key: value for key, value in taken.items() if not key.startswith(("net.critic_", "net.shared"))}
+    return taken
 
 
 @contextmanager

@@ -34,8 +34,16 @@ from snugrl.errors import InputError
 from snugrl.migrations import migrated_settings
 from snugrl.networks.distributions import ILLEGAL
 from snugrl.runs.folder import RunFolder
-from snugrl.runs.policy_input import as_agent_dict, make_action, make_seat_step, make_step, seat_index, split_batch
-from snugrl.runs.stored_policies import read_spec, stored_group
+from snugrl.runs.policy_input import (
+    as_agent_dict,
+    filled_in,
+    make_action,
+    make_seat_step,
+    make_step,
+    seat_index,
+    split_batch,
+)
+from snugrl.runs.stored_policies import hidden_by_agent, read_spec, stored_group
 from snugrl.runs.stored_weights import (
     acting_algorithm,
     acting_code,
@@ -96,6 +104,7 @@ class Policy:
         self._settings, self._code, self._spec, self._algorithm = settings, code, spec, algorithm
         self._weights, unflatten = flatten_tree(weights)
         self._parts = algorithm, weights
+        self._hidden, self._hidden_from_critic = (hidden_by_agent(settings, spec, critic=x) for x in (False, True))
         self._counts = count.inference_counts(self.seed)
 
         def act(weights: list[Any], carry: Any, step: Step, counters: Any, greedy: bool) -> Any:
@@ -127,7 +136,7 @@ class Policy:
         """Chooses a valid action.
 
         Args:
-            obs: As the env gives it.
+            obs: As the env gives it. Keys that are not among `net.actor_keys` may be left out.
             mask: Marks the legal actions, unless the observation holds it.
             greedy: True takes the best action, and False samples. By default it acts as it was scored.
             player: In a game, the seat that is to move. Each has a hidden state of its own.
@@ -182,7 +191,7 @@ class Policy:
             mask: As for `act`.
             player: As for `act`.
         """
-        inputs, team = self._inputs(obs, mask, None, player), self._spec.team
+        inputs, team = self._inputs(obs, mask, None, player, self._hidden_from_critic), self._spec.team
         if not hasattr(self._algorithm, "value") and hasattr(self._algorithm, "q_values"):
             return self._answer(inputs, self._ask("q_values", inputs).max(-1))
         if team and team.state_size and self._settings.algo.critic_sees_state:
@@ -292,16 +301,16 @@ class Policy:
             warnings.warn(message, stacklevel=4)
         return seat_index(self._spec, player)
 
-    def _inputs(self, obs: Any, mask: Any, action: Any, player: Any) -> _Inputs:
+    def _inputs(self, obs: Any, mask: Any, action: Any, player: Any, hidden: Any = None) -> _Inputs:
+        """`hidden` are each agent's leaves that need not be given. By default, those that its actor does not see."""
         spec, seat = self._spec, self._seat(player)
         own = spec.players.members[seat] if spec.players and seat is not None else spec
         if not spec.group:
             obs, mask = read_library_input(spec, as_dicts(obs, spec.observation_space), mask)
         batch = split_batch(own, obs, mask, action)
         rows = batch or [(obs, mask, action)]
-        step = _concatenated(
-            [make_step(spec, *row[:2]) if seat is None else make_seat_step(spec, seat, *row[:2]) for row in rows]
-        )
+        whole = [(filled_in(spec, seat, row[0], hidden or self._hidden), row[1]) for row in rows]
+        step = _concatenated([make_step(spec, *x) if seat is None else make_seat_step(spec, seat, *x) for x in whole])
         carry, first = self._memories.get(seat, ((), ()))
         if len(first) != len(rows):
             if jax.tree.leaves(carry):

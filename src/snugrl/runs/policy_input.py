@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from snugrl.envs.spaces import Leaf, Space, describe, part_of
 from snugrl.envs.spec import MASK_KEY, Spec
 from snugrl.envs.step import Arrays, Step
 from snugrl.envs.team import STATE_KEY, Team
+from snugrl.envs.visibility import with_placeholders
 from snugrl.errors import InputError
 
 
@@ -79,6 +80,19 @@ def _rows(value: Any, space: Space | None, size: int) -> list[Any]:
     if len(rows := value if isinstance(value, list | tuple) else np.asarray(value)) != size:
         raise ValueError(size)
     return list(rows)
+
+
+def filled_in(spec: Spec, seat: int | None, obs: Any, hidden: Sequence[Collection[str]]) -> Any:
+    """One observation, with placeholders for the leaves that are `hidden` from each agent's network."""
+    if not any(hidden):
+        return obs
+    if not spec.team:
+        own = spec.players.members[seat or 0] if spec.players else spec
+        return with_placeholders(obs, own.observed_space, hidden[seat or 0])
+    obs, parts = as_agent_dict(spec, obs), zip(spec.team.agents, spec.team.members, hidden, strict=True)
+    if not isinstance(obs, Mapping):
+        return obs
+    return {**obs, **{a: with_placeholders(obs[a], own.observed_space, names) for a, own, names in parts if a in obs}}
 
 
 def make_action(spec: Spec, seat: int | None, action: Any) -> Arrays:

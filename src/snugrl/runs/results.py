@@ -123,6 +123,20 @@ class ExportResult(TypedDict):
     outputs: dict[str, TensorInfo]
 
 
+class RecordResult(TypedDict):
+    """The result of recording a policy's episodes as a dataset."""
+
+    status: str
+    out: str
+    """The dataset's folder."""
+    dataset_id: str
+    seed: int
+    step: int
+    episodes: int
+    steps: int
+    mean_return: float
+
+
 class DoctorCheck(TypedDict):
     """One thing that `doctor` checked. `problem` and `fix` are None if it is in order."""
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from snugrl.algorithms.policies.groups import PolicyGroup, find_group, is_composite, policy_groups
+from snugrl.algorithms.policies.resolving import policy_settings
+from snugrl.config.algorithms import NetSettings
 from snugrl.config.policies import NETWORK
 from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
+from snugrl.envs.visibility import hidden_leaves
 from snugrl.errors import InputError
 from snugrl.runs.folder import RunFolder
 from snugrl.system.files import read_json
@@ -34,6 +37,16 @@ def stored_group(folder: RunFolder, settings: Settings, name: str) -> PolicyGrou
         message = f"The policy {name} of {folder.path} acts by {group.own.acts}, so it has no weights. Pick another."
         raise InputError(message, code="no_such_policy")
     return group if is_composite(settings, spec) else None
+
+
+def hidden_by_agent(settings: Settings, spec: Spec, *, critic: bool = False) -> list[frozenset[str]]:
+    """For each agent, or the only one, the leaves of its observation that its actor or its critic does not see."""
+    members = spec.group.members if spec.group else (spec,)
+    nets = dict.fromkeys(range(len(members)), settings.net)
+    for group in policy_groups(settings, spec) if is_composite(settings, spec) else ():
+        own = policy_settings(settings, group.name).net if group.own.acts == NETWORK else NetSettings()
+        nets |= dict.fromkeys(group.agents, own)
+    return [hidden_leaves(members[n], net.critic_keys if critic else net.actor_keys) for n, net in nets.items()]
 
 
 def policy_for(folder: RunFolder, settings: Settings, name: str, takes: Callable[[str], bool]) -> str | None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from snugrl.algorithms.policies.groups import policy_groups, sides_of
+from snugrl.envs.goals import GoalFunctions
 from snugrl.envs.host_env import HostEnv
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.env_calls import open_envs
@@ -23,7 +24,7 @@ from snugrl.training.evaluation import EvalProgress, Scores
 from snugrl.training.fused_loop import FusedPrograms
 from snugrl.training.host_loop import HostLoop
 from snugrl.training.loop import Position
-from snugrl.training.programs import Programs
+from snugrl.training.programs import HostParts, Programs
 from snugrl.training.seed_run import SeedRun, Stopwatch
 from snugrl.training.selfplay.lineups import TeamRater
 from snugrl.training.waves import Wave, make_wave
@@ -103,7 +104,8 @@ class SeedGroup:
         if setup.selfplay and envs:
             archive = self._checkpointers[first].archive(programs.train_spec.weights, starts[first])
             envs = seats = setup.selfplay.seat_env(envs, programs, first, archive)
-        self._wave = wave = stack.enter_context(closing(make_wave(programs, self.seeds, envs, setup.folder.path)))
+        host = HostParts(setup.folder.path, self._open_goals(stack), setup.link.beat.pulse)
+        self._wave = wave = stack.enter_context(closing(make_wave(programs, self.seeds, envs, host)))
         if setup.selfplay and isinstance(learner := wave.loops[0], HostLoop):
             seats.league.current = lambda: learner.acting_weights
         for loop, (seed, start) in zip(wave.loops, starts.items(), strict=True):
@@ -139,18 +141,27 @@ class SeedGroup:
         except (SnugError, OSError) as error:
             setup.link.finding("video", "env", f"{file.name} was not recorded. {error}")
 
+    def _open_goals(self, stack: ExitStack) -> GoalFunctions | None:
+        """For hindsight replay. Workers step while the learner samples, so with them the trainer has a copy to ask."""
+        setup, settings = self.setup, self.setup.settings
+        if not (settings.replay and settings.replay.her and setup.probe.goals):
+            return None
+        number = settings.envs + extra_eval_envs(settings, setup.probe)
+        envs = self.inline_envs or stack.enter_context(open_envs(settings, setup.code, [number], setup.link.beat))
+        return GoalFunctions(envs[0], setup.probe.spec, setup.probe.goals)
+
     def _open_envs(self, stack: ExitStack) -> tuple[VectorEnv | None, VectorEnv | None, bool]:
         """The training envs unless they are JAX's, the evaluation envs, and whether those are the training envs."""
         setup, spec, beat = self.setup, self.setup.probe.spec, self.setup.link.beat
         settings, evaluator = setup.programs.train_spec.settings, setup.programs.evaluator
-        if setup.probe.jax_env:
+        if setup.probe.jax_env or (evaluator and evaluator.jax_envs):
             return None, evaluator.jax_envs if evaluator else None, False
         eval_spec = setup.probe.eval_env.spec
-        if setup.programs.train_spec.fused:  # A JAX game, which evaluation plays on the host.
+        if setup.programs.train_spec.fused or settings.algo.abilities.offline:  # Only evaluation has host envs.
             if not evaluator:
                 return None, None, False
-            games = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, range(evaluator.envs), beat))
-            return None, vector_env_over(games, eval_spec, beat, evaluator.envs), False
+            played = stack.enter_context(open_envs(settings.for_evaluation(), setup.code, range(evaluator.envs), beat))
+            return None, vector_env_over(played, eval_spec, beat, evaluator.envs), False
         extra, report_rounding = extra_eval_envs(settings, setup.probe), setup.worker_factory.report_rounding
         if setup.placements:
             served, eval_served = stack.enter_context(

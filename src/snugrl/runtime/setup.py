@@ -13,15 +13,16 @@ from snugrl.algorithms.policies.groups import Roster, require_ranked_by_one, req
 from snugrl.algorithms.resolve import settings_for_env
 from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
-from snugrl.config.settings import Settings
+from snugrl.config.settings import NO_ENV, Settings
 from snugrl.config.validation import with_changes
 from snugrl.envs.importing import read_imported
 from snugrl.envs.vector.env_calls import vector_size_error
 from snugrl.errors import InputError, RefusedError, SnugError
 from snugrl.resources.budget import Resources
 from snugrl.resources.device import start_jax
+from snugrl.resources.hindsight import resolve_hindsight
 from snugrl.resources.planner import Planner
-from snugrl.resources.probe import Probe, probe_env, with_eval_env
+from snugrl.resources.probe import Probe, probe_env, with_dataset, with_eval_env
 from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
 from snugrl.resources.workers import choose_workers
 from snugrl.runs.checkpoints import Checkpoint
@@ -81,6 +82,7 @@ class Setup:
             self._resources, self._device = replace(resources, nodes=tuple(nodes)), start_jax(resources)
             self._probe_env(stored, restarts)
             defaults = self._adapt_defaults(given, restarts) if given else []
+            self.settings, hindsight = resolve_hindsight(self.settings, self.probe)
             settings, resources = self.settings, self._resources
             resolve_for_env(settings, self.probe.spec)  # A wrong algorithm is refused before any worker starts.
             require_ranked_by_one(settings, self.probe.spec)
@@ -89,7 +91,8 @@ class Setup:
                 require_shareable(settings, self.probe.spec)
             workers = choose_workers(settings, self.probe, resources)
             if workers.workers and not settings.needs_workers:
-                self.probe = self.worker_factory.probe(stored.stacks if stored else None, workers.workers)
+                found = self.worker_factory.probe(stored.stacks if stored else None, workers.workers)
+                self.probe = replace(found, dataset=self.probe.dataset)
             # Read now, since by the first checkpoint they may have been edited.
             self._imported = read_imported() | dict(self.probe.imported)
             self.worker_factory.code = with_imported(code, self._imported)
@@ -102,7 +105,9 @@ class Setup:
             self.callbacks = Callbacks(settings.callbacks, code, link, self.seeds, sends_rows=sends_rows)
             planner = Planner(self.probe, resources, stored, workers, code)
             self.plan, self._programs, self.placements, self.width = planner.plan(settings)
-            self.plan = self.plan.model_copy(update={"defaults": defaults})
+            self.plan = self.plan.model_copy(
+                update={"defaults": defaults, "adjustments": [*self.plan.adjustments, *hindsight]}
+            )
             if self._programs and (seeds := self._without_weights(self.seeds)):
                 account = self._warm_start.read(seeds[0])[1]
                 self.plan = self.plan.model_copy(update={"notes": [*self.plan.notes, account]})
@@ -194,12 +199,13 @@ class Setup:
     def _probe_env(self, stored: StoredRun | None, restarts: int) -> None:
         settings, stacks = self.settings, stored.stacks if stored else None
         self.worker_factory = WorkerFactory(settings, self.code, self._resources, self.link, restarts)
+        probe, beat = None, self.link.beat
         if settings.needs_workers:
-            self.probe = self.worker_factory.probe(stacks, settings.workers or 1)
-        else:
-            survey, beat = bool(settings.replay), self.link.beat
-            probe = probe_env(settings, self.code, settings.envs, beat, survey=survey, stacks=stacks)
-            self.probe = with_eval_env(probe, settings, self.code, beat)
+            probe = self.worker_factory.probe(stacks, settings.workers or 1)
+        elif settings.env != NO_ENV:
+            probe = probe_env(settings, self.code, settings.envs, beat, survey=bool(settings.replay), stacks=stacks)
+        probe = with_dataset(probe, settings) if settings.data or not probe else probe
+        self.probe = probe if settings.needs_workers else with_eval_env(probe, settings, self.code, beat)
 
     def _adapt_defaults(self, given: Sequence[str], restarts: int) -> list[ChosenDefaults]:
         """Gives the settings that the user has not set the defaults for this env's traits."""

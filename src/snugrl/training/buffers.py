@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from snugrl.algorithms.base import Batch, Replay
+from snugrl.algorithms.base import Batch
 from snugrl.compiling import zero_copy
+from snugrl.envs.goals import GoalFunctions
 from snugrl.envs.step import Arrays, Step, add_prefix, aligned_zeros, step_columns
+from snugrl.replay.dataset_store import DatasetStore, dataset_samples
+from snugrl.replay.hindsight import DRAWS, Hindsight
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.layout import allocate
 from snugrl.replay.shards import Shard
@@ -23,6 +26,7 @@ class RolloutBuffer:
     """The rows of one on-policy rollout."""
 
     replay_usage = ReplayUsage()
+    data = None
 
     def __init__(self, train_spec: TrainSpec, step: Step, envs: int | None = None) -> None:
         """`step` holds the arrays in which the vector env shows each tick. An actor has only some `envs`."""
@@ -82,22 +86,50 @@ class RolloutBuffer:
 
 
 class ReplaySampler:
-    """Adds rows to a replay buffer on the host, and samples batches from it."""
+    """Adds rows to a replay buffer on the host, and samples batches from it, from a dataset, or from both.
 
-    def __init__(self, train_spec: TrainSpec, step: Step, store: HostStore, draws: Callable[[], Any]) -> None:
-        """`draws` gives the random words of some updates to come."""
-        data = train_spec.algorithm.data
-        assert isinstance(data, Replay)
-        self._store, self._step, self._draw = store, step_columns(step), draws
-        self._sampled = store.layout.batch(aligned_zeros, data.batch)
+    Args:
+        step: The arrays in which the vector env shows each tick, if there is a `store`.
+        draws: Gives the random words of some updates to come.
+        goals: For hindsight replay.
+    """
+
+    def __init__(
+        self,
+        train_spec: TrainSpec,
+        step: Step | None,
+        store: HostStore | None,
+        draws: Callable[[], Any],
+        data: DatasetStore | None = None,
+        goals: GoalFunctions | None = None,
+    ) -> None:
+        replay, layout, size = train_spec.settings.replay, train_spec.layout, train_spec.replay_batch_size
+        assert replay is not None
+        self._own, self.data, self._step, self._draw = store, data, step_columns(step) if step else {}, draws
+        self._sampled = layout.batch(aligned_zeros, size)
         self._batch = zero_copy(train_spec.as_batch(self._sampled))
+        self._split = size if not data else 0 if not store else size - dataset_samples(size, replay.data_share)
+        """The samples from the replay buffer come first, and those from the dataset after so many."""
+        counts = self._split, size - self._split
+        self._parts = [self._sampled if count == size else layout.batch(np.zeros, count) for count in counts]
+        self._hindsights = [
+            Hindsight(each, goals, replay.her_strategy, replay.her_share) if each and goals else None
+            for each in (store, data and data.store)
+        ]
         self._draws: list[Any] = []
         self._ids: Any = None
 
     @property
+    def _store(self) -> HostStore:
+        assert self._own is not None
+        return self._own
+
+    @property
     def replay_usage(self) -> ReplayUsage:
         store = self._store
-        return ReplayUsage(store.filled * store.layout.envs, store.stored_bytes, store.oldest, store.spilled_bytes)
+        stores = [store, self.data.store] if self.data else [store]
+        stored, spilled = sum(each.stored_bytes for each in stores), sum(each.spilled_bytes for each in stores)
+        return ReplayUsage(store.filled * store.layout.envs, stored, store.oldest, spilled)
 
     def add(self, carry: Any, action: Arrays, extras: Arrays) -> None:
         rows = self._step | action
@@ -115,11 +147,31 @@ class ReplaySampler:
         """The next windows, and their priorities if there are any."""
         if not self._draws:
             self._draws = list(np.asarray(self._draw())[::-1])
-        self._ids, priorities = self._store.sample(self._draws.pop(), self._sampled)
+        draws, split, priorities = self._draws.pop(), self._split, None
+        if store := self._own:
+            self._ids, priorities = store.sample(draws[: store.layout.words_per_draw, :split], self._parts[0])
+            if hindsight := self._hindsights[0]:
+                starts, envs = np.divmod(self._ids, store.layout.envs)
+                hindsight.relabel(starts, envs, draws[-DRAWS:, :split], self._parts[0])
+        if self.data:
+            rows = self.data.sample(draws[:, split:], self._parts[1])
+            if hindsight := self._hindsights[1]:
+                hindsight.relabel(*rows, draws[-DRAWS:, split:], self._parts[1])
+        if store and self.data:
+            for name, column in self._sampled.items():
+                np.concatenate([part[name] for part in self._parts], 1, out=column)
+            # A dataset is sampled uniformly, so its samples get the largest importance weight, which is 1.
+            priorities = None if priorities is None else np.pad(priorities, (0, len(rows[0])), "minimum")
         return self._batch, priorities
 
+    def held_out_batch(self, rng: np.random.Generator) -> Batch:
+        assert self.data is not None
+        draws = rng.integers(2**32, size=(2, self._sampled["last"].shape[1]), dtype=np.uint32)
+        self.data.sample(draws, self._sampled, held_out=True)
+        return self._batch  # type: ignore[no-any-return]
+
     def update_priorities(self, priorities: Any) -> None:
-        self._store.update_priorities(self._ids, np.asarray(priorities))
+        self._store.update_priorities(self._ids, np.asarray(priorities)[: self._split])
 
     def shards(self, since: int) -> Iterator[Shard]:
         return self._store.shards(since)

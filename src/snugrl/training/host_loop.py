@@ -16,11 +16,13 @@ from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common import counters as count
 from snugrl.algorithms.common.counters import Counters
 from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, read_late, zero_copy
+from snugrl.envs.goals import GoalFunctions
 from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, SnugError
+from snugrl.replay.dataset_store import DatasetStore
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.shards import Shard
 from snugrl.seeding import key_words
@@ -80,6 +82,10 @@ class HostPrograms:
             update, leaves, train_spec.sums, train_spec.batch, train_spec.priorities, count.SHAPE, table, donate=(0, 1)
         )
         self.draws = compile_program(draws, count.SHAPE) if isinstance(train_spec.algorithm.data, Replay) else None
+        self.held_out = None
+        if train_spec.offline and (measure := getattr(train_spec.algorithm, "held_out_metrics", None)):
+            inputs = self.weights(leaves), train_spec.batch
+            self.held_out = compile_program(lambda weights, batch: measure(unflatten_weights(weights), batch), *inputs)
         self.working_bytes = max(self.act.working_bytes, self.update.working_bytes)
         self.working_bytes += self.draws.working_bytes if self.draws else 0
 
@@ -87,26 +93,106 @@ class HostPrograms:
         return [leaves[index] for index in self._weight_indices]
 
 
-class HostLoop:
-    """Trains one seed on envs that step outside JAX, or whose replay buffer is on the host."""
+class HostLearner:
+    """What the host loop and the offline loop share: one seed's state, and its updates."""
 
-    def __init__(
-        self, train_spec: TrainSpec, programs: HostPrograms, envs: VectorEnv, seed: int, store: HostStore | None
-    ) -> None:
-        self._train_spec, self._programs, self._envs, self._seed = train_spec, programs, envs, seed
+    _buffer: RolloutBuffer | ReplaySampler
+
+    def __init__(self, train_spec: TrainSpec, programs: HostPrograms, seed: int) -> None:
+        self._train_spec, self._programs, self._seed = train_spec, programs, seed
         self._counts = count.training_counts(seed)
-        self._words, self._step = zero_copy((count.as_words(self._counts), envs.current))
-        self._buffer: RolloutBuffer | ReplaySampler
-        if store and programs.draws:
-            self._buffer = ReplaySampler(train_spec, envs.current, store, partial(programs.draws.run, self._words))
-        else:
-            self._buffer = RolloutBuffer(train_spec, envs.current)
+        self._words = zero_copy(count.as_words(self._counts))
         self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
         self.set_hyperparameters(programs.table)
         self._leaves: list[Any] = []
         self._carry: Any = ()
         self.seconds = dict.fromkeys(("env", "inference", "learner", "replay", "transport", "saved"), 0.0)
         self.rollback: Rollback | None = None
+
+    @property
+    def state(self) -> Any:
+        return self._programs.unflatten(self._leaves)
+
+    def set_state(self, state: Any) -> None:
+        self._leaves = jax.tree.leaves(state)
+
+    def set_hyperparameters(self, table: Any) -> None:
+        self._table = jax.device_put(table, may_alias=False)
+
+    @property
+    def acting_weights(self) -> list[Any]:
+        """As `act` takes them, and good until the next update."""
+        return self._programs.weights(self._leaves)
+
+    def metrics(self, *, reset: bool = False) -> dict[str, float]:
+        means = self._train_spec.means(self._sums)
+        if reset:
+            self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
+        return means
+
+    def _start_learner(self, edit: Callable[[Any], Any] | None) -> None:
+        self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
+        if edit:
+            self.set_state(edit(self.state))
+
+    def _learner_snapshot(self) -> Arrays:
+        learner = named_arrays({"state": self.state, "carry": self._carry, "sums": self._sums})
+        return learner | {"counts": self._counts} | (self._buffer.data.snapshot() if self._buffer.data else {})
+
+    def _restore_learner(self, saved: Arrays) -> None:
+        if self._buffer.data:
+            self._buffer.data.require_same(saved)
+        learner = from_named_arrays(
+            {"state": self._train_spec.state, "carry": self._train_spec.carry, "sums": self._train_spec.sums}, saved
+        )
+        self._leaves, self._carry, self._sums = jax.tree.leaves(learner["state"]), learner["carry"], learner["sums"]
+        self._counts[:] = saved["counts"]
+
+    def _learn(self) -> float:
+        """Makes a round's updates, and gives the seconds that they took."""
+        began = perf_counter()
+        for _ in range(self._train_spec.schedule.updates):
+            self._update()
+        return perf_counter() - began
+
+    def _update(self) -> None:
+        began = perf_counter()
+        batch, priorities = self._buffer.batch()
+        sampled = perf_counter()
+        update = self._programs.update.run
+        self._leaves, self._sums, priorities = update(
+            self._leaves, self._sums, batch, priorities, self._words, self._table
+        )
+        # The batch and the counts are read in place, so the update must be done before they change.
+        self._sums.block_until_ready()
+        self._counts[count.UPDATES] += 1
+        learned = perf_counter()
+        if priorities is not None and isinstance(self._buffer, ReplaySampler):
+            self._buffer.update_priorities(priorities)
+        self.seconds["learner"] += learned - sampled
+        self.seconds["replay"] += sampled - began + perf_counter() - learned
+
+
+class HostLoop(HostLearner):
+    """Trains one seed on envs that step outside JAX, or whose replay buffer is on the host."""
+
+    def __init__(
+        self,
+        train_spec: TrainSpec,
+        programs: HostPrograms,
+        envs: VectorEnv,
+        seed: int,
+        store: HostStore | None,
+        data: DatasetStore | None = None,
+        goals: GoalFunctions | None = None,
+    ) -> None:
+        super().__init__(train_spec, programs, seed)
+        self._envs, self._step = envs, zero_copy(envs.current)
+        if store and programs.draws:
+            draws = partial(programs.draws.run, self._words)
+            self._buffer = ReplaySampler(train_spec, envs.current, store, draws, data, goals)
+        else:
+            self._buffer = RolloutBuffer(train_spec, envs.current)
         self._seconds_per_tick = math.inf
         self._unfinished: Arrays = {}
         """The action of a tick whose row is stored and learned from, but which the envs have yet to make."""
@@ -121,32 +207,15 @@ class HostLoop:
     def between_rounds(self) -> bool:
         return not self._unfinished and self.position.ticks % self._train_spec.schedule.ticks == 0
 
-    @property
-    def state(self) -> Any:
-        return self._programs.unflatten(self._leaves)
-
-    def set_state(self, state: Any) -> None:
-        self._leaves = jax.tree.leaves(state)
-
-    def set_hyperparameters(self, table: Any) -> None:
-        self._table = jax.device_put(table, may_alias=False)
-
     def call_envs(self, call: EnvCall) -> list[Any]:
         return self._envs.call(call)
-
-    @property
-    def acting_weights(self) -> list[Any]:
-        """As `act` takes them, and good until the next update."""
-        return self._programs.weights(self._leaves)
 
     @property
     def replay_usage(self) -> ReplayUsage:
         return self._buffer.replay_usage
 
     def start(self, edit: Callable[[Any], Any] | None = None) -> None:
-        self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
-        if edit:
-            self.set_state(edit(self.state))
+        self._start_learner(edit)
         self._envs.start(self._seed, "env")
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
@@ -205,26 +274,15 @@ class HostLoop:
         finished, envs.finished = envs.finished, []
         return finished
 
-    def metrics(self, *, reset: bool = False) -> dict[str, float]:
-        means = self._train_spec.means(self._sums)
-        if reset:
-            self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
-        return means
-
     def snapshot(self) -> Arrays:
-        learner = named_arrays({"state": self.state, "carry": self._carry, "sums": self._sums})
         envs = add_prefix("pool", self._envs_before or self._envs.snapshot())
-        return learner | {"counts": self._counts} | envs | add_prefix("unfinished", self._unfinished)
+        return self._learner_snapshot() | envs | add_prefix("unfinished", self._unfinished)
 
     def shards(self, since: int) -> Iterator[Shard]:
         return self._buffer.shards(since)
 
     def restore(self, saved: Arrays, shards: Iterable[Shard]) -> list[int]:
-        learner = from_named_arrays(
-            {"state": self._train_spec.state, "carry": self._train_spec.carry, "sums": self._train_spec.sums}, saved
-        )
-        self._leaves, self._carry, self._sums = jax.tree.leaves(learner["state"]), learner["carry"], learner["sums"]
-        self._counts[:] = saved["counts"]
+        self._restore_learner(saved)
         self._buffer.refill(shards, int(self._counts[count.TICKS]))
         self._unfinished = strip_prefix("unfinished", saved)
         return self._restore_envs(strip_prefix("pool", saved))
@@ -260,27 +318,3 @@ class HostLoop:
         learns = self.between_rounds and self.position.ticks // schedule.ticks > schedule.idle_rounds
         if learns and isinstance(self._buffer, RolloutBuffer):
             self._learn()
-
-    def _learn(self) -> float:
-        """Makes a round's updates, and gives the seconds that they took."""
-        began = perf_counter()
-        for _ in range(self._train_spec.schedule.updates):
-            self._update()
-        return perf_counter() - began
-
-    def _update(self) -> None:
-        began = perf_counter()
-        batch, priorities = self._buffer.batch()
-        sampled = perf_counter()
-        update = self._programs.update.run
-        self._leaves, self._sums, priorities = update(
-            self._leaves, self._sums, batch, priorities, self._words, self._table
-        )
-        # The batch and the counts are read in place, so the update must be done before they change.
-        self._sums.block_until_ready()
-        self._counts[count.UPDATES] += 1
-        learned = perf_counter()
-        if priorities is not None and isinstance(self._buffer, ReplaySampler):
-            self._buffer.update_priorities(priorities)
-        self.seconds["learner"] += learned - sampled
-        self.seconds["replay"] += sampled - began + perf_counter() - learned

@@ -96,7 +96,7 @@ class LearningChecks:
         teams = {group.team for group in policy_groups(settings, spec)}
         # One side's gain is another's loss in a game or between rivals, so there a mean return shows no progress.
         self._reads_returns = settings.algo.learns_one_return and not (
-            spec.players or settings.selfplay or len(teams) > 1
+            spec.players or settings.selfplay or len(teams) > 1 or settings.algo.abilities.offline
         )
 
     def count(self, episodes: Sequence[Episode]) -> None:
@@ -125,7 +125,7 @@ class LearningChecks:
             seen.largest_bonus = max(
                 seen.largest_bonus, abs(metrics.get("entropy_coef", 0) * metrics.get("entropy", 0))
             )
-        if step < _MIN_STEPS:
+        if step < _MIN_STEPS or self._settings.algo.abilities.offline:  # These all go by training episodes.
             return
         self._check_values(step, metrics)
         if self._reads_returns and self._is_late(step) and not seen.began_trained:

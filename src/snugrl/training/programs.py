@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from snugrl.envs.goals import GoalFunctions
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.envs.vector.native import NativeVectorEnv
 from snugrl.envs.vector.workers import WorkerVectorEnv
+from snugrl.replay.dataset_store import DatasetStore
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.storage_modes import StorageMode
 from snugrl.training.actor_loop import ActorLoop
@@ -15,8 +20,20 @@ from snugrl.training.evaluation import Evaluator
 from snugrl.training.fused_loop import FusedLoop, FusedPrograms
 from snugrl.training.host_loop import HostLoop, HostPrograms
 from snugrl.training.loop import Loop
+from snugrl.training.offline_loop import OfflineLoop
 from snugrl.training.row_queue import RowQueue
 from snugrl.training.train_spec import TrainSpec
+
+
+class HostParts(NamedTuple):
+    """What a loop with a buffer on the host needs besides its envs."""
+
+    folder: Path = Path()
+    """Where buffers spill to."""
+    goals: GoalFunctions | None = None
+    """For hindsight replay."""
+    pulse: Callable[[], None] = lambda: None
+    """Shows that the trainer is alive while it loads a dataset."""
 
 
 class Programs:
@@ -29,7 +46,9 @@ class Programs:
         """Of a replay buffer on the host. All share their programs, so the planner sets it once it has measured."""
         settings, env, algorithm = train_spec.settings, train_spec.jax_env, train_spec.algorithm
         self.training = FusedPrograms(train_spec, vmap_width) if train_spec.fused else HostPrograms(train_spec)
-        self._jax_envs = JaxVectorEnv(env, settings.envs) if env and not train_spec.fused else None
+        self._jax_envs = (
+            JaxVectorEnv(env, settings.envs) if env and not (train_spec.fused or train_spec.offline) else None
+        )
         self.evaluator = None
         if settings.eval.episodes:
             self.evaluator = Evaluator(
@@ -37,17 +56,27 @@ class Programs:
             )
         self.working_bytes = self.training.working_bytes + (self._jax_envs.working_bytes if self._jax_envs else 0)
 
-    def loop(self, seed: int, envs: VectorEnv | None = None, folder: Path = Path()) -> Loop:
-        """A loop for one seed. `envs` are given unless they are JAX's. A replay buffer spills into `folder`."""
+    def loop(self, seed: int, envs: VectorEnv | None = None, host: HostParts | None = None) -> Loop:
+        """A loop for one seed. `envs` are given unless they are JAX's, or it is offline."""
         if isinstance(self.training, FusedPrograms):
             return FusedLoop(self.train_spec, self.training, seed)
+        train_spec, host, data = self.train_spec, host or HostParts(), None
+        if dataset := train_spec.dataset:
+            mode, held_out = self._mode_for(dataset.rows), train_spec.settings.algo.held_out_share
+            data = DatasetStore(dataset, train_spec.spec, train_spec.layout, mode, host.folder, held_out, host.pulse)
+        if data and train_spec.offline:
+            return OfflineLoop(train_spec, self.training, seed, data)
         envs = envs or self._jax_envs
         assert envs is not None
         if isinstance(envs, WorkerVectorEnv) and self.train_spec.settings.has_actors:
             return ActorLoop(self.train_spec, self.training, envs, seed)
         if isinstance(envs, NativeVectorEnv) and envs.resets_at_once:
             envs = RowQueue(envs, self.train_spec, self.training.act.run)
-        store = (
-            HostStore(self.train_spec.layout, self.storage_mode, folder) if self.train_spec.settings.replay else None
-        )
-        return HostLoop(self.train_spec, self.training, envs, seed, store)
+        layout = train_spec.layout
+        store = HostStore(layout, self._mode_for(layout.rows), host.folder) if train_spec.settings.replay else None
+        return HostLoop(train_spec, self.training, envs, seed, store, data, host.goals)
+
+    def _mode_for(self, rows: int) -> StorageMode:
+        """A replay buffer and a dataset share the memory for chunks by their sizes."""
+        mode, total = self.storage_mode, self.train_spec.stored_layout.rows
+        return mode if mode.cap_bytes is None else replace(mode, cap_bytes=mode.cap_bytes * rows // total)

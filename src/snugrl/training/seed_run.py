@@ -33,6 +33,7 @@ from snugrl.training.evaluation import EvalProgress, Scores, eval_result
 from snugrl.training.host_loop import HostLoop
 from snugrl.training.learning_checks import LearningChecks
 from snugrl.training.loop import Loop, Position
+from snugrl.training.offline_loop import OfflineLoop
 from snugrl.training.programs import Programs
 from snugrl.training.ranking import missing_scores, rule_met, score_of, with_score
 from snugrl.training.steering import LiveHyperparameters, checked_state
@@ -329,6 +330,7 @@ class SeedRun:
                 return False
             began, scores = perf_counter(), self._latest_scores() if evaluates else {}
             metrics = {"updates": updates, **self._hyperparameters.as_metrics(steps), **self.loop.metrics(), **scores}
+            metrics |= self.loop.held_out_metrics() if isinstance(self.loop, OfflineLoop) else {}
             self._learning.check_metrics(steps, metrics)
             row = self.hooks.edited(log.next_row(steps, self._checkpointer.progress.time, metrics))
             if self._evaluator and self._ending and not evaluates:  # A callback has stopped it on seeing this row.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.envs.user_code import load_object
 from snugrl.errors import InputError
+from snugrl.replay.dataset import Dataset
+from snugrl.replay.dataset_store import dataset_layout
+from snugrl.replay.hindsight import DRAWS
 from snugrl.replay.layout import Layout, columns_of
 from snugrl.replay.sampler import importance_weights, td_priority
 from snugrl.seeding import key_words
@@ -82,10 +86,12 @@ class TrainSpec:
         code: UserCode | None = None,
         eval_env: EvalEnv | None = None,
         jax_game: JaxGame | None = None,
+        dataset: Dataset | None = None,
     ) -> None:
         self._factory = None if algorithm else make_factory(settings, spec, code)
         self.settings = settings = resolve_for_env(settings, spec)
-        self.spec, self.jax_env, self.fused = spec, jax_env, fused
+        self.spec, self.jax_env, self.fused, self.dataset = spec, jax_env, fused, dataset
+        self.offline = settings.algo.abilities.offline
         self.eval_env, self.code = eval_env or EvalEnv(spec, jax_env), code or UserCode()
         self.algorithm = algorithm = algorithm or self._factory.build()  # type: ignore[union-attr]
         """With its hyperparameters as constants, for all but training."""
@@ -114,17 +120,31 @@ class TrainSpec:
         self.layout = Layout(columns, self.schedule.ticks + 1, settings.envs)
         """Of the replay buffer, or of one rollout."""
         if replay and isinstance(data, Replay):
-            if replay.capacity < (least := data.min_rows_per_env * settings.envs):
+            if not self.offline and replay.capacity < (least := data.min_rows_per_env * settings.envs):
                 raise InputError(
                     f"replay.capacity: {replay.capacity:,} rows cannot hold a window of {data.window} rows for each "
                     f"of {settings.envs} envs at all times. Use at least replay.capacity={least}.",
                     code="replay_too_small",
                 )
-            ticks = Layout.ticks_for(replay.capacity, settings.envs, data.stride)
+            ticks = 1 if self.offline else Layout.ticks_for(replay.capacity, settings.envs, data.stride)
             marks = data.starts and f"extras/{data.starts}"
             carries = {} if marks or not data.stores_carry else columns_of(carry_columns(inner_carry(self.carry)), 1)
             windows = data.window, data.stride, replay.prioritized
             self.layout = Layout(columns, ticks, settings.envs, *windows, carries, marks)
+
+    @property
+    def stored_layout(self) -> Layout:
+        """For the planner: `layout` with room for the dataset too, which is stored in the same way."""
+        if not self.dataset:
+            return self.layout
+        more = Layout.ticks_for(dataset_layout(self.dataset, self.layout).rows, self.layout.envs)
+        return replace(self.layout, ticks=self.layout.ticks + more)
+
+    @property
+    def replay_batch_size(self) -> int:
+        data = self.algorithm.data
+        assert isinstance(data, Replay)
+        return data.batch
 
     @cached_property
     def hyperparameters(self) -> Hyperparameters:
@@ -234,9 +254,8 @@ class TrainSpec:
 
     def draws(self, counters: Counters) -> UInt32[Array, "words batch"]:
         """The random words that pick this update's windows."""
-        data = self.algorithm.data
-        assert isinstance(data, Replay)
-        shape = self.layout.words_per_draw, data.batch
+        relabels = bool(self.settings.replay and self.settings.replay.her)
+        shape = self.layout.words_per_draw + DRAWS * relabels, self.replay_batch_size
         return jax.random.bits(count.stream_key(counters, count.SAMPLE), shape, jnp.uint32)
 
     def means(self, sums: Any) -> dict[str, float]:

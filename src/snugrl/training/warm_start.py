@@ -23,6 +23,7 @@ from snugrl.runs.checkpoints import POLICY, STATE, Checkpoint, Checkpoints
 from snugrl.runs.init_from import SourceRun
 from snugrl.runs.stored_policies import read_spec
 from snugrl.runs.stored_weights import find_policy
+from snugrl.training.clones import CRITIC_PARTS, for_successor
 from snugrl.training.train_spec import TrainSpec
 
 INIT = "init"
@@ -101,8 +102,12 @@ class PolicyStart:
         state = strip_prefix("state", checkpoint.read(STATE)) if has_state else {}
         if source.policy:
             policy, state = (strip_prefix(source.policy, arrays) for arrays in (policy, state))
+        may_lack: tuple[str, ...] = ()
+        if source.settings.algo.abilities.offline:
+            policy = for_successor(policy, {name: self._shapes[index] for name, index in self._weights.items()})
+            state, may_lack = {name: x for name, x in state.items() if not name.startswith("target/")}, CRITIC_PARTS
         for name in sorted(self._weights.keys() | policy.keys(), key=lambda name: (name not in policy, name)):
-            if _REWARD_SCALE not in name:
+            if _REWARD_SCALE not in name and not name.startswith(may_lack):
                 self._require_fit(name, policy.get(name), self._weights.get(name))
         self._require_same_meaning()
 
@@ -154,9 +159,10 @@ class PolicyStart:
         return array
 
     def _require_same_meaning(self) -> None:
-        own = flatten(self._settings.as_dict())
+        own, has_critic = flatten(self._settings.as_dict()), self._source.settings.algo.abilities.critic
+        may_differ = _MAY_DIFFER if has_critic else (*_MAY_DIFFER, "net.critic_keys")
         for key, value in self._source.network_settings().items():
-            if own.get(key, value) != value and key not in _MAY_DIFFER:
+            if own.get(key, value) != value and key not in may_differ:
                 raise InputError(
                     f"init_from: {self._source.folder.path} has {key}={value}, and under {own[key]} its weights would "
                     f"compute something else. Give {key}={value}.",

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from operator import itemgetter
-from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from snugrl.envs.vector.base import VectorEnv
 from snugrl.errors import SnugError
 from snugrl.training.fused_loop import BufferRef, FusedLoop, FusedPrograms
 from snugrl.training.loop import Loop
-from snugrl.training.programs import Programs
+from snugrl.training.programs import HostParts, Programs
 from snugrl.training.train_spec import TrainSpec
 
 Outcome = list[Episode] | SnugError
@@ -45,13 +44,15 @@ class Wave:
         pass
 
 
-def make_wave(programs: Programs, seeds: Sequence[int], envs: VectorEnv | None = None, folder: Path = Path()) -> Wave:
-    """Only the fused loop takes more than one seed. `envs` and `folder` are as for `Programs.loop`."""
+def make_wave(
+    programs: Programs, seeds: Sequence[int], envs: VectorEnv | None = None, host: HostParts | None = None
+) -> Wave:
+    """Only the fused loop takes more than one seed. `envs` and `host` are as for `Programs.loop`."""
     if isinstance(programs.training, FusedPrograms) and programs.vmap_width > 1:
         return VmappedWave(programs.train_spec, programs.training, seeds, programs.vmap_width)
     if isinstance(programs.training, FusedPrograms) and len(seeds) > 1:
         return ThreadedWave(programs.train_spec, programs.training, seeds)
-    return Wave([programs.loop(seed, envs, folder) for seed in seeds])
+    return Wave([programs.loop(seed, envs, host) for seed in seeds])
 
 
 class ThreadedWave(Wave):

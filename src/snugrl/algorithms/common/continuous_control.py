@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from snugrl.algorithms.base import Clock
 from snugrl.algorithms.common.noise import to_uniform
 from snugrl.algorithms.common.off_policy import OffPolicyAlgorithm, Transitions
+from snugrl.algorithms.common.optim import warmed_up
 from snugrl.algorithms.common.settings import ContinuousControlSettings
 from snugrl.envs.step import Arrays
 from snugrl.networks.actor_critic import Actor, Critics
@@ -65,6 +66,11 @@ class ContinuousControl(OffPolicyAlgorithm[SettingsT]):
         td_error = q - y[None]
         total = batch.weighted_mean((td_error**2).mean(0))
         return total, (jnp.abs(td_error).mean(0), {"loss": total, "value": batch.mean(q.mean(0))})
+
+    def update_actor(self, actor: Any, opt_state: Any, grads: Any, clock: Clock) -> tuple[Any, Any]:
+        """One step of the optimiser, at a rate that waits for `critic_warmup`."""
+        lr = warmed_up(self.settings.lr, self.settings.critic_warmup, clock)
+        return self.optimizer.step(actor, opt_state, grads, clock, jax.tree.map(lambda _: lr, actor))
 
     def update_critics(
         self, state: CriticState, normalizer: Normalizer, batch: Transitions, y: Array, clock: Clock

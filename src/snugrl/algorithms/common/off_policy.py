@@ -57,6 +57,8 @@ class OffPolicyAlgorithm(BaseAlgorithm[SettingsT]):
 
     def describe(self) -> str:
         s = self.settings
+        if s.abilities.offline:
+            return f"{self.describe_batch()}, and each step is one update"
         return f"{self.describe_batch()}, {s.updates_per_step:g} per row after {s.learning_starts:,} rows"
 
     def describe_batch(self) -> str:

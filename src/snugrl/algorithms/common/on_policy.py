@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Clock
 from snugrl.algorithms.common.algorithm import BaseAlgorithm
+from snugrl.algorithms.common.optim import warmed_up
 from snugrl.algorithms.common.returns import Outcomes, running_return, starts_transition
 from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import AlgoSettings
@@ -71,9 +72,10 @@ class OnPolicyAlgorithm(BaseAlgorithm[SettingsT]):
         self, net: ActorCritic, state: Any, grads: ActorCritic, clock: Clock
     ) -> tuple[ActorCritic, Any]:
         """One step of the optimiser, with the critic at its own learning rate."""
-        return self.optimizer.step(
-            net, state, grads, clock, net.learning_rates(self.settings.lr, self.settings.critic_lr)
-        )
+        s = self.settings
+        critic_lr = s.lr if s.critic_lr is None and s.critic_warmup else s.critic_lr
+        rates = net.learning_rates(warmed_up(s.lr, s.critic_warmup, clock), critic_lr)
+        return self.optimizer.step(net, state, grads, clock, rates)
 
 
 def minibatch_indices(key: PRNGKeyArray, samples: int, batch_size: int, epochs: int) -> Int[Array, "updates batch"]:

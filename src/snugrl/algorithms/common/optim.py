@@ -25,6 +25,11 @@ def linear_schedule(
     return start + (end - start) * jnp.where(clock.steps < steps, clock.steps / steps, 1.0)
 
 
+def warmed_up(lr: Scalar, warmup: int, clock: Clock) -> Scalar:
+    """An actor's rate: 0 during the critic's `warmup` steps, and rising to `lr` over as many again."""
+    return lr * jnp.clip(clock.steps / warmup - 1, 0, 1) if warmup else lr
+
+
 def _norm(tree: Any) -> Float[Array, ""]:
     return jnp.sqrt(sum((jnp.square(leaf).sum() for leaf in jax.tree.leaves(tree)), jnp.zeros(())))
 

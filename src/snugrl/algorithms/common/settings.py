@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from snugrl.config.algorithms import Abilities, AlgoSettings, NetSettings, OffPolicySettings
-from snugrl.config.fields import AutoPositive, BelowOne, Number, OptionalPositive, Positive, PositiveCount, UnitInterval
+from snugrl.config.fields import (
+    AutoPositive,
+    BelowOne,
+    Count,
+    Number,
+    OptionalPositive,
+    Positive,
+    PositiveCount,
+    UnitInterval,
+)
 
 
 class OnPolicySettings(AlgoSettings):
@@ -17,6 +26,8 @@ class OnPolicySettings(AlgoSettings):
 
     critic_lr: AutoPositive = None
     """Initial learning rate of the critic, or of its head alone on a shared torso. `auto` is `lr`."""
+    critic_warmup: Count = 0
+    """Steps in which only the critic learns. The actor's rate then rises from 0 over as many again."""
     log_std_init: Annotated[Number, Field(ge=-20, le=2)] = 0.0
     """Initial log standard deviation of continuous actions, where they run from -1 to 1."""
     greedy_action: Literal["mean", "mode"] = "mean"
@@ -25,6 +36,8 @@ class OnPolicySettings(AlgoSettings):
     def check_network(self, net: NetSettings) -> None:
         if net.shared and net.critic_hidden:
             raise ValueError("net.critic_hidden: under net.shared=true the critic has no layers of its own. Drop one.")
+        if net.shared and net.actor_keys != net.critic_keys:
+            raise ValueError("net.shared: one torso cannot see other keys for the actor than for the critic. Drop it.")
         super().check_network(net)
 
 
@@ -64,7 +77,7 @@ class QLearningSettings(EpsilonGreedySettings, OffPolicySettings):
 class ContinuousControlSettings(OffPolicySettings):
     """The hyperparameters of the off-policy actor-critics: `ddpg`, `td3`, `sac` and `tqc`."""
 
-    abilities = Abilities(off_policy=True, recurrence="never", actions="continuous")
+    abilities = Abilities(off_policy=True, takes_data=True, recurrence="never", actions="continuous")
     fixed_settings = (*OffPolicySettings.fixed_settings, "critics", "noise_correlation")
     network_settings = (*OffPolicySettings.network_settings, "critics")
 
@@ -74,9 +87,34 @@ class ContinuousControlSettings(OffPolicySettings):
     """Polyak coefficient τ of the target networks."""
     critic_lr: AutoPositive = None
     """Initial learning rate of the critics. `auto` is `lr`."""
+    critic_warmup: Count = 0
+    """Steps in which only the critic learns. The actor's rate then rises from 0 over as many again."""
     noise_correlation: BelowOne = 0.0
     """Correlation of the exploration noise from one step to the next, in training: Ornstein-Uhlenbeck noise."""
 
     @property
     def exploration_correlation(self) -> float:
         return self.noise_correlation
+
+    @property
+    def random_steps(self) -> int:
+        """Those at the start that take uniform actions. A policy that is worth a critic's warm-up acts at once."""
+        return 0 if self.critic_warmup else self.learning_starts
+
+
+class OfflineSettings(OffPolicySettings):
+    """The hyperparameters of the algorithms that learn from a dataset alone. What paces collecting is no setting."""
+
+    abilities = Abilities(off_policy=True, offline=True)
+    constant_settings: ClassVar[tuple[str, ...]] = ()
+    learning_starts: ClassVar[int] = 0  # type: ignore[misc]
+    updates_per_step: ClassVar[float] = 1.0  # type: ignore[misc]
+    rollout_steps: ClassVar[None] = None  # type: ignore[misc]
+
+
+class OfflineControlSettings(OfflineSettings, ContinuousControlSettings):
+    """The hyperparameters of the offline actor-critics: `td3bc` and `offline-iql`."""
+
+    abilities = Abilities(off_policy=True, offline=True, recurrence="never", actions="continuous")
+    critic_warmup: ClassVar[int] = 0  # type: ignore[misc]
+    noise_correlation: ClassVar[float] = 0.0  # type: ignore[misc]

@@ -14,7 +14,7 @@ from snugrl.config.fields import AutoNumber, BelowOne, OptionalPositive, Positiv
 class DQNSettings(QLearningSettings):
     """The hyperparameters of `dqn` and `rainbow`."""
 
-    abilities = Abilities(off_policy=True, critic=False, recurrence="never", actions="discrete")
+    abilities = Abilities(off_policy=True, takes_data=True, critic=False, recurrence="never", actions="discrete")
     fixed_settings = (*QLearningSettings.fixed_settings, "atoms", "v_min", "v_max", "noisy", "noise_correlation")
     network_settings = (*QLearningSettings.network_settings, "atoms", "v_min", "v_max", "noisy")
 

@@ -13,7 +13,7 @@ from snugrl.config.fields import AutoPositive, Name, NonNegative, Positive, Posi
 class DreamerSettings(OffPolicySettings):
     """The hyperparameters of `dreamer`. `lr` is the world model's, and `net.hidden` sizes each of its MLPs."""
 
-    abilities = Abilities(off_policy=True, recurrence="built-in", actions="bounded")
+    abilities = Abilities(off_policy=True, observation_keys=False, recurrence="built-in", actions="bounded")
     _sizes: ClassVar = ("memory_size", "latents", "classes", "channels", "bins", "two_hot_mean")
     fixed_settings = (*OffPolicySettings.fixed_settings, *_sizes)
     network_settings = (*OffPolicySettings.network_settings, *_sizes)

@@ -63,7 +63,7 @@ class SAC(ContinuousControl[SACSettings]):
         if greedy:
             return carry, {"continuous": jnp.tanh(mean)}, {}
         action = sample_tanh_gaussian(outputs, jax.random.normal(key, mean.shape) if noise is None else noise)[0]
-        return carry, {"continuous": warm_up(action, clock, key, self.settings.learning_starts, noise)}, {}
+        return carry, {"continuous": warm_up(action, clock, key, self.settings.random_steps, noise)}, {}
 
     def log_prob(self, weights: Weights, carry: tuple[()], step: Step, action: Arrays) -> Float[Array, " batch"]:
         return tanh_gaussian_log_prob(weights.actor(weights.normalizer.observe(step.obs)), action["continuous"])
@@ -88,7 +88,7 @@ class SAC(ContinuousControl[SACSettings]):
             return policy_loss + (log_alpha * excess if s.entropy_coef is None else 0.0), metrics
 
         grads, actor_metrics = jax.grad(loss, has_aux=True)((actor, state.log_coef))
-        (actor, log_alpha), opt_state = self.optimizer.step((actor, state.log_coef), state.optimizer, grads, clock)
+        (actor, log_alpha), opt_state = self.update_actor((actor, state.log_coef), state.optimizer, grads, clock)
         return State(Weights(actor, normalizer), log_alpha, opt_state, critic), priorities, metrics | actor_metrics
 
     def target(self, actor: Actor, critics: Critics, batch: Transitions, alpha: Array, noise: Array) -> Array:

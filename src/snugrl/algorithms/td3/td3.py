@@ -53,7 +53,7 @@ class TD3(ContinuousControl[TD3Settings]):
         if not greedy:
             normal = jax.random.normal(key, action.shape) if noise is None else noise
             action = jnp.clip(action + self.settings.action_noise * normal, -1, 1)
-            action = warm_up(action, clock, key, self.settings.learning_starts, noise)
+            action = warm_up(action, clock, key, self.settings.random_steps, noise)
         return carry, {"continuous": action}, {}
 
     def update(self, state: State, windows: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Array, Arrays]:
@@ -66,7 +66,7 @@ class TD3(ContinuousControl[TD3Settings]):
 
         def delayed_update(actor: Actor, opt_state: Any, targets: tuple[Actor, Critics]) -> Any:
             grads = jax.grad(self.actor_loss)(actor, critic.critics, batch)
-            actor, opt_state = self.optimizer.step(actor, opt_state, grads, clock)
+            actor, opt_state = self.update_actor(actor, opt_state, grads, clock)
             return actor, opt_state, optax.incremental_update((actor, critic.critics), targets, s.tau)
 
         operands = state.weights.actor, state.optimizer, (state.target, critic.target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -51,6 +51,7 @@ class BraxEnv(JaxAgentEnv):
         if config.get("impl", "jax") != "jax":
             message = f"The env's impl is {config['impl']!r}, whose state snugrl cannot batch. Set it to 'jax'."
             raise InputError(message, code="invalid_env")
+        self._withheld = {_PRIVILEGED}
         self._env, self.renders = env, hasattr(env, "render")
         self._model_home = None if model is None else _model_home(env)
         # Brax's EpisodeWrapper repeats actions itself. Playground leaves its config's to the trainer.
@@ -60,6 +61,11 @@ class BraxEnv(JaxAgentEnv):
         self._limit = math.ceil(length / (wrapped or self._repeat))
         super().__init__(model)
 
+    def reveal(self, keys: Collection[str]) -> None:
+        if self._withheld & {*keys}:
+            self._withheld = set()
+            super().__init__(self._params)
+
     def read_spec(self, params: Any) -> Spec:
         obs = jax.eval_shape(lambda key: self.first(key, params)[0], jax.random.key(0))
         observations = jax.tree.map(lambda x: make_leaf("Box", x.dtype, x.shape, *_bounds(x.dtype)), obs)
@@ -68,7 +74,7 @@ class BraxEnv(JaxAgentEnv):
     def first(self, key: Any, params: Any) -> tuple[Any, Any]:
         with self._model(params):
             state = self._env.reset(jax.random.key_data(key))
-        return _sensed(state.obs), state
+        return self._sensed(state.obs), state
 
     def transition(self, key: Any, state: Any, action: Any, params: Any) -> Transition:
         with self._model(params):
@@ -81,13 +87,17 @@ class BraxEnv(JaxAgentEnv):
                 reward += jnp.where(ended, 0, after.reward)
         done, truncated = state.done > 0, getattr(state, "info", {}).get("truncation", 0) > 0
         terminal = jnp.logical_and(done, jnp.logical_not(truncated))
-        return Transition(_sensed(state.obs), state, reward, terminal, truncated, getattr(state, "metrics", None))
+        return Transition(self._sensed(state.obs), state, reward, terminal, truncated, getattr(state, "metrics", None))
 
     def render(self, state: Any) -> tuple[Any, float | None]:
         shown = [state.pipeline_state] if hasattr(state, "pipeline_state") else state
         frames = self._env.render(shown)
         seconds = float(getattr(self._env, "dt", 0)) * self._repeat
         return frames[0] if isinstance(frames, list) else frames, 1 / seconds if seconds else None
+
+    def _sensed(self, obs: Any) -> Any:
+        """An observation without what only the simulator knows, on which no policy may depend unasked."""
+        return {key: x for key, x in obs.items() if key not in self._withheld} if isinstance(obs, Mapping) else obs
 
     @contextmanager
     def _model(self, model: Any) -> Iterator[None]:
@@ -117,11 +127,6 @@ def _model_home(env: Any) -> tuple[Any, str]:
             code="invalid_env",
         )
     return innermost, name
-
-
-def _sensed(obs: Any) -> Any:
-    """An observation without what only the simulator knows, on which no policy may depend."""
-    return {key: part for key, part in obs.items() if key != _PRIVILEGED} if isinstance(obs, Mapping) else obs
 
 
 def _bounds(dtype: Any) -> tuple[float, float]:

@@ -29,7 +29,7 @@ def export(
     policy = load_policy(RunFolder(path), seed, step, trust_code=True, name=name)
     spec = policy._spec
     player = next((each for each in (spec.players.agents if spec.players else ()) if str(each) == str(player)), player)
-    ports = Ports(spec, policy._seat(player))
+    ports = Ports(spec, policy._seat(player), policy._hidden)
     acting = TracedPolicy(*policy._parts, ports, greedy=policy.greedy)
     parity = ParityCheck(policy, acting, ports, player)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -46,12 +47,15 @@ class Ports:
     A team of homogeneous agents has an agent axis. Otherwise each agent has names of its own, as in `obs.AGENT`.
     """
 
-    def __init__(self, spec: Spec, seat: int | None) -> None:
+    def __init__(self, spec: Spec, seat: int | None, hidden: Sequence[Collection[str]] = ()) -> None:
+        """`hidden` are each agent's leaves that its actor does not see. They are no inputs."""
         self.spec, self._seat, team = spec, seat, spec.team
         self.members = team.members if team else (spec.players.members[seat or 0],) if spec.players else (spec,)
         masked = {bool(member.mask) for member in self.members}
-        self._stacked = bool(team and team.same_action_space and not max(team.obs_groups) and len(masked) == 1)
-        observed = [{name: _port(leaf) for name, leaf in member.obs.items()} for member in self.members]
+        self._hidden = list(hidden if team else hidden[seat or 0 :][:1]) or [()] * len(self.members)
+        alike = len(masked) == 1 and all(each == self._hidden[0] for each in self._hidden)
+        self._stacked = bool(team and team.same_action_space and not max(team.obs_groups) and alike)
+        observed = self._seen([{name: _port(leaf) for name, leaf in member.obs.items()} for member in self.members])
         for ports, member in zip(observed, self.members, strict=True):
             ports |= {MASK: Port((member.actions.mask_size,), np.dtype(bool))} if member.mask else {}
         chosen = [
@@ -73,7 +77,11 @@ class Ports:
 
     def observation_inputs(self, parts: list[Arrays]) -> Arrays:
         """One example's inputs, from each member's by its own names."""
-        return self._join(parts, np.stack)
+        return self._join(self._seen(parts), np.stack)
+
+    def _seen(self, parts: list[Arrays]) -> list[Arrays]:
+        pairs = zip(parts, self._hidden, strict=True)
+        return [{name: each for name, each in part.items() if name not in hidden} for part, hidden in pairs]
 
     def action_outputs(self, action: Any, xp: Any) -> Arrays:
         """One example's outputs, from an action as `Policy.act` gives it."""
@@ -104,14 +112,16 @@ class Ports:
         """One example's Step, as a loaded policy makes it."""
         spec, step = self.spec, self.spec.zero_step()
         if (group := spec.team or spec.players) is None:
-            return step._replace(obs={name: inputs[name] for name in spec.obs}, legal=inputs.get(MASK))
+            return step._replace(
+                obs={name: inputs.get(name, x) for name, x in step.obs.items()}, legal=inputs.get(MASK)
+            )
         if self._stacked:
-            obs = {name: inputs[name] for name in spec.obs}
+            obs = {name: inputs.get(name, zeros) for name, zeros in step.obs.items()}
             return step._replace(obs=obs, legal=inputs.get(MASK), alive=inputs[ALIVE])
-        rows = []
+        rows: list[Arrays] = []
         for index in range(len(group.agents)) if spec.team else [self._seat or 0]:
             obs = {name: np.zeros(leaf.shape, leaf.stored_dtype) for name, leaf in spec.obs.items()}
-            obs |= {shared: inputs[self._name(name, index)] for name, shared in group.names(index).items()}
+            obs |= {to: inputs.get(self._name(name, index), obs[to]) for name, to in group.names(index).items()}
             legal = jnp.asarray(group.full_masks[index])
             if (mask := inputs.get(self._name(MASK, index))) is not None:
                 sources = np.zeros(len(legal), int)

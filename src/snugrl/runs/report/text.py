@@ -11,7 +11,7 @@ from snugrl.config.units import format_duration, format_size
 from snugrl.errors import Finding
 from snugrl.runs.events import Progress
 from snugrl.runs.plan import pluralize
-from snugrl.runs.results import CrossPlay, DoctorResult, EvalResult, ExportResult, SeatRecord
+from snugrl.runs.results import CrossPlay, DoctorResult, EvalResult, ExportResult, RecordResult, SeatRecord
 from snugrl.runs.summary import GpuSummary, Summary
 from snugrl.runs.verdict import OVERHEADS, PARTS
 
@@ -221,6 +221,12 @@ def doctor_text(result: DoctorResult) -> str:
 def _table(title: str, rows: dict[str, str]) -> str:
     width = max(map(len, rows))
     return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())])
+
+
+def record_text(result: RecordResult) -> str:
+    size = f"{pluralize(result['episodes'], 'episode')} of {pluralize(result['steps'], 'step')} in all"
+    policy = f"The policy is that of seed {result['seed']} at step {result['step']:,}."
+    return f"Wrote {result['out']}: {size}, with a mean return of {format_score(result['mean_return'])}. {policy}"
 
 
 def export_text(result: ExportResult) -> str:
