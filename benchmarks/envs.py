@@ -92,3 +92,30 @@ class Informative(gymnasium.Wrapper):
     def step(self, action):
         *outcome, _ = self.env.step(action)
         return *outcome, self.info
+
+
+class BitFlip(gymnasium.Env):
+    """Flip one bit a step until all match a goal (Andrychowicz et al. 2017, Section 3.1)."""
+
+    def __init__(self, bits: int = 15):
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = gymnasium.spaces.Dict({key: gymnasium.spaces.MultiBinary(bits) for key in keys})
+        self.action_space, self._max_episode_steps = gymnasium.spaces.Discrete(bits), bits
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._state, self._goal = self.np_random.integers(2, size=(2, self.action_space.n), dtype=np.int8)
+        self._steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self._state[action] ^= 1
+        self._steps += 1
+        reward = float(self.compute_reward(self._state, self._goal, {}))
+        return self._observe(), reward, reward == 0, self._steps == self._max_episode_steps, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 1.0
+
+    def _observe(self):
+        return {"observation": self._state.copy(), "achieved_goal": self._state.copy(), "desired_goal": self._goal}
