@@ -95,6 +95,7 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path.with_name(f"{tmp_path.name}-minari")))
     if request.node.get_closest_marker("optimised") or request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
         monkeypatch.setenv("XLA_FLAGS", _USERS_FLAGS)

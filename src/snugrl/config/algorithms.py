@@ -176,13 +176,6 @@ class AlgoSettings(Group):
         """
         if net.critic_hidden and not self.abilities.critic:
             raise ValueError(f"net.critic_hidden: {self.name} has one Q-network and no critic. Use net.hidden.")
-        can_hide = self.abilities.observation_keys and (self.abilities.critic or self.abilities.offline)
-        if (net.actor_keys and not can_hide) or (net.critic_keys and not (can_hide and self.abilities.critic)):
-            key = "net.critic_keys" if net.critic_keys else "net.actor_keys"
-            raise ValueError(
-                f"{key}: {self.name} has no actor and critic with inputs of their own. Use ppo or sac, or drop keys "
-                "for all with the wrapper gymnasium.wrappers:FilterObservation."
-            )
         if self.abilities.recurrence == "required" and net.recurrent == "none":
             raise ValueError(f"net.recurrent: {self.name} needs a recurrent network. Use gru or lstm, or else dqn.")
         if self.abilities.recurrence == "never" and net.recurrent != "none":

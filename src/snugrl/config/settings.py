@@ -282,6 +282,7 @@ class Settings(EnvSettings):
                 "Record afterwards, with `snugrl eval --video`."
             )
         algo.check_network(self.net)
+        self._check_observation_keys()
         self._check_data()
         if algo.built_in and algo.weight_decay and algo.optimizer != "adamw":
             raise ValueError(f"algo.weight_decay: {algo.optimizer} has none. Add algo.optimizer=adamw.")
@@ -291,6 +292,15 @@ class Settings(EnvSettings):
                 f"for each of {self.envs} envs at all times. Use at least replay.capacity={self.smallest_capacity}."
             )
         return self
+
+    def _check_observation_keys(self) -> None:
+        abilities, net = self.algo.abilities, self.net
+        can_hide = abilities.observation_keys and (abilities.critic or abilities.offline)
+        if (net.actor_keys and not can_hide) or (net.critic_keys and not (can_hide and abilities.critic)):
+            raise ValueError(
+                f"net.{'critic' if net.critic_keys else 'actor'}_keys: {self.algo.name} has no actor and critic with "
+                "inputs of their own. Use ppo or sac, or drop keys with gymnasium.wrappers:FilterObservation."
+            )
 
     def _check_data(self) -> None:
         name, abilities, replay = self.algo.name, self.algo.abilities, self.replay

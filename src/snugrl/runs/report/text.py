@@ -34,7 +34,8 @@ def progress_text(progress: Progress) -> str:
     if "rating" in progress.scores:  # Returns in self-play say nothing.
         return f"{progress.step / progress.time:,.0f} steps/s  {'; '.join(_game_rows(progress.scores).values())}"
     parts = [f"{progress.step / progress.time:,.0f} steps/s"] if progress.time else []
-    parts.append("no episode has finished yet" if recent is None else f"return {format_score(recent)}")
+    if recent is not None or progress.seconds.get("env", 1):  # An offline run steps no env.
+        parts.append("no episode has finished yet" if recent is None else f"return {format_score(recent)}")
     if progress.phase == "evaluating":
         parts.append("evaluating")
     elif evaluated is not None:
