@@ -64,6 +64,8 @@ nav:
       - agent.md
       - steering.md
       - reuse.md
+      - goals.md
+      - data.md
       - runs.md
       - logging.md
       - seeds.md
@@ -97,6 +99,9 @@ nav:
       - algorithms/sac.md
       - algorithms/tqc.md
       - algorithms/dreamer.md
+      - algorithms/bc.md
+      - algorithms/td3bc.md
+      - algorithms/offline-iql.md
       - algorithms/iql.md
       - algorithms/vdn.md
       - algorithms/qmix.md

@@ -63,6 +63,15 @@ Envs:
   vector_env_given: a vector env lacks Gymnasium's API, as Stable-Baselines3's do
   vector_env_in_workers: a vector env was asked to step in workers or on a cluster
   vector_env_size: a vector env has another number of envs than was asked for
+Datasets and goals:
+  dataset_changed: the dataset is not the one that the run began with
+  dataset_mismatch: the dataset's spaces or masks are not the env's
+  dataset_not_found: there is no Minari dataset of that id or folder
+  invalid_dataset: a dataset cannot be read, or one of its episodes is broken
+  no_env: an offline run was asked for something that needs an env
+  not_a_goal_env: "`replay.her=true` was given for an env whose goals cannot be relabelled"
+  not_recordable: the run has several agents, and a dataset holds one
+  unknown_observation_key: "`net.actor_keys` or `net.critic_keys` does not fit the observation"
 The algorithm and the env do not match:
   invalid_policies: "`policies` leaves an agent with no policy or with two, or names policies that cannot train together"
   needs_bounded_actions: the algorithm needs finite bounds on every action

@@ -66,7 +66,7 @@ def presets(algo: str) -> str:
 def supported(algo: str) -> dict[str, str]:
     can = ALGORITHMS[algo].abilities
     return {
-        "learns": "off-policy" if can.off_policy else "on-policy",
+        "learns": "offline" if can.offline else "off-policy" if can.off_policy else "on-policy",
         "actions": ACTIONS[can.actions],
         "recurrent": RECURRENCE[can.recurrence],
         "multi-agent": "yes" if can.trains_teams else "no",

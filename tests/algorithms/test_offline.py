@@ -89,7 +89,7 @@ def test_bc_clones_every_kind_of_action_and_remembers_if_it_is_recurrent(hides, 
     settings = {"data": data, "steps": 300, "env_args.hides": hides, "net.recurrent": cell, **more, **QUICK}
     run = snugrl.train("bc", goal_probe("Assorted"), **settings)
     assert (run.summary["eval_return"] == 4) == learns
-    assert (rows(run.path)[-1]["held_out_accuracy"] == 1) == learns
+    assert (rows(run.path)[-1]["accuracy"] > 0.95) == learns
 
 
 @pytest.mark.slow

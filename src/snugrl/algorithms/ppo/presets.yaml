@@ -72,6 +72,10 @@ rules:
     settings:
       net: {hidden: [128]}
       algo: {sequence_length: 16}
+  - when: {warmup: true}
+    why: small steps keep what the policy knows already
+    settings:
+      algo: {lr: 1e-4, critic_lr: 1e-3, target_kl: 0.02, entropy_coef: 0}
 presets:
   - envs: ["openspiel/*poker*", "rlcard/*holdem", "pettingzoo/classic/*holdem*"]
     when: {agents: game, recurrent: false}
