@@ -20,6 +20,15 @@ rules:
     settings:
       net: {hidden: [128, 128]}
       algo: {batch_size: 128}
+  - when: {data: true}
+    why: layer norm keeps a critic from overrating actions that the dataset lacks, and the dataset needs no warm-up
+    settings:
+      net: {layer_norm: true}
+      algo: {learning_starts: 500}
+  - when: {warmup: true}
+    why: a slow actor keeps what the policy knows already
+    settings:
+      algo: {lr: 1e-4, critic_lr: 1e-3, learning_starts: 500}
 search:
   algo:
     lr: log(1e-4,3e-3)
