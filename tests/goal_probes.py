@@ -52,6 +52,13 @@ class PaysMore(Bits):
         return obs, reward - 0.1 * self.time, *rest
 
 
+def inverted():
+    def invert(obs):
+        return {key: 1 - bits for key, bits in obs.items()}
+
+    return gymnasium.wrappers.TransformObservation(Bits(), invert, None)
+
+
 class Privileged(gymnasium.Env):
     """Pays its `secret`, whatever the action."""
 

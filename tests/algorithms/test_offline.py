@@ -1,5 +1,7 @@
 """Learning from datasets: offline, beside a replay buffer, and from a clone."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import minari
@@ -102,7 +104,7 @@ def test_bc_needs_no_env_and_its_held_out_loss_shows_overfitting():
     assert last["loss"] < 0.3
     assert last["held_out_loss"] > 1
     assert run.summary["eval_return"] is None
-    assert snugrl.load(run).act(np.zeros(2)) in (0, 1)
+    assert pickle.loads(pickle.dumps(snugrl.load(run))).act(np.zeros(2)) in (0, 1)
     with raises("no_env", "env=CartPole-v1"):
         snugrl.evaluate(run, supervise=False)
 

@@ -46,7 +46,7 @@ def walks(rng, goals_end):
             place = rng.integers(6) if time else 5
             won, crashed = place == 3 and goals_end, crashes and time == length and place != 3
             row = {ACHIEVED: np.float32([place, name]), DESIRED: np.float32([3, -1]), "crashed": crashed}
-            row |= {"reward": np.float32((5 if place == 3 else -1) * bool(time)), "first": not time}
+            row |= {"reward": np.float32((5 if place == 3 else -1) * bool(time) - 100 * crashed), "first": not time}
             rows.append(row | {"last": won or time == length, "terminal": won or crashed})
             if won:
                 break
@@ -58,7 +58,7 @@ def target_by_hand(rows, start, place, goals_end):
     total = 0.0
     for steps, row in enumerate(rows[start + 1 : start + 1 + N], 1):
         reached = row[ACHIEVED][0] == place
-        total += GAMMA ** (steps - 1) * (5 if reached else -1)
+        total += GAMMA ** (steps - 1) * ((5 if reached else -1) - 100 * row["crashed"])
         if row["crashed"] or (reached and goals_end):
             return total, 0.0, steps
     return total, GAMMA**steps, steps
@@ -119,6 +119,37 @@ def test_a_share_of_the_samples_keeps_its_own_goal():
     assert batch[DESIRED][0].mean() == pytest.approx(0.8, abs=0.03)
 
 
+def line(rows):
+    """A store of one episode, from each row's achieved place, desired place and reward."""
+    achieved, desired, reward = np.float32(rows).T
+    columns = {ACHIEVED: achieved[:, None, None], DESIRED: desired[:, None, None], "reward": reward[:, None]}
+    columns |= dict.fromkeys(("first", "last", "terminal"), np.zeros((len(rows), 1), bool))
+    store = HostStore(Layout(columns_of(columns, 2), len(rows), 1, 2), StorageMode())
+    for tick in range(len(rows)):
+        store.add({name: column[tick] for name, column in columns.items()})
+    return store
+
+
+def relabelled(hindsight, store):
+    batch, zero = store.layout.batch(np.zeros, 1), np.zeros(1, int)
+    store.read(zero, zero, batch)
+    hindsight.relabel(zero, zero, np.zeros((2, 1), np.uint32), batch)
+    return batch["reward"][1, 0], batch["terminal"][1, 0]
+
+
+def test_a_reward_for_the_goal_before_a_swap_is_not_taken_for_a_bonus():
+    store = line([(0, 3, 0), (3, 7, 5)])
+    assert relabelled(Hindsight(store, Goals(False, True), "future", 1.0), store) == (5, False)
+
+
+def test_a_dataset_in_which_success_goes_on_tells_the_replay_buffer_too():
+    store, demonstration = line([(0, 3, 0), (1, 3, -1)]), line([(0, 3, 0), (3, 3, 5)])
+    own, other = (Hindsight(each, Goals(False, False), "future", 1.0) for each in (store, demonstration))
+    assert relabelled(own, store) == (5, True)
+    own.sources = [own, other]
+    assert relabelled(own, store) == (5, False)
+
+
 def facts_of(name, **settings):
     return probe_env(settings_of("dqn", goal_probe(name), **settings), UserCode(), 1, Heartbeat()).goals
 
@@ -134,6 +165,7 @@ def test_a_method_gets_batches_only_if_it_answers_them_row_by_row():
         ("NeedsInfo", {}, "empty info"),
         ("PaysMore", {}, "not those of compute_reward"),
         ("Bits", {"wrappers": ["gymnasium.wrappers:ClipReward(-1, -0.5)"]}, "ClipReward changes the rewards"),
+        ("inverted", {}, "TransformObservation changes the goals"),
     ],
 )
 def test_rewards_that_cannot_be_recomputed_are_noticed(name, settings, problem):

@@ -111,6 +111,8 @@ def resolve_with_reasons(given: Mapping[str, Any], env: EnvTraits | None = None)
         flat.setdefault("env", NO_ENV)
     if str(flat.get("env", "")).strip().lower() == NO_ENV:
         is_evaluated = str(flat.get("eval.env")).lower() != "none"
+        if not is_evaluated and _count(flat.get("eval.episodes"), 0):
+            raise InputError("Evaluating needs an env. Name one after the algorithm.", code="no_env")
         flat = ({} if is_evaluated else {"eval.episodes": 0}) | flat | {"env": NO_ENV}
     if "algo.name" not in flat or "env" not in flat:
         # Another library's config names those two in its own way, so all its keys are answered first.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,9 @@ from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.errors import InputError
 
 ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
-_TICKS, _SECONDS = 100, 1.0
-_TOLERATED = 0.02
-"""The share of rewards that may differ, since goals are stored as float32 and may lie on a threshold."""
+_TRIAL_STEPS = 50
+_TOLERATED = 0.1
+"""The share of rewards that may hold something more, such as a penalty for a crash. Relabelling keeps that."""
 
 
 class GoalFacts(NamedTuple):
@@ -41,6 +41,11 @@ def has_goal_keys(spec: Spec) -> bool:
 
 def is_goal_env(env: HostEnv, spec: Spec) -> bool:
     return has_goal_keys(spec) and callable(wrapper_attr(_layers(env)[0], "compute_reward"))
+
+
+def same_rewards(computed: Any, stored: Any) -> Any:
+    """Up to the rounding of goals to float32."""
+    return np.abs(computed - stored) <= 1e-5 + 1e-3 * np.abs(stored)
 
 
 class GoalFunctions:
@@ -80,11 +85,13 @@ def examine_goals(env: HostEnv, envs: VectorEnv, spec: Spec) -> GoalFacts | None
             break
         if isinstance(layer, gymnasium.RewardWrapper):
             return GoalFacts(f"the wrapper {type(layer).__name__} changes the rewards, and has no compute_reward")
+        if isinstance(layer, gymnasium.ObservationWrapper) and not _keeps_goals(layer):
+            return GoalFacts(f"the wrapper {type(layer).__name__} changes the goals, and has no compute_reward")
     achieved, desired, before, rewards = _random_transitions(envs, spec)
     singly = GoalFunctions(env, spec, GoalFacts())
     try:
         # An env may pay for one goal, and show the next at once.
-        agrees = [np.isclose(singly.reward(achieved, goal), rewards, 1e-3, 1e-5) for goal in (desired, before)]
+        agrees = [same_rewards(singly.reward(achieved, goal), rewards) for goal in (desired, before)]
         pairs = np.concatenate([achieved] * 3), np.concatenate([achieved, desired, achieved[::-1]])
         names = ("compute_reward", "compute_terminated")[: 1 + singly.has_terminations]
         answers = {name: singly._call(name, *pairs) for name in names}
@@ -102,6 +109,15 @@ def _layers(env: HostEnv) -> list[Any]:
     return wrapper_chain(env.singles()[0] if isinstance(env, HostVector) and env.replays else env)[1:]
 
 
+def _keeps_goals(wrapper: Any) -> bool:
+    with suppress(Exception):
+        space = copy.deepcopy(wrapper.env.observation_space)
+        space.seed(0)
+        outer = wrapper.observation(copy.deepcopy(inner := space.sample()))
+        return all(np.allclose(outer[key], inner[key]) for key in ("achieved_goal", "desired_goal"))
+    return False
+
+
 def _gives(call: Callable[[], Any], expected: Any) -> bool:
     with suppress(InputError):
         return bool(np.allclose(call(), expected))
@@ -111,8 +127,8 @@ def _gives(call: Callable[[], Any], expected: Any) -> bool:
 def _random_transitions(envs: VectorEnv, spec: Spec) -> list[Any]:
     """Their achieved goals, desired goals, the desired goals before them, and their rewards."""
     envs.start(0, "probe")
-    rng, step, rows, deadline = np.random.default_rng(0), envs.current, list[Any](), perf_counter() + _SECONDS
-    while len(rows) < _TICKS and (len(rows) < 2 or perf_counter() < deadline):
+    rng, step, rows = np.random.default_rng(0), envs.current, list[Any]()
+    while len(rows) < _TRIAL_STEPS:
         before = step.obs[DESIRED][0].copy()
         step_envs(envs, spec.random_action(rng, step))
         if not step.first[0]:

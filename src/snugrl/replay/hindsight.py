@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from snugrl.envs.goals import ACHIEVED, DESIRED, GoalFunctions
+from snugrl.envs.goals import ACHIEVED, DESIRED, GoalFunctions, same_rewards
 from snugrl.envs.step import Arrays
 from snugrl.replay.host_store import HostStore
 
@@ -69,10 +69,13 @@ class Hindsight:
         self._episodes = EpisodeIndex(store)
         self._went_on_at = -1
         """The newest tick at which a goal was reached and the episode did not terminate."""
+        self.sources = [self]
+        """All whose stores hold steps of this env, and so tell how its episodes end."""
 
     def relabel(self, starts: Any, envs: Any, draws: Any, batch: Arrays) -> None:
         """Changes the desired goals, rewards and endings in `batch`, whose windows begin at these ticks."""
-        self._catch_up()
+        for source in self.sources:
+            source._catch_up()
         first, last = self._episodes.bounds(starts, envs)
         chosen = (draws[0] < self._share * 2.0**32) & (starts < last)
         if self._strategy == "final":
@@ -80,25 +83,38 @@ class Hindsight:
         (windows,) = np.nonzero(chosen)
         starts, envs, first, last = starts[windows], envs[windows], first[windows], last[windows]
         low = {"future": starts + 1, "final": last, "episode": first + 1}[self._strategy]
-        goals = self._store.gather(ACHIEVED, low + draws[1, windows] % (last - low + 1), envs)
+        new_goals = self._store.gather(ACHIEVED, low + draws[1, windows] % (last - low + 1), envs)
 
-        batch[DESIRED][0, windows] = goals
         later, own = np.nonzero(starts[None] + np.arange(1, len(batch["last"]))[:, None] <= last[None])
-        rows, goals = (later + 1, windows[own]), goals[own]
-        achieved, terminal = batch[ACHIEVED][rows], batch["terminal"][rows]
+        rows, goals, goals_before = (later + 1, windows[own]), new_goals[own], batch[DESIRED][later, windows[own]]
+        achieved, old_goals, terminal = batch[ACHIEVED][rows], batch[DESIRED][rows], batch["terminal"][rows]
+        old_goals, old_reward, extra = self._explained(batch["reward"][rows], achieved, old_goals, goals_before)
         reward = self._goals.reward(achieved, goals)
         # An ending that the old goal did not cause, such as a crash, stays. One that it did becomes a truncation.
-        old = achieved[terminal], batch[DESIRED][rows][terminal], batch["reward"][rows][terminal]
-        terminal[terminal] = ~self._ends_there(*old)
+        terminal[terminal] = ~self._ends_there(achieved[terminal], old_goals[terminal], old_reward[terminal])
         terminal |= self._ends_there(achieved, goals, reward)
-        batch[DESIRED][rows], batch["reward"][rows], batch["terminal"][rows] = goals, reward, terminal
+        batch[DESIRED][0, windows], batch[DESIRED][rows] = new_goals, goals
+        batch["reward"][rows], batch["terminal"][rows] = reward + extra, terminal
         batch["last"][rows] |= terminal
+
+    def _explained(self, stored: Any, achieved: Any, desired: Any, before: Any) -> tuple[Any, Any, Any]:
+        """The goals that these rewards were for, their part of them, and the rest, such as a penalty for a crash.
+
+        An env may pay for one goal, and show the next at once. It was then that of the row `before`.
+        """
+        reward = self._goals.reward(achieved, desired)
+        (odd,) = np.nonzero(~same_rewards(reward, stored))
+        earlier = self._goals.reward(achieved[odd], before[odd])
+        fits = same_rewards(earlier, stored[odd])
+        desired[odd[fits]], reward[odd[fits]] = before[odd[fits]], earlier[fits]
+        return desired, reward, np.where(same_rewards(reward, stored), 0, stored - reward)
 
     def _ends_there(self, achieved: Any, desired: Any, reward: Any) -> Any:
         """If the env does not say, a success is taken to terminate unless a stored one has not."""
         if self._goals.has_terminations:
             return self._goals.terminated(achieved, desired)
-        return (reward == self._goals.facts.success_reward) & (self._went_on_at < self._episodes.oldest)
+        went_on = any(each._went_on_at >= each._episodes.oldest for each in self.sources)
+        return (reward == self._goals.facts.success_reward) & (not went_on)
 
     def _catch_up(self) -> None:
         for ticks in self._episodes.catch_up():

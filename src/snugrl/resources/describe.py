@@ -238,6 +238,11 @@ def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:
         notes.append(f"Self-play is not compiled in, since {why} needs the host loop, which is slower.")
     if probe.same_obs_for_seats:
         notes.append(SAME_OBS_NOTE)
+    if warmup := getattr(algo, "critic_warmup", 0):
+        notes.append(
+            f"algo.critic_warmup={warmup}: the actor learns nothing for so many steps, and at its full rate only from "
+            f"step {2 * warmup:,}." + " This run ends before that." * (settings.steps < 2 * warmup)
+        )
     if not settings.supervise:
         notes.append("supervise=false: there are no deadlines and no restarts.")
     if algo.schedule_steps != settings.steps and algo.has_schedules:

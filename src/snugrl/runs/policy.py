@@ -250,10 +250,11 @@ class Policy:
         ]:
             raise pickle.PicklingError(f"This policy needs its {lacking[0]}, which cannot be pickled.")
         acting = self._settings.for_acting()
+        data = {"data": "unknown"} if acting.algo.abilities.offline else {}
         kept = ("algo.", "net.", "envs", "replay.capacity", "policies", "selfplay.tell_seats")
         return {
             "format": FORMAT,
-            "settings": {key: value for key, value in flatten(acting.as_dict()).items() if key.startswith(kept)},
+            "settings": {key: x for key, x in flatten(acting.as_dict()).items() if key.startswith(kept)} | data,
             "objects": objects,
             "sources": {
                 path: (each.text, str(each.file), each.modules, each.entry) for path, each in code.sources.items()

@@ -148,7 +148,7 @@ def make_step(spec: Spec, obs: Any, mask: Any) -> Step:
         if not np.isfinite(array).all():
             message = f"{name} holds NaN or infinity, so no action can be chosen. Check the observation."
             raise InputError(message, code="invalid_observation")
-    if mask is None and spec.mask == "obs" and isinstance(obs, Mapping):
+    if mask is None and spec.mask and isinstance(obs, Mapping):
         mask = obs.get(MASK_KEY)
     if mask is None and spec.mask:
         message = f"This policy was trained with action masks. Pass mask={spec.describe()['mask']}."

@@ -116,6 +116,8 @@ class ReplaySampler:
             Hindsight(each, goals, replay.her_strategy, replay.her_share) if each and goals else None
             for each in (store, data and data.store)
         ]
+        for hindsight in (sources := list(filter(None, self._hindsights))):
+            hindsight.sources = sources
         self._draws: list[Any] = []
         self._ids: Any = None
 

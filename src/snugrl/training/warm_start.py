@@ -152,8 +152,9 @@ class PolicyStart:
                 f"init_from: {name} {there} in {self._source.folder.path}, and {here} in this run. Start from a run "
                 "whose env has spaces of the same sizes and whose algorithm has the same networks, and leave the "
                 "settings under net. and algo.normalize_obs to be taken from it."
-                + " Its unlike agents shared one network, which fits only under policies=shared."
-                * bool(is_padded),
+                + " Its unlike agents shared one network, which fits only under policies=shared." * bool(is_padded)
+                + " A clone goes into an actor-critic. Give a Q-learner its dataset as data instead."
+                * self._source.settings.algo.abilities.offline,
                 code="weights_do_not_fit",
             )
         return array
