@@ -170,7 +170,7 @@ def check_text(result: Mapping[str, Any]) -> str:
     rows = {
         **result["spaces"],
         "seeding": "repeats from its seed" if result["repeats"] else "does not repeat",
-        "speed": f"{result['steps_per_second']:,.0f} steps/s, one copy, a step at a time",
+        "speed": f"{result['steps_per_second']:,.0f} steps/s, a step at a time",
     }
     if result["loop"] == "host":
         rows["memory"] = f"{format_size(result['memory']['copy_bytes'])} a copy"
