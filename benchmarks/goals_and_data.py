@@ -152,6 +152,8 @@ def loading():
     from snugrl.replay.storage_modes import StorageMode
 
     def seconds(path, mode):
+        with (path / "data" / "main_data.hdf5").open() as file:  # Or only the small one is read from the page cache.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began, dataset = time.perf_counter(), Dataset.open(str(path))
         layout = Layout(columns_of(next(dataset.episodes(dataset.spec, [0])), 1), 1, 1)
         DatasetStore(dataset, dataset.spec, layout, mode, options.work, 0.1, lambda: None)
