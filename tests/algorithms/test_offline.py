@@ -39,7 +39,7 @@ class Linear(Critics):
         self.torsos, self.outputs = [None], [None]
 
     def first(self):
-        return lambda obs, action: (jnp.array([10.0, -30, 99]) + 4 * action.sum(-1))[None]
+        return lambda obs, action: (jnp.array([10.0, -30, 99]) + jnp.array([4, 2, 9]) * action.sum(-1))[None]
 
 
 def algorithm(name, **algo):
@@ -63,7 +63,7 @@ def test_td3bc_weighs_the_q_value_by_its_size_and_takes_no_gradient_through_that
 
     value, slope = jax.value_and_grad(loss)(0.0)
     assert value == pytest.approx(-2 / 20 * -10 + (0.25 + 0.5) / 2)
-    assert slope == pytest.approx(-2 / 20 * 8 - 1)
+    assert slope == pytest.approx(-2 / 20 * (8 + 4) / 2 - 1)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_relabelled_targets_equal_those_worked_by_hand_as_the_ring_wraps(storage
     store, batch, offsets = HostStore(layout, StorageMode(storage)), layout.batch(np.zeros, 64), set()
     hindsight = Hindsight(store, Goals(goals_end, says), strategy, 1.0)
     store.add(first)
-    for more in (15, 1, 1, 9, 40, 2):
+    for more in (15, 1, 1, 9, 40, 2, 7, 7, 7, 7):
         for _ in range(more):
             store.add(tick())
         draws = rng.integers(2**32, size=(4, 64), dtype=np.uint32)
