@@ -98,7 +98,8 @@ def test_relabelled_targets_equal_those_worked_by_hand_as_the_ring_wraps(storage
                 assert name == -1
                 continue
             assert name == rows[0][ACHIEVED][1]
-            times = {"future": range(time + 1, stored), "final": [len(rows) - 1], "episode": range(1, stored)}[strategy]
+            kept = range(max(0, stored - TICKS) + 1, stored)
+            times = {"future": range(time + 1, stored), "final": [len(rows) - 1], "episode": kept}[strategy]
             matches = [each - time for each in times if each < len(rows) and rows[each][ACHIEVED][0] == place]
             assert matches
             offsets |= set(matches) if len(matches) == 1 else set()

@@ -20,6 +20,7 @@ from snugrl.runs.export import tracing as acting
 from snugrl.runs.folder import RunFolder
 from snugrl.runs.stored_weights import write_spec
 from snugrl.system.files import FORMAT, write_json
+from tests.datasets import goal_probe
 from tests.errors import raises
 from tests.helpers import EXAMPLES, cli, game, odd, settings_of, small, team, train_here, train_spec_of
 from tests.stored.keys import require_released_keys
@@ -99,6 +100,9 @@ class SideBySide:
         ("sac", "Pendulum-v1", {"net.activation": "elu", "algo.noise_correlation": 0.5}, "obs"),
         ("dqn", "CartPole-v1", {"net.activation": "silu"}, "obs"),
         ("td3", REACH, {"net.encoder": f"{NETWORKS}:InFlax", "env_args.limit": 9}, "obs.camera obs.speed"),
+        ("ppo", goal_probe("Privileged"), {"net.actor_keys": "sensors"}, "obs.sensors.angle obs.sensors.mode"),
+        ("sac", goal_probe("Privileged"), {"net.actor_keys": "sensors.angle"}, "obs.sensors.angle"),
+        ("bc", "CartPole-v1", {"data": "any-v0", "net.recurrent": "gru"}, "obs carry"),
     ],
     ids=[
         "mlp",
@@ -115,6 +119,9 @@ class SideBySide:
         "elu",
         "silu",
         "own encoder",
+        "actor keys",
+        "actor keys of sac",
+        "bc",
     ],
 )
 def test_a_single_agents_model_acts_as_its_policy(algo, env, settings, inputs):
