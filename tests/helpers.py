@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import snugrl
+from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import resolve
 from snugrl.compiling import named_arrays
 from snugrl.config.keys import flatten
@@ -47,6 +48,7 @@ SMALL |= {"masac": SMALL["sac"], "transfqmix": SMALL["sac"] | {"algo.heads": 2, 
 SMALL["dreamer"] = SMALL["sac"] | {"algo.sequence_length": 4, "algo.horizon": 2, "algo.batch_size": 2, "algo.bins": 9}
 SMALL["dreamer"] |= {"algo.memory_size": 8, "algo.latents": 2, "algo.classes": 4, "algo.channels": 2}
 SMALL |= dict.fromkeys(("ippo", "mappo", "pqn"), SMALL["ppo"])
+SMALL |= {key: {"net.hidden": [8], "algo.batch_size": 8, "data": "any-v0"} for key in ("bc", "td3bc", "offline-iql")}
 # XLA rounds layers this wide differently with another number of threads.
 WIDE = {"net.hidden": [256, 256], "envs": 4, "steps": 600}
 COMMON = {"preset": "none", "algo.schedule_steps": 1000, "eval.episodes": 2}
@@ -92,6 +94,11 @@ def compilations():
     )
     yield events
     active.clear()
+
+
+def data_for(algo):
+    """The setting without which an offline algorithm's do not resolve. No such dataset exists."""
+    return {"data": "any-v0"} if ALGORITHMS[algo].abilities.offline else {}
 
 
 def small(algo, /, **settings):

@@ -19,7 +19,7 @@ from snugrl.runs.folder import RunFolder
 from snugrl.runs.objects import pack_objects
 from snugrl.runtime.choosing import env_traits
 from tests.errors import raises
-from tests.helpers import HERE, cli, hashes, settings_of
+from tests.helpers import HERE, cli, data_for, hashes, settings_of
 
 IMAGES = EnvTraits(observation="image", obs_size=4096)
 OWN = {"algo.name": "ppo", "env": "any.py:Env"}
@@ -36,6 +36,8 @@ def where_it_holds(preset):
     }
     given = {"net.recurrent": "gru"} if values.pop("recurrent", False) else {}
     given |= {"steps": values.pop("budget")} if "budget" in values else {}
+    given |= {"data": "any-v0"} if values.pop("data", False) else {}
+    given |= {"algo.critic_warmup": 1000} if values.pop("warmup", False) else {}
     return given, EnvTraits(**values)
 
 
@@ -44,6 +46,7 @@ def test_every_rule_and_preset_gives_valid_settings_where_it_applies(algo):
     own = read_presets(algo)
     for preset in own.rules + own.named:
         given, traits = where_it_holds(preset)
+        given |= data_for(algo)
         for env in preset.envs or ["any.py:Env"]:
             resolved = resolve_with_reasons({"algo.name": algo, "env": env.replace("*", "1"), **given}, traits)
             assert preset.scope in [each.scope for each in resolved.presets]
@@ -68,11 +71,11 @@ def test_a_board_game_gets_its_opponents_once_its_board_is_seen(said):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_no_algorithm_depends_on_an_envs_units_or_on_a_classic_envs_name(algo):
-    unknown = settings_of(algo, "any.py:Env", preset="auto")
+    unknown = settings_of(algo, "any.py:Env", preset="auto", **data_for(algo))
     assert unknown.algo.normalize_obs
-    assert unknown.algo.normalize_reward
+    assert unknown.algo.normalize_reward or algo == "bc"
     for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5"):
-        assert with_changes(settings_of(algo, env, preset="auto"), {"env": unknown.env}) == unknown
+        assert with_changes(settings_of(algo, env, preset="auto", **data_for(algo)), {"env": unknown.env}) == unknown
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,15 @@ from tests.helpers import settings_of
 
 
 def test_every_folder_with_presets_is_registered():
-    assert {file.parent.name for file in Path(registry.__file__).parent.glob("*/presets.yaml")} == set(ALGORITHMS)
+    folders = {file.parent.name for file in Path(registry.__file__).parent.glob("*/presets.yaml")}
+    assert folders == {name.replace("-", "_") for name in ALGORITHMS}
 
 
 def test_resolving_every_algorithms_settings_imports_neither_jax_nor_numpy():
     program = (
         "import sys\nfrom snugrl.algorithms.resolve import ALGORITHMS, resolve\n"
-        "for name in ALGORITHMS: resolve({'algo.name': name, 'env': 'CartPole-v1'})\n"
+        "for name, entry in ALGORITHMS.items():\n"
+        "    resolve({'algo.name': name, 'env': 'CartPole-v1', 'data': 'a-v0' if entry.abilities.offline else None})\n"
         "assert not {'jax', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

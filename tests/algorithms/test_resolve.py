@@ -13,6 +13,7 @@ from snugrl.config.validation import parse_assignments, with_changes
 from snugrl.config.yaml_file import dump_yaml
 from snugrl.runs.resuming import resumed_settings
 from tests.errors import raises
+from tests.helpers import data_for
 
 
 def read(*arguments, algo="ppo", env="CartPole-v1", config=None):
@@ -62,7 +63,8 @@ def test_a_file_from_a_windows_editor_reads_like_a_clean_one():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_resolved_settings_read_back_unchanged(algo):
-    made = read("memory=1.5g", "env_args.name='1e3'", "algo.max_grad_norm=none", algo=algo)
+    data = (f"data={name}" for name in data_for(algo).values())
+    made = read("memory=1.5g", "env_args.name='1e3'", "algo.max_grad_norm=none", *data, algo=algo)
     assert resolve(merge_config({}, file_of(dump_yaml(made.as_dict())))) == made
     assert made.memory == 1536 * 2**20
     assert made.env_args == {"name": "1e3"}

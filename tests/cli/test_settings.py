@@ -10,12 +10,13 @@ from snugrl.algorithms.resolve import keys_of, resolve
 from snugrl.cli.main import run as command
 from snugrl.config.validation import parse_assignments
 from tests.errors import raises
+from tests.helpers import data_for
 from tests.stored.keys import require_released_keys
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_setting_is_listed_with_the_default_that_a_run_gets(algo):
-    listed, given = algorithm_settings(algo), {"algo.name": algo, "env": "Any-v0", "preset": "none"}
+    listed, given = algorithm_settings(algo), {"algo.name": algo, "env": "Any-v0", "preset": "none"} | data_for(algo)
     assert {each.key for each in listed} == keys_of(algo, {})
     # Naming one of self-play's would make the env a game.
     typed = [f"{key}={default}" for key, default, _ in listed if default and not key.startswith("selfplay.")]

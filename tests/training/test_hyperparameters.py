@@ -141,5 +141,5 @@ def test_every_float_of_an_algorithm_is_an_argument_or_is_declared_constant(algo
     if algo == "masac":
         env, more = roles("host"), {"env_args": {"rules": "signal", "continuous": True}}
     train_spec = train_spec_of(settings_of(algo, env, **small("ppo" if algo in ("a2c", "pg") else algo, **more)))
-    assert {"algo.lr", "algo.gamma", "algo.adam_eps"} <= set(train_spec.hyperparameters.values)
+    assert {"algo.lr", "algo.adam_eps", *["algo.gamma"] * (algo != "bc")} <= set(train_spec.hyperparameters.values)
     assert train_spec._traces(train_spec.hyperparameters)

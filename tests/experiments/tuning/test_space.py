@@ -14,6 +14,7 @@ from snugrl.experiments.tuning.checks import checked_points
 from snugrl.experiments.tuning.space import Choices, Range, parse_space, space_as_data
 from tests.errors import raises
 from tests.experiments.tuning.studies import LR, env, record_of
+from tests.helpers import data_for
 
 
 def test_each_form_is_read_and_written_back():
@@ -78,7 +79,7 @@ def test_a_misspelt_argument_of_the_env_is_named_before_anything_is_made():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_each_algorithm_has_a_valid_space_whose_first_trial_is_its_defaults(algo):
-    given = {"algo.name": algo, "env": "Pendulum-v1"}
+    given = {"algo.name": algo, "env": "Pendulum-v1"} | data_for(algo)
     record = record_of({}, given | {"supervise": False})
     traits = EnvTraits(actions="continuous", action_size=1, obs_size=3)
     defaults = flatten(resolve_with_reasons(given | {"steps": record.steps}, traits).settings.as_dict())

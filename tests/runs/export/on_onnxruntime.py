@@ -26,6 +26,7 @@ from tests.helpers import EXAMPLES, cli, game, odd, settings_of, small, team, tr
 from tests.stored.keys import require_released_keys
 
 NORMALIZED = {"algo.normalize_obs": True}
+PRIVILEGED = goal_probe("Privileged")
 REACH, NETWORKS = f"{EXAMPLES / 'own_env.py'}:Reach", EXAMPLES / "own_network.py"
 
 
@@ -100,9 +101,9 @@ class SideBySide:
         ("sac", "Pendulum-v1", {"net.activation": "elu", "algo.noise_correlation": 0.5}, "obs"),
         ("dqn", "CartPole-v1", {"net.activation": "silu"}, "obs"),
         ("td3", REACH, {"net.encoder": f"{NETWORKS}:InFlax", "env_args.limit": 9}, "obs.camera obs.speed"),
-        ("ppo", goal_probe("Privileged"), {"net.actor_keys": "sensors"}, "obs.sensors.angle obs.sensors.mode"),
-        ("sac", goal_probe("Privileged"), {"net.actor_keys": "sensors.angle"}, "obs.sensors.angle"),
-        ("bc", "CartPole-v1", {"data": "any-v0", "net.recurrent": "gru"}, "obs carry"),
+        ("a2c", PRIVILEGED, {"net.actor_keys": "sensors"}, "obs.sensors.angle obs.sensors.mode"),
+        ("sac", PRIVILEGED, {"net.actor_keys": "sensors.angle"}, "obs.sensors.angle"),
+        ("bc", "CartPole-v1", {"net.recurrent": "gru"}, "obs carry"),
     ],
     ids=[
         "mlp",
@@ -132,7 +133,7 @@ def test_a_single_agents_model_acts_as_its_policy(algo, env, settings, inputs):
         pair.reset()
         while not over:
             mask, given, expected = info.get("action_mask"), by_name("obs", obs), {}
-            if algo in ("dqn", "pqn", "ppo", "r2d2"):
+            if algo in ("dqn", "pqn", "ppo", "r2d2", "bc"):
                 expected["probabilities"] = np.float32(pair.policy.probabilities(obs, mask))
             action = pair.policy.act(obs, mask)
             pair.require(given | {"mask": given.get("obs.action_mask", mask)}, expected | by_name("action", action))

@@ -21,3 +21,4 @@ search:
   algo:
     lr: log(1e-4,3e-3)
     lr_decay_to: [0.05, 1]
+    batch_size: [16, 64, 256]
