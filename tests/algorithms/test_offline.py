@@ -59,7 +59,7 @@ def test_advantage_weights_on_worked_numbers():
 def test_td3bc_weighs_the_q_value_by_its_size_and_takes_no_gradient_through_that():
     def loss(output):
         batch = transitions([[0.5, 0.5], [1.0, 0], [1.0, 1]])
-        return algorithm("td3bc", alpha=2).actor_loss(Constant(jnp.full((3, 2), output)), Linear(), batch)
+        return algorithm("td3bc", q_weight=2).actor_loss(Constant(jnp.full((3, 2), output)), Linear(), batch)
 
     value, slope = jax.value_and_grad(loss)(0.0)
     assert value == pytest.approx(-2 / 20 * -10 + (0.25 + 0.5) / 2)

@@ -21,7 +21,7 @@ def refusal(*arguments, algo="ppo", config=None, code="unknown_setting"):
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "dreamer"])
 @pytest.mark.parametrize(
     "key",
-    """replay.her algo.vf_clip_param algo.kl_coeff algo.alpha algo.aux_coef algo.q_max algo.td_lambda algo.target_tau
+    """replay.hot algo.vf_clip_param algo.kl_coeff algo.alpha algo.aux_coef algo.q_max algo.td_lambda algo.target_tau
     algo.normalize_value max_steps episodes eval.seed eval.min_steps eval.n_envs net.dropout replay.eta
     algo.value_norm""".split(),  # noqa: SIM905
 )

@@ -18,5 +18,5 @@ rules:
 search:
   algo:
     lr: log(1e-4,3e-3)
-    alpha: log(0.5,20)
+    q_weight: log(0.5,20)
     n_step: [1, 3]

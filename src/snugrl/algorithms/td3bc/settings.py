@@ -10,5 +10,5 @@ from snugrl.config.fields import NonNegative
 class TD3BCSettings(OfflineControlSettings, TD3Settings):
     """The hyperparameters of `td3bc`."""
 
-    alpha: NonNegative = 2.5
+    q_weight: NonNegative = 2.5
     """Weight α of the Q-value against the cloning term. 0 only clones."""

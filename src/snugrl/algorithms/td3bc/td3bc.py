@@ -28,5 +28,5 @@ class TD3BC(TD3):
         """
         action = jnp.tanh(actor(batch.obs))
         q = critics.first()(batch.obs, action)[0]
-        lam = self.settings.alpha / (jax.lax.stop_gradient(batch.mean(jnp.abs(q))) + 1e-8)
+        lam = self.settings.q_weight / (jax.lax.stop_gradient(batch.mean(jnp.abs(q))) + 1e-8)
         return batch.mean(-lam * q + ((action - batch.action["continuous"]) ** 2).mean(-1))
