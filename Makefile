@@ -52,4 +52,6 @@ $(BIN)/python:
 	$(INSTALL) ".[dev]"
 	@# Without its pygame, which would overwrite pygame-ce.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps craftax
+	@# Pgx installs its own tests as a package, which would hide ours from the processes that they start.
+	rm -rf .venv/lib/python*/site-packages/tests
 	@touch $@ .venv/core
