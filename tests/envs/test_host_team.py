@@ -142,8 +142,8 @@ def test_smax_is_won_only_with_no_enemy_and_some_ally_left():
         state = first.state._replace(inner=inner.replace(state=inner.state.replace(**changes)))
         return env.tick(state, first.step.last, stop, keys, None)[0]
 
-    _, step, _, won, _ = jax.tree.map(np.asarray, one_step())
-    assert won.tolist() == [0, 0, 1, 0, 0, 0]
+    step = (output := jax.tree.map(np.asarray, one_step())).step
+    assert output.won.tolist() == [0, 0, 1, 0, 0, 0]
     assert step.last.tolist() == [0, 0, 1, 1, 1, 1]
     assert step.terminal.tolist() == [0, 0, 1, 1, 1, 0]
     assert step.alive[1].tolist() == [0, 1, 1, 1, 1]
