@@ -53,6 +53,8 @@ AnyChanges = Annotated[
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Arguments override it.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The new run folder.")]
+PolicySeed = Annotated[int | None, typer.Option(metavar="N", help="Whose policy. By default the first seed's.")]
+PolicyStep = Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the code that a folder brings or names, though you did not make it.")
 ]
@@ -228,7 +230,7 @@ def evaluate(
     arguments: Changes = None,
     episodes: Annotated[str | None, typer.Option(metavar="N", help="Episodes per seed.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Evaluate only this seed.")] = None,
-    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    step: PolicyStep = None,
     opponent: Annotated[
         str | None, typer.Option(metavar="WHO", help="For a game or a team: random, a run folder or file.py:name.")
     ] = None,
@@ -261,8 +263,8 @@ def record(
     episodes: Annotated[str, typer.Option(metavar="N", help="How many to play.")],
     out: Annotated[str, typer.Option(metavar="DATASET", help="A new folder, or a Minari id such as robot/expert-v0.")],
     arguments: Changes = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Whose policy. By default the first seed's.")] = None,
-    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    seed: PolicySeed = None,
+    step: PolicyStep = None,
     trust_code: TrustCode = False,
     json: Json = False,
     debug: Debug = False,
@@ -282,8 +284,8 @@ def play(
     episodes: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="By default 3, or in a game until you quit.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Whose policy. By default the first seed's.")] = None,
-    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    seed: PolicySeed = None,
+    step: PolicyStep = None,
     trust_code: TrustCode = False,
     json: Json = False,
     debug: Debug = False,
@@ -301,7 +303,7 @@ def export(
     folder: Folder,
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     seed: Annotated[int | None, typer.Option(metavar="N", help="By default the first.")] = None,
-    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help="A checkpoint's step, or best.")] = None,
+    step: PolicyStep = None,
     player: Annotated[str | None, typer.Option(metavar="NAME", help="In a game whose seats differ: whose.")] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of several policies.")] = None,
     trust_code: TrustCode = False,
