@@ -1,4 +1,4 @@
-"""Times snugrl against Stable-Baselines3, SBX, RLlib and JaxMARL on the same workloads, and checks its targets.
+"""Times snugrl against Stable-Baselines3, SBX, RLlib, JaxMARL and Rejax on the same workloads, and checks its targets.
 
 JaxMARL's baselines are not in its package. For the qmix row, JAXMARL_CHECKOUT names a checkout of its repository.
 """
@@ -25,10 +25,8 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 OFFLINE = HERE / "offline"
-PEERS_VENV = HERE.parent / ".venv-peers"
-PEERS_PYTHON = PEERS_VENV / "bin" / "python"
 
-NAMES = {"snugrl": "snugrl", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "jaxmarl": "JaxMARL"}
+NAMES = {"snugrl": "snugrl", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "jaxmarl": "JaxMARL", "rejax": "Rejax"}
 ROWS = {
     "ppo": ["snugrl", "sb3", "sbx", "rllib"],
     "dqn": ["snugrl", "sb3", "sbx"],
@@ -36,10 +34,13 @@ ROWS = {
     "pong": ["snugrl", "sb3"],
     "qmix": ["snugrl", "jaxmarl"],
     "selfplay": ["snugrl", "rllib"],
+    "fused-ppo": ["snugrl", "rejax"],
+    "fused-dqn": ["snugrl", "rejax"],
+    "fused-sac": ["snugrl", "rejax"],
     "startup": ["snugrl", "sb3", "sbx", "rllib"],
 }
 STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "qmix": 1000 * 208, "startup": 2 * 1024}
-STEPS["selfplay"] = 200_000
+STEPS |= {"selfplay": 200_000, "fused-ppo": 1000 * 1024, "fused-dqn": 100_000, "fused-sac": 10_000}
 RLLIB_STEPS = 15 * 1024
 OFFLINE_PEERS = {"rllib", "jaxmarl"}  # They import Ray and W&B.
 WARM_UP = 0.2
@@ -62,7 +63,11 @@ WORKLOADS = {
     f"algo.mixer_hidden=[32,128] algo.updates_per_step={1 / 216} algo.learning_starts=10k replay.capacity=135k",
     "selfplay": "ppo openspiel/leduc_poker net.hidden=[64,64] envs=64 algo.rollout_steps=32 algo.epochs=4 "
     "algo.batch_size=512 selfplay.opponents=[current,pool] selfplay.snapshot_every=10k",
+    "fused-sac": "sac gymnax/Pendulum-v1 net.hidden=[64,64] envs=1 algo.batch_size=100 algo.updates_per_step=1 "
+    "algo.learning_starts=100 replay.capacity=100k",
 }
+WORKLOADS["fused-ppo"] = WORKLOADS["ppo"].replace("CartPole", "gymnax/CartPole")
+WORKLOADS["fused-dqn"] = WORKLOADS["dqn"].replace("CartPole", "gymnax/CartPole").replace("envs=1", "envs=4")
 
 Samples = dict[str, dict[str, list[float]]]  # line of the table -> contender -> a figure per repeat
 
@@ -75,14 +80,17 @@ class Line(NamedTuple):
 
 
 LINES = {
-    "ppo": Line("PPO, steps/s", None, "at least 3x the best", 3),
-    "dqn": Line("DQN, steps/s", None, "at least 3x the best", 3),
-    "sac": Line("SAC, steps/s", None, "at least 1.2x the best", 1.2),
-    "pong": Line("DQN on Pong, steps/s", None, "at least 1.3x", 1.3),
-    "qmix": Line("QMIX, steps/s", None, "at least 1.3x", 1.3),
-    "selfplay": Line("self-play on Leduc, learner's moves/s", None, "at least 3x", 3),
-    "warm": Line("start to first update, warm cache, s", "sb3", "at most 2x SB3", 2),
-    "cold": Line("start to first update, cold cache, s", "sbx", "under SBX", 1),
+    "ppo": Line("PPO, steps/s", None, "at least 4x the best", 4),
+    "dqn": Line("DQN, steps/s", None, "at least 5x the best", 5),
+    "sac": Line("SAC, steps/s", None, "at least 1.4x the best", 1.4),
+    "pong": Line("DQN on Pong, steps/s", None, "at least 1.5x", 1.5),
+    "qmix": Line("QMIX, steps/s", None, "at least 1.6x", 1.6),
+    "selfplay": Line("self-play on Leduc, learner's moves/s", None, "at least 10x", 10),
+    "fused-ppo": Line("fused PPO, steps/s", None, "at least 1.5x", 1.5),
+    "fused-dqn": Line("fused DQN, steps/s", None, "at least 1.5x", 1.5),
+    "fused-sac": Line("fused SAC, steps/s", None, "at least 1.5x", 1.5),
+    "warm": Line("start to first update, warm cache, s", "sb3", "at most SB3's", 1),
+    "cold": Line("start to first update, cold cache, s", "sbx", "under SBX's", 1),
 }
 
 
@@ -102,12 +110,18 @@ def fail(message: str) -> NoReturn:
     sys.exit(2)  # 1 means a missed target
 
 
-def install_peers() -> None:
-    pins, installed = HERE / "peers" / "requirements.txt", PEERS_VENV / "installed.txt"
+def peer_python(who: str) -> Path:
+    return HERE.parent / (".venv-rejax" if who == "rejax" else ".venv-peers") / "bin" / "python"
+
+
+def install_peer(who: str) -> None:
+    python = peer_python(who)
+    venv, pins = python.parents[1], HERE / "peers" / f"requirements{'-rejax' if who == 'rejax' else ''}.txt"
+    installed = venv / "installed.txt"
     if installed.exists() and installed.read_text() == pins.read_text():
         return
-    print(f"Installing the peers into {PEERS_VENV}", file=sys.stderr)
-    for command in [sys.executable, "-m", "venv", PEERS_VENV], [PEERS_PYTHON, "-m", "pip", "install", "-qr", pins]:
+    print(f"Installing {pins.name} into {venv}", file=sys.stderr)
+    for command in [sys.executable, "-m", "venv", venv], [python, "-m", "pip", "install", "-qr", pins]:
         if subprocess.run(command, stdout=sys.stderr).returncode:
             fail(f"could not install {pins}")
     installed.write_text(pins.read_text())
@@ -136,7 +150,7 @@ def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None) 
             env["JAX_COMPILATION_CACHE_DIR"] = cache or str(Path(folder, "cache"))
         else:
             metrics.parent.mkdir()
-            command = [PEERS_PYTHON, HERE / "peers" / f"run_{who}.py", algo, str(steps), metrics]
+            command = [peer_python(who), HERE / "peers" / f"run_{who}.py", algo, str(steps), metrics]
             # The peers leave logs, results and tokens in these.
             env |= {"HOME": folder, "TMPDIR": folder}
         if who in OFFLINE_PEERS:
@@ -214,10 +228,10 @@ def versions(contenders: list[str]) -> dict[str, dict[str, str]]:
     found = {}
     if "snugrl" in contenders:
         found["snugrl"] = {name: metadata.version(name) for name in ("snugrl", "jax", "gymnasium")}
-    if contenders != ["snugrl"]:
-        path = [str(folder) for folder in PEERS_VENV.glob("lib/*/site-packages")]
-        names = "stable-baselines3", "sbx-rl", "ray", "torch", "jax", "gymnasium"
-        found["peers"] = {name: dist.version for name in names for dist in metadata.distributions(name=name, path=path)}
+    for venv in sorted({peer_python(who).parents[1] for who in contenders if who != "snugrl"}):
+        path = [str(folder) for folder in venv.glob("lib/*/site-packages")]
+        names = "stable-baselines3", "sbx-rl", "ray", "rejax", "torch", "jax", "gymnasium"
+        found[venv.name] = {name: d.version for name in names for d in metadata.distributions(name=name, path=path)}
     return found
 
 
@@ -278,16 +292,16 @@ def main() -> int:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     if OFFLINE_PEERS & set(contenders) and subprocess.run([OFFLINE, "true"]).returncode:
-        fail("RLlib and JaxMARL run only in such a namespace; leave them out with --only snugrl,sb3,sbx")
+        fail("RLlib and JaxMARL run only in such a namespace; leave them out with --only snugrl,sb3,sbx,rejax")
     if "jaxmarl" in contenders and not Path(os.environ.get("JAXMARL_CHECKOUT", ""), "baselines").is_dir():
-        fail("set JAXMARL_CHECKOUT to a checkout of FLAIROx/JaxMARL, or leave it out with --only snugrl,sb3,sbx,rllib")
+        fail("set JAXMARL_CHECKOUT to a checkout of FLAIROx/JaxMARL, or leave jaxmarl out of --only")
     if "snugrl" in contenders:
         if not (package := importlib.util.find_spec("snugrl")):
             fail(f"snugrl is not installed for {sys.executable}")
         # pip compiled everything else, but an editable install has no bytecode until it has run.
         compileall.compile_dir(package.submodule_search_locations[0], quiet=2)
-    if contenders != ["snugrl"]:
-        install_peers()
+    for who in (who for who in contenders if who != "snugrl"):
+        install_peer(who)
         compileall.compile_dir(HERE / "peers", quiet=2)
 
     samples = measure(rows, contenders, args.repeats)

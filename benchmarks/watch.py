@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from memory import MIB
-from speed import HERE, OFFLINE, PEERS_PYTHON, end_session, install_peers
+from speed import HERE, OFFLINE, end_session, install_peer, peer_python
 from unattended import main
 
 SCRIPT = HERE / "peers" / "watched.py"
@@ -30,7 +30,7 @@ def start(out: Path, options: list, *script: object) -> subprocess.Popen:
         out,
         *options,
         "--",
-        PEERS_PYTHON,
+        peer_python("sb3"),
         SCRIPT,
         *script,
     ]
@@ -72,7 +72,7 @@ def hang(out: Path) -> tuple[bool, str]:
 
 def restarts(out: Path) -> tuple[bool, str]:
     saved = out.with_name("model.zip")
-    again = f"{PEERS_PYTHON} {SCRIPT} resumable {saved}"
+    again = f"{peer_python('sb3')} {SCRIPT} resumable {saved}"
     status = start(out, ["--memory", "550MiB", "--restart-with", again], "resumable", saved).wait()
     summary = summary_of(out)
     peak = summary["memory"]["measured_bytes"] / MIB
@@ -81,5 +81,5 @@ def restarts(out: Path) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
-    install_peers()
+    install_peer("sb3")
     sys.exit(main({"leaking-worker": leaking_worker, "healthy": healthy, "hang": hang, "restarts": restarts}, __doc__))
