@@ -24,14 +24,16 @@ class Program(NamedTuple):
     run: Callable[..., Any]
     working_bytes: int
     """What a call needs beyond its arguments: temporaries, and results that do not overwrite an argument."""
+    compiled: jax.stages.Compiled
 
 
-def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()) -> Program:
-    """`arguments` may be arrays or only their shapes. Nothing is allocated."""
+def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), **jit: Any) -> Program:
+    """`arguments` may be arrays or only their shapes. Nothing is allocated. `jit` are more options of `jax.jit`."""
     options: Any = _KEEP_BARRIERS if jax.default_backend() == "cpu" else None
-    compiled = jax.jit(function, donate_argnums=donate).lower(*arguments).compile(options)
+    compiled = jax.jit(function, donate_argnums=donate, **jit).lower(*arguments).compile(options)
     memory: Any = compiled.memory_analysis()
-    return Program(compiled, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
+    working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(compiled, working, compiled)
 
 
 def read_late(integers: jax.Array) -> jax.Array:
@@ -108,14 +110,14 @@ def leaf_names(tree: Any) -> list[str]:
 def named_arrays(tree: Any) -> dict[str, Any]:
     """The tree's leaves as NumPy arrays, by path. On the CPU these are views, good until the tree is donated."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {_name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for path, leaf in leaves}
+    return {_name(path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for path, leaf in leaves}
 
 
 def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     """The inverse of `named_arrays`: a tree like `template` on the device, in buffers of its own."""
 
     def fill(path: Any, leaf: Any) -> Any:
-        if _is_key(leaf):
+        if is_key(leaf):
             return jax.random.wrap_key_data(fill(path, jax.eval_shape(jax.random.key_data, leaf)))
         array = arrays.get(_name(path))
         if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
@@ -130,7 +132,7 @@ def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     return jax.tree.map_with_path(fill, template)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     """Whether it is a random key, which an env may keep in its state."""
     return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

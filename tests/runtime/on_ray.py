@@ -5,8 +5,11 @@ import signal
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import snugrl
+from snugrl.compiling import named_arrays
 from snugrl.runtime.cluster.connection import live_nodes
 from snugrl.system.files import read_json
 from tests.helpers import WIDE, cli, finish, hashes, odd, rows, small, start, wait_for, words
@@ -116,6 +119,45 @@ def test_other_jobs_reservations_are_found_on_their_nodes(cluster):
             }
     finally:
         ray.shutdown()
+
+
+def weights(run):
+    return named_arrays(snugrl.load(run)._parts[1])
+
+
+@pytest.mark.parametrize("env", ["gymnax/CartPole-v1", "CartPole-v1"])
+def test_learners_on_two_nodes_train_one_seed_as_two_on_one_machine_do(cluster, env):
+    settings = {"steps": 300, "learners": 2, "threads": 1, "checkpoint_every": 100, "algo.adam_eps": 1e-3}
+    local = finish(train("dqn", env, "local", **settings))
+    remote = finish(train("dqn", env, "remote", **settings, cluster=cluster.address))
+    assert (local.code, remote.code) == (0, 0), local.err + remote.err
+    expected = weights("local")
+    for name, array in weights("remote").items():
+        np.testing.assert_allclose(array, expected[name], rtol=1e-3, atol=1e-5, err_msg=name)
+    (learner,) = [each for each in read_json(Path("remote", "plan.json"))["processes"] if each["role"] == "learner"]
+    assert learner["node"].endswith(cluster.other.node_id[:6])
+    resumed = cli("resume", "remote", "steps=400", "--json")
+    assert resumed.code == 0, resumed.err
+    assert resumed.json["findings"] == []
+
+
+def test_a_lost_learner_is_named_and_the_run_goes_on_from_its_checkpoint(cluster):
+    on = {"cluster": cluster.address, "steps": 3000, "checkpoint_every": 200, "log_every": 100}
+    refused = finish(train("ppo", "CartPole-v1", "run", **on, learners=3))
+    assert refused.code == 3
+    assert "It fits with:  learners=2" in refused.err
+    process = train("ppo", odd("Slow"), "run", **on, learners=2)
+    wait_for(lambda: len(rows("run")) > 5 or process.poll() is not None)
+    cluster.remove_node(cluster.other, allow_graceful=False)
+    done = finish(process)
+    assert done.code == 0, done.err
+    assert done.json["restarts"] == 1
+    lost, changed = (each["message"] for each in done.json["findings"])
+    assert lost.endswith(f"Learner 1 was lost with its node, 127.0.0.1/{cluster.other.node_id[:6]}.")
+    assert "learners 2 is now 1" in changed
+    assert "goes on from step" in done.err
+    steps = [row["step"] for row in rows("run")]
+    assert steps == sorted(set(steps)) and steps[-1] >= 3000
 
 
 def test_an_address_with_no_cluster_is_refused():

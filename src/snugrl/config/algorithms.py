@@ -41,6 +41,8 @@ class NetSettings(Group):
     """Activation of the hidden layers: `tanh`, `relu`, `elu`, `silu` or `gelu`. Convolutions always use ReLU."""
     layer_norm: bool = False
     """Layer normalisation before each hidden layer's activation. `dreamer` always has it."""
+    precision: Annotated[Literal["float32", "bfloat16"], Name] = "float32"
+    """Of the layers' matrix products in training. Weights, sums and trained policies stay in float32."""
     recurrent: Annotated[Literal["none", "gru", "lstm"], Name] = "none"
     """`none`, `gru` or `lstm`: a recurrent cell after the hidden layers, as wide as the last."""
     cnn: bool = True

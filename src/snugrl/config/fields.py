@@ -165,6 +165,7 @@ _Layers = Annotated[
 Convolutions = Annotated[_Layers | None, _or_word("auto", _lower)]
 Device = Annotated[str, AfterValidator(_device), Name]
 Workers = Annotated[Annotated[int, Field(ge=0, le=4096)] | None, _or_word("auto", parse_count)]
+Learners = Annotated[Annotated[int, Field(ge=1, le=256)] | None, _or_word("auto", parse_count)]
 Threads = Annotated[Annotated[int, Field(ge=1, le=4096)] | None, _or_word("auto", parse_count)]
 _GpuPart = Annotated[
     int | float | None, PlainSerializer(lambda part: f"{part}B" if isinstance(part, int) else part, when_used="json")

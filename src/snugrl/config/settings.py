@@ -19,6 +19,7 @@ from snugrl.config.fields import (
     Device,
     Group,
     Label,
+    Learners,
     Listed,
     Loggers,
     Name,
@@ -228,8 +229,10 @@ class Settings(EnvSettings):
     """Parallel envs per seed."""
     workers: Workers = None
     """Env processes besides the trainer; 0 steps envs in the trainer. `auto` times the env and chooses."""
+    learners: Learners = None
+    """Devices that share each seed's updates: GPUs, groups of cores, or nodes of the `cluster`. `auto` is one."""
     cluster: Address = None
-    """The `HOST:PORT` of a Ray cluster, on whose nodes the workers run."""
+    """The `HOST:PORT` of a Ray cluster, on whose nodes the workers run, or the `learners` besides the trainer."""
     cores: AutoCount = None
     """Cores for the whole process tree. `auto` is what the machine, container or job allows."""
     threads: Threads = None
@@ -271,12 +274,17 @@ class Settings(EnvSettings):
                 f"workers={self.workers} is more than envs={self.envs}, and each worker needs an env. "
                 f"Use workers={self.envs}, or envs={self.workers} in a new run."
             )
-        if self.cluster and self.workers == 0:
+        if self.workers_on_cluster and self.workers == 0:
             raise ValueError("cluster is where workers run, and workers=0 has none. Use workers=auto or cluster=none.")
+        if self.learners_on_cluster and not self.supervise:
+            raise ValueError(
+                "Learners on a cluster need a trainer process whose JAX starts with theirs, which an Agent and "
+                "supervise=false do not have. Use snugrl.train, or cluster=none."
+            )
         if not self.eval.episodes and (self.stop.reads_evaluations or self.eval.video):
             needs = "eval.video" if self.eval.video else "A stop rule other than stop.time"
             raise ValueError(f"{needs} needs evaluations, and eval.episodes=0 has none. Use eval.episodes=10.")
-        if self.eval.video and (self.cluster or self.env_gpu_memory):
+        if self.eval.video and (self.workers_on_cluster or self.env_gpu_memory):
             raise ValueError(
                 "eval.video records in the trainer, and under cluster or env_gpu_memory the env lives in workers. "
                 "Record afterwards, with `snugrl eval --video`."
@@ -423,6 +431,17 @@ class Settings(EnvSettings):
         return self.envs * algo.min_rows_per_env if isinstance(algo, OffPolicySettings) else 0
 
     @property
+    def learners_on_cluster(self) -> bool:
+        """Whether the learners besides the trainer are on other nodes. GPUs that `device` lists are used first."""
+        return bool(self.cluster) and (self.learners or 1) > self.device.count(",") + 1
+
+    @property
+    def workers_on_cluster(self) -> bool:
+        """A cluster that is there for the learners gets workers only if they are asked for."""
+        asked = self.workers or (self.workers is None and self.env_gpu_memory)
+        return bool(self.cluster) and bool(asked or not self.learners_on_cluster)
+
+    @property
     def inline(self) -> bool:
         """Whether envs step in the trainer, whatever probing them finds."""
         return self.workers == 0 or (self.workers is None and not self.supervise and not self.cluster)
@@ -430,7 +449,7 @@ class Settings(EnvSettings):
     @property
     def needs_workers(self) -> bool:
         """Whether envs step in workers, whatever probing them finds."""
-        return not self.inline and bool(self.workers or self.cluster or self.env_gpu_memory)
+        return not self.inline and bool(self.workers or self.workers_on_cluster or self.env_gpu_memory)
 
     @property
     def has_actors(self) -> bool:

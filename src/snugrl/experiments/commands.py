@@ -189,7 +189,7 @@ def _ready_to_play(
     changes = eval_changes(changes, ("device", "env_gpu_memory", "timeout", "supervise", *again))
     changes, given = pack_objects(changes, None, stored=stored)
     # A policy trained on a GPU can be scored anywhere.
-    anywhere = {"device": "auto", "gpu_memory": "auto", "workers": 0, "cluster": "none"}
+    anywhere = {"device": "auto", "gpu_memory": "auto", "workers": 0, "cluster": "none", "learners": 1}
     settings = eval_settings(stored, {**anywhere, **changes, "envs": stored.envs}, video)
     names = [*settings.for_evaluation().env_code, *network_code(stored)]
     typed = code_references(absolute_paths(changes, Path.cwd()))

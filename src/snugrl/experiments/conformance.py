@@ -31,7 +31,7 @@ from snugrl.runs.export.ports import Ports
 from snugrl.runs.export.tracing import TracedPolicy
 from snugrl.runs.objects import pack_objects
 from snugrl.system.heartbeat import Heartbeat
-from snugrl.training.host_loop import HostPrograms
+from snugrl.training.host_learner import HostPrograms
 from snugrl.training.programs import Programs
 from snugrl.training.train_spec import TrainSpec
 

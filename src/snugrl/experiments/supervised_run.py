@@ -93,6 +93,8 @@ class SupervisedRun:
             nonlocal resources
             if previous and previous.kind == "pressure":
                 resources = resources.at_most(free_memory())
+            if previous and (node := previous.details.get("lost_node")):
+                resources = replace(resources, lost_nodes=(*resources.lost_nodes, node))
             recorder.monitor.set_available(resources.available.amount)
             settings, inline = self._settings, not (recorder.plan and recorder.plan.workers)
             leaked = None

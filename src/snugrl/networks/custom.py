@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from snugrl.envs.tracebacks import source_location, tracing_errors
 from snugrl.errors import InputError
+from snugrl.learners import on_rows
 
 
 @jax.tree_util.register_static
@@ -98,8 +99,7 @@ class CustomNetwork(eqx.Module):
 
     def __call__(self, examples: Any, lead: tuple[int, ...]) -> Array:
         """Every leaf of `examples` begins with the axes `lead`."""
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(lead) :]), examples)
-        return jax.vmap(lambda x: self._apply_one(self.parameters, x))(flat).reshape(lead + self.shape)  # type: ignore[no-any-return]
+        return on_rows(jax.vmap(lambda x: self._apply_one(self.parameters, x)), examples, len(lead))
 
     def _apply_one(self, parameters: Any, example: Any) -> Any:
         functions, parameters = self.functions.value, unwrap_static(parameters)

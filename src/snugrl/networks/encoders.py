@@ -20,8 +20,10 @@ from snugrl.envs.spec import ImageLayout, Spec, image_layout
 from snugrl.envs.step import Arrays
 from snugrl.envs.visibility import without_leaves
 from snugrl.errors import InputError
+from snugrl.learners import on_rows
 from snugrl.networks.custom import CustomNetwork
-from snugrl.networks.layers import Conv, Dense, conv_as_matmul
+from snugrl.networks.layers import Conv, Dense
+from snugrl.networks.matmul import for_cpu
 
 # (channels, kernel, stride), by the smallest side that each stack suits: Mnih et al. 2015, then down to MinAtar's.
 _CONVOLUTIONS = {36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 3, 1)), 0: ((16, 3, 1),)}
@@ -86,11 +88,14 @@ class OneHotEncoder(eqx.Module):
         return int(self.leaf.options.sum())
 
     def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
-        lead, options = x.shape[: x.ndim - len(self.leaf.shape)], self.leaf.options
+        return on_rows(self._encode, x, x.ndim - len(self.leaf.shape))
+
+    def _encode(self, x: Shaped[Array, "..."]) -> Float[Array, "rows features"]:
+        options = self.leaf.options
         element = np.repeat(np.arange(self.leaf.size), options)
         value = np.concatenate([low + np.arange(n) for low, n in zip(self.leaf.low.flat, options, strict=True)])
         hot = x.reshape(-1, self.leaf.size)[:, element] == value.astype(np.int32)[None]
-        return hot.astype(jnp.float32).reshape(*lead, -1)
+        return hot.astype(jnp.float32)
 
 
 class ImageEncoder(eqx.Module):
@@ -134,12 +139,15 @@ class ImageEncoder(eqx.Module):
         self.projection = None if only_leaf else Dense(channels * math.prod(sides), self.features, last_key)
 
     def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, "*batch features"]:
-        lead = x.shape[: x.ndim - len(self.shape)]
-        x, scaled, (first, *others) = x.reshape(-1, *self.shape), partial(_scaled, scale=self.scale), self.convolutions
+        x = on_rows(self._convolve, x, x.ndim - len(self.shape))
+        return x if self.projection is None else jax.nn.relu(self.projection(x))
+
+    def _convolve(self, x: Shaped[Array, "..."]) -> Float[Array, "rows features"]:
+        scaled, (first, *others) = partial(_scaled, scale=self.scale), self.convolutions
         if any(self.padding):
             x = jnp.pad(x, [(0, zeros) for zeros in (0, *self.padding)])
         planes = x.dtype == jnp.uint8 and self.axes[1] == len(self.shape) - 1
-        if planes and first.stride == 4 and conv_as_matmul():
+        if planes and first.stride == 4 and for_cpu():
             x = first._on_planes(x.reshape(len(x), -1, *x.shape[-2:]), scaled)
         else:
             x = jnp.moveaxis(x, [axis + 1 for axis in self.axes], [1, 2])
@@ -147,8 +155,7 @@ class ImageEncoder(eqx.Module):
         x = jax.nn.relu(x)
         for convolution in others:
             x = jax.nn.relu(convolution(x))
-        x = x.reshape(*lead, -1)
-        return x if self.projection is None else jax.nn.relu(self.projection(x))
+        return x.reshape(len(x), -1)
 
 
 class LoadedEncoder(NamedTuple):

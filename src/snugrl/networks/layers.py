@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import reduce
 
 import equinox as eqx
@@ -12,13 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
+from snugrl.learners import on_rows, several_learners
+from snugrl.networks.matmul import for_cpu, in_bfloat16, matmul
+
 HIDDEN_GAIN = math.sqrt(2)
-EXPORTING = ContextVar("exporting", default=False)
-
-
-def conv_as_matmul() -> bool:
-    """Whether convolutions run as matmuls. Inside a loop, XLA's CPU convolution is about ten times slower."""
-    return jax.default_backend() == "cpu" and not EXPORTING.get()
 
 
 def initial_weight(key: PRNGKeyArray, inputs: int, outputs: int, gain: float) -> Float[Array, "inputs outputs"]:
@@ -45,8 +41,9 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = x.reshape(-1, x.shape[-1]) @ self.weight + self.bias[None]
-        return y.reshape(*x.shape[:-1], -1)
+        # A batch that is split among learners keeps its axes, which spares it a transpose.
+        y = matmul(x if several_learners() else x.reshape(-1, x.shape[-1]), self.weight)
+        return (y + jnp.expand_dims(self.bias, range(y.ndim - 1))).reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(eqx.Module):
@@ -59,9 +56,12 @@ class LayerNorm(eqx.Module):
         self.scale, self.offset = jnp.ones(width), jnp.zeros(width)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        centred = x.reshape(-1, x.shape[-1]) - x.mean(-1).reshape(-1, 1)
-        normal = centred / jnp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
-        return (normal * self.scale[None] + self.offset[None]).reshape(x.shape)
+        def normalize(rows: Array) -> Array:
+            centred = rows - rows.mean(-1, keepdims=True)
+            normal = centred / jnp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+            return normal * self.scale[None] + self.offset[None]
+
+        return on_rows(normalize, x, x.ndim - 1)
 
 
 class FactorizedNoise(eqx.Module):
@@ -105,7 +105,8 @@ class Conv(eqx.Module):
         self.stride = stride
 
     def __call__(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
-        y = self._as_matmul(x) if conv_as_matmul() else self._native(x)
+        # Inside a loop, XLA's CPU convolution is about ten times slower than a matmul.
+        y = self._as_matmul(x) if for_cpu() else self._native(x)
         return y + self.bias[None, None, None]
 
     def _on_planes(
@@ -125,7 +126,8 @@ class Conv(eqx.Module):
 
     def _native(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=layout)
+        x, weight = (each.astype(jnp.bfloat16 if in_bfloat16() else jnp.float32) for each in (x, self.weight))
+        return jax.lax.conv_general_dilated(x, weight, strides, "VALID", dimension_numbers=layout).astype(jnp.float32)
 
     def _as_matmul(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch rows columns outputs"]:
         """Space-to-depth makes the stride 1."""
@@ -148,7 +150,8 @@ def _convolve(x: Array, weight: Array) -> Array:
     if rows * columns * inputs > x.shape[1] * x.shape[2] * outputs:
         return _by_shifts(x, weight)
     patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)], -1)
-    return (patches.reshape(-1, span * span * inputs) @ weight.reshape(-1, outputs)).reshape(-1, rows, columns, outputs)
+    y = matmul(patches.reshape(-1, span * span * inputs), weight.reshape(-1, outputs))
+    return y.reshape(-1, rows, columns, outputs)
 
 
 @jax.custom_vjp
@@ -156,7 +159,7 @@ def _by_shifts(x: Array, weight: Array) -> Array:
     """One matmul for every place of the kernel, then a sum of shifted slices."""
     span, _, inputs, outputs = weight.shape
     rows, columns = x.shape[1] - span + 1, x.shape[2] - span + 1
-    y = x.reshape(-1, inputs) @ weight.transpose(2, 0, 1, 3).reshape(inputs, -1)
+    y = matmul(x.reshape(-1, inputs), weight.transpose(2, 0, 1, 3).reshape(inputs, -1))
     y = y.reshape(*x.shape[:3], span, span, outputs)
     return reduce(jnp.add, (y[:, i : i + rows, j : j + columns, i, j] for i in range(span) for j in range(span)))
 
@@ -169,8 +172,8 @@ def _by_shifts_backward(residuals: tuple[Array, Array], gradient: Array) -> tupl
     shifts = range(span - 1, -1, -1)
     shifted = jnp.concatenate([padded[:, i : i + height, j : j + width] for i in shifts for j in shifts], -1)
     shifted = shifted.reshape(-1, span * span * outputs)
-    grad_x = shifted @ weight.swapaxes(2, 3).reshape(-1, inputs)
-    grad_weight = (x.reshape(-1, inputs).T @ shifted).reshape(inputs, span, span, outputs)
+    grad_x = matmul(shifted, weight.swapaxes(2, 3).reshape(-1, inputs))
+    grad_weight = matmul(x.reshape(-1, inputs).T, shifted).reshape(inputs, span, span, outputs)
     return grad_x.reshape(x.shape), grad_weight.transpose(1, 2, 0, 3)
 
 

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from snugrl.compiling import compile_program, shapes_of, tree_bytes
+from snugrl.compiling import shapes_of
 from snugrl.envs.step import Arrays
+from snugrl.learners import ONE_LEARNER, Learners
 from snugrl.replay import layout as layouts
 from snugrl.replay.layout import Layout, allocate
 from snugrl.replay.sampler import prioritize_new_windows, sample_windows
@@ -100,7 +101,8 @@ def _write(columns: Arrays, shard: Arrays, *at: Any) -> Arrays:
 class _RowSlicer:
     """Compiled programs that read and overwrite up to `length` rows of some arrays on the device, in place."""
 
-    def __init__(self, shapes: Arrays, length: int, seed_axes: tuple[int, ...]) -> None:
+    def __init__(self, full: Arrays, length: int, seed_axes: tuple[int, ...], learners: Learners) -> None:
+        shapes = {name: jax.ShapeDtypeStruct(x.shape[len(seed_axes) :], x.dtype) for name, x in full.items()}
         self.rows = len(next(iter(shapes.values())))
         self.length, at = min(length, self.rows), [np.int32(0)] * (len(seed_axes) + 1)
 
@@ -111,9 +113,8 @@ class _RowSlicer:
 
             return {name: rows(array, (self.length, *shapes[name].shape[1:])) for name, array in arrays.items()}
 
-        full = shapes_of(shapes, *seed_axes)
-        self._read = compile_program(read, full, *at)
-        self._write = compile_program(_write, full, jax.eval_shape(read, full, *at), *at, donate=(0,))
+        self._read, part = learners.compile(read, full, *at), shapes_of(jax.eval_shape(read, full, *at))
+        self._write = learners.compile(_write, full, part, *at, donate=(0,), results=full)
         self.working_bytes = max(self._read.working_bytes, self._write.working_bytes)
 
     def read(self, arrays: Arrays, seed_index: SeedIndex, rows: range) -> Arrays:
@@ -136,22 +137,25 @@ class _RowSlicer:
 class StoreTransfer:
     """Compiled programs that copy a device store to and from the host, a shard at a time."""
 
-    def __init__(self, layout: Layout, seed_axes: tuple[int, ...] = ()) -> None:
+    def __init__(self, layout: Layout, seed_axes: tuple[int, ...] = (), learners: Learners = ONE_LEARNER) -> None:
         """`seed_axes` is the length of a leading axis, where the stores of a vmapped wave lie side by side."""
         self._layout = layout
 
         def empty() -> Any:
             return jax.tree.map(lambda x: jnp.broadcast_to(x, seed_axes + x.shape), DeviceStore.empty(layout))
 
-        one: DeviceStore = jax.eval_shape(lambda: DeviceStore.empty(layout))
-        self._empty, self.shapes = compile_program(empty), jax.eval_shape(empty)
-        self._columns = _RowSlicer(one.columns, layout.shard_ticks, seed_axes)
+        shapes: DeviceStore = jax.eval_shape(empty)
+        columns, carries = learners.split_shapes((shapes.columns, shapes.carries), 1)
+        self.shapes = shapes._replace(columns=columns, carries=carries)
+        """Each learner holds the rows of its own envs, and all the priorities."""
+        self._empty = learners.compile(empty, results=self.shapes)
+        self._columns = _RowSlicer(columns, layout.shard_ticks, seed_axes, learners)
         self._carries = self._priorities = None
         if layout.carries:
-            self._carries = _RowSlicer(one.carries, layout.shard_ticks // layout.stride + 1, seed_axes)
+            self._carries = _RowSlicer(carries, layout.shard_ticks // layout.stride + 1, seed_axes, learners)
         if layout.tree:
-            rows = layouts.SHARD_BYTES * layout.tree.shape[0] // tree_bytes(one.priorities)
-            self._priorities = _RowSlicer({"priorities": one.priorities}, max(1, rows), seed_axes)
+            rows = layouts.SHARD_BYTES * layout.tree.shape[0] // layout.tree_bytes
+            self._priorities = _RowSlicer({"priorities": shapes.priorities}, max(1, rows), seed_axes, learners)
         self.working_bytes = max(
             part.working_bytes for part in (self._columns, self._carries, self._priorities) if part
         )

@@ -13,7 +13,7 @@ from snugrl.config.settings import EnvSettings, Settings
 from snugrl.config.units import format_size
 from snugrl.errors import InputError, RefusedError, needs_extra
 from snugrl.resources import variables
-from snugrl.resources.nodes import Node
+from snugrl.resources.nodes import LearnerPlacement, Node
 from snugrl.system import compile_cache
 from snugrl.system.gpus import available_gpus, choose_gpus, jax_has_cuda
 from snugrl.system.limits import inspect_machine
@@ -24,6 +24,7 @@ _MARGIN = 0.05
 # A notebook that starts a run may hold gigabytes of its own. Only about this much of it is the run's.
 PARENT_BYTES = 64 * 2**20
 CUDA_CONTEXT = 768 * 2**20
+_NCCL_BYTES = 1024 * 2**20  # An allowance for the buffers through which GPUs talk. It has not been measured.
 
 
 def logger_bytes(name: str) -> int:
@@ -42,7 +43,7 @@ class Resources:
     cores: Limit
     threads: int
     gpus: tuple[Gpu, ...]
-    """The learners' GPUs. Each has a trainer of its own."""
+    """The learners' GPUs on this machine, one trainer's after another."""
     env_gpu: Gpu | None
     """The GPU for envs that step in a trainer whose learner is on the CPU."""
     notes: tuple[str, ...]
@@ -56,14 +57,31 @@ class Resources:
     """The most that its learner may take of its GPU."""
     capped_by_user: bool = False
     """Whether `gpu_cap` is the user's `gpu_memory`, and not what an earlier plan of the run needed."""
+    learners: int = 1
+    """The devices that share each seed's updates."""
+    local_learners: int = 1
+    """Those of them that are the trainer's own."""
+    remote_learners: tuple[LearnerPlacement, ...] = ()
+    """The others, once the trainer has joined the cluster."""
+    lost_nodes: tuple[str, ...] = ()
+    """The ids of nodes that have been lost with a learner of this run."""
+
+    @property
+    def own_gpus(self) -> tuple[Gpu, ...]:
+        return self.gpus[self.trainer * self.local_learners :][: self.local_learners]
 
     @property
     def gpu(self) -> Gpu | None:
-        return self.gpus[self.trainer] if self.gpus else None
+        return self.own_gpus[0] if self.gpus else None
 
     @property
     def trainers(self) -> int:
-        return len(self.gpus) or 1
+        return len(self.gpus) // self.local_learners or 1
+
+    @property
+    def gpu_overhead(self) -> int:
+        """What a learner takes of its GPU outside JAX's own pool."""
+        return CUDA_CONTEXT + (_NCCL_BYTES if self.learners > 1 else 0)
 
     @property
     def trainer_cores(self) -> int:
@@ -79,10 +97,10 @@ class Resources:
     def environment(self, *, reserve: bool = False) -> dict[str, str]:
         """The environment variables that limit a trainer to these. With `reserve`, it preallocates `gpu_cap`."""
         if self.gpu is None:
-            return variables.on_cpu(self.threads, self.env_gpu)
-        pool = (self.gpu_cap or self.gpu.free_bytes) - CUDA_CONTEXT
-        reserve = reserve and self.gpu_cap is not None
-        return variables.on_gpu(self.threads, self.gpu, pool, reserve=reserve, by_number=self.env_gpu is not None)
+            return variables.on_cpu(max(1, self.threads // self.local_learners), self.env_gpu)
+        pool = (self.gpu_cap or min(gpu.free_bytes for gpu in self.own_gpus)) - self.gpu_overhead
+        reserve, by_number = reserve and self.gpu_cap is not None, self.env_gpu is not None
+        return variables.on_gpus(self.threads, self.own_gpus, pool, reserve=reserve, by_number=by_number)
 
 
 def gpu_share_bytes(gpu: Gpu, share: float | None) -> int:
@@ -99,28 +117,32 @@ def allocate_resources(
 ) -> Resources:
     """Raises RefusedError if the devices that are asked for cannot be had."""
     machine = machine or inspect_machine(folder)
-    gpus, notes = _learner_gpus(settings, machine, cuda=jax_has_cuda() if cuda is None else cuda)
+    learners = settings.learners or 1
+    local = 1 if settings.learners_on_cluster else learners
+    gpus, notes = _learner_gpus(settings, machine, local, cuda=jax_has_cuda() if cuda is None else cuda)
     # A logger's faults do not stop a run, so a missing library would otherwise go unnoticed.
     for name in settings.loggers:
         if name in BUILT_IN_LOGGERS and importlib.util.find_spec(BUILT_IN_LOGGERS[name]) is None:
             raise InputError(needs_extra(f"loggers={name}", name), code="missing_extra")
-    env_gpu = None if settings.cluster else gpu_for_envs(settings, machine)
+    env_gpu = None if settings.workers_on_cluster else gpu_for_envs(settings, machine)
     if not compile_cache.is_writable():
         cache = compile_cache.root()
         notes.append(f"{cache} cannot be written, so every start compiles. JAX_COMPILATION_CACHE_DIR moves it.")
 
     available, budget, cores = host_limits(settings, machine, notes)
-    share = max(1, cores.amount // (len(gpus) or 1))
+    share = max(1, cores.amount // (len(gpus) // local or 1))
     threads = settings.threads or share
     if threads > share:
         notes.append(
             f"The learner keeps threads={threads} on fewer cores, because the count changes its rounding. "
             f"threads={share} is faster here, and not bit-identical."
         )
+    if not gpus and local > share:
+        notes.append(f"learners={local} share {share} core{'s' * (share > 1)}, which is slower than one for each.")
     cap = min(gpu_share_bytes(gpu, settings.gpu_memory) for gpu in gpus) if gpus and settings.gpu_memory else None
     env_gpu = env_gpu if settings.inline else None
     resources = Resources(machine, available, budget, cores, threads, gpus, env_gpu, tuple(notes))
-    return replace(resources, gpu_cap=cap, capped_by_user=cap is not None)
+    return replace(resources, gpu_cap=cap, capped_by_user=cap is not None, learners=learners, local_learners=local)
 
 
 def host_limits(settings: Settings, machine: Machine, notes: list[str]) -> tuple[Limit, Limit, Limit]:
@@ -157,24 +179,31 @@ def gpu_for_envs(settings: EnvSettings, machine: Machine) -> Gpu | None:
     return gpu
 
 
-def _learner_gpus(settings: Settings, machine: Machine, *, cuda: bool) -> tuple[tuple[Gpu, ...], list[str]]:
+def _learner_gpus(settings: Settings, machine: Machine, each: int, *, cuda: bool) -> tuple[tuple[Gpu, ...], list[str]]:
+    """`each` is the number that a trainer takes."""
     device = settings.device
     if settings.gpu_memory and device == "auto" and not (machine.gpus and cuda):
         asked = f"gpu_memory={_format_share(settings.gpu_memory)} asks for a GPU that JAX does not have."
         lines = [asked, *available_gpus(machine, cuda=cuda), "It runs with:  device=cpu"]
         raise RefusedError("\n".join(lines), code="gpu_unavailable")
-    gpus, note = choose_gpus(device, machine, jax_has_cuda=cuda)
+    gpus, note = choose_gpus(device, machine, jax_has_cuda=cuda, count=each)
     notes = [note] if note else []
     if settings.gpu_memory and not gpus:
         notes.append("gpu_memory has no effect with device=cpu.")
-    if len(gpus) > settings.seeds:
+    trainers, left_over = divmod(len(gpus), each)
+    if left_over or (each > 1 and len({gpu.name for gpu in gpus}) > 1):
+        asked = f"learners={each} asks for {each} GPUs of one model for a seed, which device={device} does not give."
+        fix = f"It runs with:  learners={1 if len({gpu.name for gpu in gpus}) > 1 else len(gpus)}"
+        raise RefusedError("\n".join([asked, *available_gpus(machine), fix]), code="gpu_unavailable")
+    if trainers > settings.seeds:
         raise RefusedError(
-            f"device={device} asks for {len(gpus)} GPUs, and each takes whole seeds, of which there "
+            f"device={device} asks for {len(gpus)} GPUs, which is enough for {trainers} seeds at once, and there "
             f"{'is 1' if settings.seeds == 1 else f'are {settings.seeds}'}.\n"
-            f"It runs with:  seeds={len(gpus)}\nor with:       device={device.partition(',')[0]}",
+            f"It runs with:  seeds={trainers}\nor with:       learners={len(gpus)}\n"
+            f"or with:       device={','.join(device.split(',')[:each])}",
             code="more_gpus_than_seeds",
         )
-    if len(gpus) > 1 and (settings.cluster or not settings.supervise):
+    if trainers > 1 and (settings.cluster or not settings.supervise):
         other = "cluster" if settings.cluster else "supervise=false"
         message = f"device={device} starts a trainer for each GPU, and {other} allows only one. Name one GPU."
         raise InputError(message, code="setting_conflict")

@@ -69,6 +69,7 @@ def describe(
         device="gpu" if resources.gpu else "cpu",
         loop="fused" if train_spec.fused else "host",
         workers=worker_count.workers,
+        learners=resources.learners,
         seeds_per_wave=min(settings.seeds, trainers * needs.width),
         cores=resources.cores.amount,
         cores_limit=resources.cores.source,
@@ -93,6 +94,7 @@ def describe(
         adjustments=adjustments,
         notes=[
             *resources.notes,
+            *_learner_notes(train_spec, resources),
             *_process_notes(settings, probe, resources, needs),
             *_settings_notes(train_spec, probe),
         ],
@@ -143,9 +145,13 @@ def _opponents(settings: Settings) -> dict[str, str]:
 def _processes(settings: Settings, probe: Probe, resources: Resources, needs: Estimate) -> list[Process]:
     envs = 0 if needs.placements else settings.envs + extra_eval_envs(settings, probe)
     processes = []
-    for gpu in resources.gpus or [resources.env_gpu]:
+    for gpu in resources.gpus[:: resources.local_learners] or [resources.env_gpu]:
         size = learner_gpu_bytes(needs.items) + envs * gpu_share_bytes(gpu, settings.env_gpu_memory) if gpu else 0
         processes.append(_process("trainer", needs.trainer_bytes, envs, resources.threads, gpu, size))
+    for remote in resources.remote_learners:
+        threads, size = int(remote.request.cores), learner_gpu_bytes(needs.items)
+        processes.append(_process("learner", needs.learner_bytes, 0, threads, None, size))
+        processes[-1].node = remote.node.name
     for worker in needs.placements:
         role, size, node = "actor" if settings.has_actors else "worker", worker.gpu_bytes, worker.node
         if node and worker.request and node.devices:
@@ -164,11 +170,18 @@ def _process(
     return Process(role=role, envs=envs, threads=threads, gpu=index, gpu_bytes=gpu_bytes, memory_bytes=memory)
 
 
+def _learner_notes(train_spec: TrainSpec, resources: Resources) -> list[str]:
+    envs, learners = train_spec.settings.envs, resources.learners
+    if not (train_spec.fused and envs % learners):
+        return []
+    return [f"envs={envs} does not divide among {learners} learners. Each steps them all, and only batches are split."]
+
+
 def _process_notes(settings: Settings, probe: Probe, resources: Resources, needs: Estimate) -> list[str]:
     notes, workers, cores, shm = [], len(needs.placements), resources.cores.amount, resources.machine.shm_bytes
-    if workers > cores and not settings.cluster:
+    if workers > cores and not settings.workers_on_cluster:
         notes.append(f"{workers} workers share {pluralize(cores, 'core')}, which helps only if the env mostly waits.")
-    if workers and not settings.cluster and shm <= max(SMALL_SHM, needs.bytes_of("transport")):
+    if workers and not settings.workers_on_cluster and shm <= max(SMALL_SHM, needs.bytes_of("transport")):
         notes.append(
             f"/dev/shm has only {format_size(shm)} free. Workers use anonymous shared memory, which it does not limit."
         )

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import jax
 
 from snugrl.compiling import disable_async_dispatch
 from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
+from snugrl.learners import Learners
 from snugrl.resources.budget import CUDA_CONTEXT, Resources
 from snugrl.system.cuda import confirm_visible_gpu
 from snugrl.system.gpus import install_advice
@@ -15,6 +18,10 @@ from snugrl.system.gpus import install_advice
 def start_jax(resources: Resources) -> str:
     """Returns the name of JAX's device. Refuses if it is not the one that was allocated."""
     disable_async_dispatch()
+    if not resources.gpu and resources.local_learners > 1:
+        # All CPU devices share one pool of threads, which is as large as their number. So there may be some unused.
+        with suppress(RuntimeError):  # JAX has started already.
+            jax.config.update("jax_num_cpu_devices", max(resources.local_learners, resources.threads))
     wanted = "gpu" if resources.gpu else "cpu"
     advice = f"For a CUDA build that suits this machine, {install_advice([resources.gpu])}.\n" if resources.gpu else ""
     try:
@@ -32,6 +39,12 @@ def start_jax(resources: Resources) -> str:
             f"{advice}It runs with:  device={device.platform}",
             code="wrong_device",
         )
+    if (found := jax.local_device_count()) < resources.local_learners:
+        raise RefusedError(
+            f"learners={resources.learners} asks for more devices than the {found} that JAX has started with in this "
+            f"process. Use snugrl.train, or set JAX_NUM_CPU_DEVICES={resources.learners} before JAX is imported.",
+            code="wrong_device",
+        )
     confirm_visible_gpu()
     limit = (device.memory_stats() or {}).get("bytes_limit", 0)
     if resources.gpu_cap and limit > resources.gpu_cap > CUDA_CONTEXT:  # The plan refuses a smaller cap.
@@ -41,3 +54,7 @@ def start_jax(resources: Resources) -> str:
             code="gpu_cap_ignored",
         )
     return str(device.device_kind)
+
+
+def local_learners(resources: Resources) -> Learners:
+    return Learners(jax.local_devices()[: resources.local_learners])

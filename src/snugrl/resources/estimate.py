@@ -16,7 +16,7 @@ from snugrl.envs.vector.jax_vector import batch_shapes
 from snugrl.envs.vector.state import shared_bytes
 from snugrl.replay import hindsight
 from snugrl.replay.storage_modes import Footprint
-from snugrl.resources.budget import CUDA_CONTEXT, PARENT_BYTES, Resources, logger_bytes
+from snugrl.resources.budget import PARENT_BYTES, Resources, logger_bytes
 from snugrl.resources.probe import Probe
 from snugrl.resources.storage import replay_detail
 from snugrl.resources.workers import WorkerPlacement, extra_eval_envs, place_workers
@@ -68,6 +68,8 @@ class Estimate(NamedTuple):
     trainer_bytes: int
     min_capacity: int
     """The smallest replay buffer that the algorithm can sample from."""
+    learner_bytes: int
+    """The host memory of a learner that is a process of its own."""
 
     def total(self, where: str) -> int:
         return sum(item.bytes for item in self.items if item.where == where)
@@ -79,8 +81,22 @@ class Estimate(NamedTuple):
 class _Items(list[Item]):
     """The items of an estimate, as they are added. Empty ones are left out."""
 
-    def __init__(self, width: int, seeds: int) -> None:
+    def __init__(self, width: int, seeds: int, resources: Resources, envs: int) -> None:
         self._width, self._seeds = width, seeds
+        self._device: Where = "gpu" if resources.gpu else "host"
+        self._learners, self._shares_envs = resources.learners, envs % resources.learners == 0
+        self._copies = 1 if resources.gpu else resources.local_learners
+        """A GPU's items are those of one, and the host holds those of all the trainer's CPU devices."""
+        self.per_learner = 0
+
+    def add_per_learner(self, name: str, size: int, detail: str, *, by_env: bool = False) -> None:
+        """What each learner holds all of, or with `by_env` its own envs' part of."""
+        split = by_env and self._shares_envs
+        size = -(-size // self._learners) if split else size
+        if self._learners > 1:
+            detail += f", {'split among' if split else 'on each of'} {self._learners} learners"
+        self.per_learner += max(0, size)
+        self.add_per_seed(name, self._device, self._copies * size, detail)
 
     def add(self, name: str, where: Where, size: int, detail: str) -> None:
         if size > 0:
@@ -120,22 +136,28 @@ def estimate(
     """Itemises one trainer, multiplies by the trainers, and then adds the processes that they share."""
     settings, layout, fused = train_spec.settings, train_spec.layout, train_spec.fused
     device: Where = "gpu" if resources.gpu else "host"
-    items = _Items(width, settings.seeds)
+    items = _Items(width, settings.seeds, resources, settings.envs)
 
     imports = probe.import_bytes if settings.workers == 0 else 0
     items.add("trainer", "host", measured.process + imports, "Python, JAX and the compiled programs")
     if resources.gpu:
-        items.add("CUDA", "host", _CUDA_ON_HOST, "pinned buffers, and kernels that load when first used")
-        items.add("CUDA", "gpu", CUDA_CONTEXT, "the driver's context and kernels")
+        on_host = _CUDA_ON_HOST * resources.local_learners
+        items.add("CUDA", "host", on_host, "pinned buffers, and kernels that load when first used")
+        items.add("CUDA", "gpu", resources.gpu_overhead, "the driver's context and kernels")
     learner = tree_bytes(train_spec.state) + 2 * tree_bytes(train_spec.carry)
     parts = train_spec.state if train_spec.policies else {}
     buffers = tree_bytes([part for name, part in parts.items() if name.startswith(REPLAY_PREFIX)])
     pool = tree_bytes(parts.get(POOL_KEY))
-    items.add_per_seed("learner", device, learner - buffers - pool, "weights and optimiser state")
-    items.add_per_seed("replay", device, buffers, "a buffer for each off-policy policy")
-    items.add_per_seed("opponents", device, pool, "the opponent pool")
+    items.add_per_learner("learner", learner - buffers - pool, "weights and optimiser state")
+    items.add_per_learner("replay", buffers, "a buffer for each off-policy policy")
+    items.add_per_learner("opponents", pool, "the opponent pool")
     name, size = "replay" if settings.replay else "rollout", replay.memory if replay else layout.total_bytes
-    items.add_per_seed(name, device if fused else "host", size, replay_detail(train_spec.stored_layout, replay))
+    detail, priorities = replay_detail(train_spec.stored_layout, replay), layout.tree_bytes * (resources.learners > 1)
+    if fused:
+        items.add_per_learner(name, size - priorities, detail, by_env=bool(settings.replay))
+        items.add_per_learner("priorities", priorities, "the sum tree")
+    else:
+        items.add_per_seed(name, "host", size, detail)
     if settings.replay and settings.replay.her:
         index, copy = train_spec.stored_layout.rows * hindsight.ROW_BYTES, probe.import_bytes + probe.copy_bytes
         items.add(
@@ -147,8 +169,13 @@ def estimate(
         shapes = batch_shapes(jax_env, settings.envs)
         envs, pool = _EnvBytes(tree_bytes(shapes)), tree_bytes(shapes.pool) if probe.jax_game else 0
         size = envs.state - pool
-        items.add_per_seed("opponents", device, pool, "the opponent pool")
-        items.add_per_seed("envs", device, size, f"{settings.envs:,} x {format_size(size // settings.envs)}")
+        detail, resets = f"{settings.envs:,} x {format_size(size // settings.envs)}", tree_bytes(shapes.pool) - pool
+        if fused and resources.learners > 1:
+            items.add_per_learner("envs", size - resets, detail, by_env=True)
+            items.add_per_learner("envs", resets, "their first states")
+        else:
+            items.add_per_seed("envs", device, size, detail)
+        items.add_per_learner("opponents", pool, "the opponent pool")
     else:
         envs = _add_host_envs(items, train_spec, probe, workers)
 
@@ -156,10 +183,10 @@ def estimate(
     if fused:
         temporaries = measured.training - (0 if settings.replay else layout.total_bytes)
     else:
-        batch = tree_bytes(train_spec.batch)
-        temporaries = measured.training + (batch if resources.gpu else 0)
+        batch = tree_bytes(train_spec.batch) * (1 + train_spec.samples_ahead)
+        temporaries = measured.training + (batch if resources.gpu or resources.learners > 1 else 0)
         items.add("batch", "host", batch if settings.replay else 0, "samples gathered from the replay buffer")
-    items.add_per_seed("temporaries", device, temporaries, "of one update, from the compiler")
+    items.add_per_learner("temporaries", temporaries, "of one update, from the compiler")
     items.add("opponents", device, *_opponents(train_spec))
     items.add("evaluation", device, measured.evaluation, "")
     shard = replay.shard_bytes if replay else layout.shard_ticks * layout.envs * layout.row_bytes
@@ -169,7 +196,7 @@ def estimate(
     items.add("runtime", "host", runtime, "threads and allocator slack")
     items.add("compiling", "host", measured.compile_peak - items.total("host"), "how far it peaks above training")
     if resources.gpu:
-        slack = _ALLOCATOR_BYTES + int(_ALLOCATOR_SHARE * (items.total("gpu") - CUDA_CONTEXT))
+        slack = _ALLOCATOR_BYTES + int(_ALLOCATOR_SHARE * (items.total("gpu") - resources.gpu_overhead))
         items.add("allocator", "gpu", slack, "fragmentation, and autotuning")
     if settings.gpu_memory and resources.gpu_cap:
         items.add("spare", "gpu", resources.gpu_cap - items.total("gpu"), "the rest of gpu_memory")
@@ -187,7 +214,9 @@ def estimate(
     items.add("parent", "host", PARENT_BYTES if settings.supervise else 0, "signals, deadlines and the display")
     disk, data = _disk_bytes(train_spec, replay, learner + envs.state, resources.trainers), train_spec.algorithm.data
     min_capacity = settings.envs * data.min_rows_per_env if isinstance(data, Replay) else 0
-    return Estimate(list(items), disk, replay, placements, gpu_bytes, envs.largest_worker, width, trainer, min_capacity)
+    remote = measured.process + _RUNTIME_BYTES + (_CUDA_ON_HOST if resources.gpu else items.per_learner)
+    sizes = envs.largest_worker, width, trainer, min_capacity, max(remote, measured.compile_peak)
+    return Estimate(list(items), disk, replay, placements, gpu_bytes, *sizes)
 
 
 def _add_host_envs(items: _Items, train_spec: TrainSpec, probe: Probe, workers: int) -> _EnvBytes:
@@ -204,8 +233,8 @@ def _add_host_envs(items: _Items, train_spec: TrainSpec, probe: Probe, workers: 
         state = per_env * settings.envs
         vector_envs = queue + 4 * state
     copy = probe.copy_bytes + (per_env if workers else 0)
-    copies = 0 if settings.cluster else (settings.envs + extra) * copy
-    if settings.cluster:
+    copies = 0 if settings.workers_on_cluster else (settings.envs + extra) * copy
+    if settings.workers_on_cluster:
         items.add("envs", "host", vector_envs, "their actions")
     else:
         count = f"{settings.envs:,}" + (f" and {extra:,} for evaluation," if extra else "")
@@ -216,7 +245,7 @@ def _add_host_envs(items: _Items, train_spec: TrainSpec, probe: Probe, workers: 
         return _EnvBytes(state)
     envs_each = -(-settings.envs // workers)
     worker = _worker_bytes(train_spec, probe, envs_each)
-    size = 0 if settings.cluster else workers * worker + probe.library_bytes
+    size = 0 if settings.workers_on_cluster else workers * worker + probe.library_bytes
     items.add("workers", "host", size, f"{workers:,} x {format_size(worker)}, without their envs")
     items.add("transport", "host", *_transport(train_spec, workers))
     largest = worker + probe.library_bytes + probe.shared_bytes + envs_each * (2 if extra else 1) * copy
@@ -267,7 +296,7 @@ def _worker_bytes(train_spec: TrainSpec, probe: Probe, envs: int) -> int:
 def _transport(train_spec: TrainSpec, workers: int) -> tuple[int, str]:
     settings, steps = train_spec.settings, shared_bytes(train_spec.spec, train_spec.settings.envs)
     if not settings.has_actors:
-        return steps * (3 if settings.cluster else 1), "one step of every env"
+        return steps * (3 if settings.workers_on_cluster else 1), "one step of every env"
     weights, rollouts, lag = tree_bytes(train_spec.weights), train_spec.layout.total_bytes, settings.algo.actor_lag
     return steps + (lag + 3) * rollouts + (lag + 1 + workers) * weights, "rollouts and weights in transit"
 

@@ -67,6 +67,13 @@ class Node:
         return f"{self.name}: {self.cores:g} CPU, {format_size(self.memory)}, {gpus}"
 
 
+class LearnerPlacement(NamedTuple):
+    """A learner's node, and what it takes there."""
+
+    node: Node
+    request: ResourceRequest
+
+
 def place(requests: Sequence[ResourceRequest], nodes: Sequence[Node]) -> list[Node]:
     """A node for each request, as far as there is room. Each takes the one with the most free cores."""
     left, placed = {node.id: node for node in nodes}, []

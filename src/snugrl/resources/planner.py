@@ -17,6 +17,7 @@ from snugrl.algorithms.support import resolve_for_env
 from snugrl.config.references import UserCode
 from snugrl.config.settings import Settings
 from snugrl.errors import InputError
+from snugrl.learners import ONE_LEARNER, Learners
 from snugrl.replay.storage_modes import STORAGES, DataSample, footprint
 from snugrl.resources.budget import Resources
 from snugrl.resources.describe import describe, refusal
@@ -60,7 +61,9 @@ class Planner:
         stored: StoredRun | None = None,
         workers: WorkerCount | None = None,
         code: UserCode | None = None,
+        learners: Learners = ONE_LEARNER,
     ) -> None:
+        self._learners = learners
         self._probe, self._resources, self._stored, self._code = probe, resources, stored, code
         self._workers = workers or WorkerCount(0)
         self._disk = resources.machine.disk_bytes + (stored.bytes if stored else 0)
@@ -87,7 +90,7 @@ class Planner:
             train_spec, programs, self._process = host_spec(), None, None
             programs, needs = self._compile(train_spec)
         resources = self._resources  # Compiling may have lowered the budget.
-        if settings.cluster:
+        if settings.workers_on_cluster:
             placements = place_on_cluster(settings, needs.placements, needs.worker_bytes, resources.nodes)
             needs = needs._replace(placements=placements)
         wave = width_choice(settings, resources, self._stored, needs.width, fused=train_spec.fused)
@@ -136,7 +139,7 @@ class Planner:
                 return programs, needs
             del programs
             widths, self._process = widths[widths.index(width) + 1 :], None
-        programs = Programs(train_spec)
+        programs = Programs(train_spec, learners=self._learners)
         measured = self._measure(programs)
         width = 1 if self._resources.gpu else self._widest(train_spec, measured, widths)
         needs = self._estimate(train_spec, measured, width) if width > 1 else self._fit_workers(train_spec, measured)
@@ -228,11 +231,12 @@ class Planner:
         if measured is None:
             if shortfall := self._shortfall(self._estimate(train_spec, self._uncompiled()), slack=True):
                 return shortfall
-            measured = self._measure(Programs(train_spec))
+            measured = self._measure(Programs(train_spec, learners=self._learners))
         return self._shortfall(self._estimate(train_spec, measured), slack=True)
 
     def _with_resources(self, **changes: Any) -> Planner:
-        return Planner(self._probe, replace(self._resources, **changes), self._stored, self._workers, self._code)
+        resources = replace(self._resources, **changes)
+        return Planner(self._probe, resources, self._stored, self._workers, self._code, self._learners)
 
     def _fits_on_cpu(self, settings: Settings) -> bool:
         """For a run whose GPU is too small. This process cannot compile for the CPU, so half the budget stays spare."""

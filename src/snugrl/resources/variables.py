@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 
 from snugrl.system import compile_cache
 from snugrl.system.cuda import gpu_variables
 from snugrl.system.machine import Gpu
 
 _MIN_POOL_BYTES = 64 * 2**20
+_WHOLE_GPU = 0.95
 
 
 def on_cpu(threads: int, env_gpu: Gpu | None) -> dict[str, str]:
@@ -26,14 +28,21 @@ def on_cpu(threads: int, env_gpu: Gpu | None) -> dict[str, str]:
     }
 
 
-def on_gpu(threads: int, gpu: Gpu, pool: int, *, reserve: bool, by_number: bool) -> dict[str, str]:
-    """For a process whose JAX may take `pool` bytes of this GPU."""
+def on_gpus(threads: int, gpus: Sequence[Gpu], pool: int, *, reserve: bool, by_number: bool) -> dict[str, str]:
+    """For a process whose JAX may take `pool` bytes of each of these GPUs, which are of one size."""
+    share = _jax_share(max(pool, _MIN_POOL_BYTES) / gpus[0].total_bytes, reserve=reserve)
+    return on_cpu(threads, gpus[0]) | gpu_variables(*gpus, by_number=by_number) | _with_cuda() | share
+
+
+def for_remote_learner(threads: int, *, gpu: bool) -> dict[str, str]:
+    """For a learner on a node of a cluster. Ray picks its GPU, which is all its own."""
+    return on_cpu(threads, None) | (_with_cuda() | _jax_share(_WHOLE_GPU, reserve=False) if gpu else {})
+
+
+def _with_cuda() -> dict[str, str]:
     return {
-        **on_cpu(threads, gpu),
-        **gpu_variables(gpu, by_number=by_number),
         # Callbacks in a JAX env need the CPU too. JAX may then fall back to it, which the trainer refuses.
         "JAX_PLATFORMS": "cuda,cpu",
-        **_jax_share(max(pool, _MIN_POOL_BYTES) / gpu.total_bytes, reserve=reserve),
         # Without it, kernels are chosen by timing them and sums run in any order, so no run would repeat.
         "XLA_FLAGS": f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}".strip(),
     }

@@ -46,6 +46,8 @@ def _max_width(settings: Settings, resources: Resources, stored: StoredRun | Non
     asked = settings.seeds_per_wave
     if not fused:
         return 1, "the host loop trains one seed at a time"
+    if resources.learners > 1:
+        return 1, "the learners train one seed at a time"
     if resources.gpu and stored and stored.width and (asked is None or asked == stored.width):
         return stored.width, "as before in this run"
     if asked:

@@ -73,9 +73,11 @@ def choose_workers(settings: Settings, probe: Probe, resources: Resources) -> Wo
         return WorkerCount(0, "a JAX game steps in the trainer")
     if probe.vector or probe.eval_env.is_vector:
         return WorkerCount(0, "a vector env steps its copies itself")
-    if settings.cluster:
+    if settings.workers_on_cluster:
         free = sum(int(node.cores) for node in resources.nodes)
         return WorkerCount(max(1, min(envs, free)), "one for each free core of the cluster, as far as the envs go")
+    if settings.learners_on_cluster:
+        return WorkerCount(0, "the cluster is for the learners, and workers=N would put envs there too")
     if settings.inline:
         return WorkerCount(0, "supervise=false keeps the envs in this process")
     minimum = min(envs, len(resources.machine.gpus)) if settings.env_gpu_memory else 0
@@ -125,15 +127,15 @@ def place_workers(
     env_gpu_memory, extra = settings.env_gpu_memory, extra_eval_envs(settings, probe)
     used = Counter(dict.fromkeys(resources.gpus, learner_bytes))
     if not workers:
-        for gpu in resources.gpus or filter(None, [resources.env_gpu]):
+        for gpu in resources.gpus[:: resources.local_learners] or filter(None, [resources.env_gpu]):
             used[gpu] += (settings.envs + extra) * gpu_share_bytes(gpu, env_gpu_memory)
         return [], used
     slices = split_envs(settings.envs, evaluation_envs(settings, jax_env=False), workers, separate=bool(extra))
     # An actor's threads would change its rounding.
-    threads = 1 if settings.has_actors or settings.cluster else max(1, resources.trainer_cores // workers)
+    threads = 1 if settings.has_actors or settings.workers_on_cluster else max(1, resources.trainer_cores // workers)
     placements = []
     for share in slices * resources.trainers:
-        if env_gpu_memory is None or settings.cluster:
+        if env_gpu_memory is None or settings.workers_on_cluster:
             placements.append(WorkerPlacement(share, threads, None, 0))
             continue
         sizes = {gpu: share.copies * gpu_share_bytes(gpu, env_gpu_memory) for gpu in resources.machine.gpus}

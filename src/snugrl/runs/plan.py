@@ -61,7 +61,7 @@ class Disk(BaseModel):
 
 
 class Process(BaseModel):
-    """One process of the run. Its `role` is `trainer`, `worker`, `actor`, `logger` or `parent`."""
+    """One process of the run. Its `role` is `trainer`, `learner`, `worker`, `actor`, `logger` or `parent`."""
 
     role: str
     envs: int
@@ -120,6 +120,7 @@ class Plan(BaseModel):
         device: Where the learner runs: `cpu` or `gpu`.
         loop: `fused` if a JAX env is compiled into the training program, and otherwise `host`.
         workers: The number of worker processes for each trainer. With 0, the trainer steps the envs.
+        learners: The number of devices that share each seed's updates.
         seeds_per_wave: The number of seeds that train at once.
         cores: The number of CPU cores that the run may use.
         cores_limit: Where that number comes from.
@@ -142,6 +143,7 @@ class Plan(BaseModel):
     device: str
     loop: Literal["host", "fused"]
     workers: int = 0
+    learners: int = 1
     seeds_per_wave: int = 1
     cores: int
     cores_limit: str
@@ -173,11 +175,11 @@ class Plan(BaseModel):
         for each in self.processes:
             processes[f"  {each.role} {numbered[each.role]}" if roles[each.role] > 1 else f"  {each.role}"] = str(each)
             numbered[each.role] += 1
+        where = f"on the {self.device.upper()}" + (f" with {self.learners} learners" if self.learners > 1 else "")
         rows = {
             **self.spaces,
             "updates": self.updates,
-            "processes": f"{self.loop} loop on the {self.device.upper()}, {pluralize(self.cores, 'core')} "
-            f"(limit: {self.cores_limit})",
+            "processes": f"{self.loop} loop {where}, {pluralize(self.cores, 'core')} (limit: {self.cores_limit})",
             **processes,
             "disk": f"up to {format_size(self.disk.planned_bytes)} of {format_size(self.disk.free_bytes)} free",
             **{

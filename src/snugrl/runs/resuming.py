@@ -24,7 +24,7 @@ from snugrl.errors import InputError, needs_extra
 _ON_RESUME = frozenset(
     {"steps", "seeds", "workers", "cores", "threads", "device", "memory", "timeout", "max_restarts", "supervise"}
     | {"checkpoint_every", "checkpoint_keep", "log_every", "log_episodes", "replay.storage", "replay.skip_damaged"}
-    | {"cluster", "gpu_memory", "env_gpu_memory", "seeds_per_wave"}
+    | {"cluster", "gpu_memory", "env_gpu_memory", "seeds_per_wave", "learners"}
     | {"loggers", "callbacks", "wandb.project", "wandb.entity"}
     | {"eval.episodes", "eval.max_steps", "eval.every", "eval.greedy", "greedy_policy"}
     | {"eval.env", "eval.best_by", "eval.video", *(f"stop.{rule}" for rule in StopSettings.model_fields)}

@@ -95,7 +95,7 @@ class _TimeModel:
 
     def _worker_advice(self) -> Iterator[_Advice]:
         settings, envs, cores, current = self._settings, self._settings.envs, self._cores, self._plan.workers
-        if settings.cluster or not settings.supervise:
+        if settings.workers_on_cluster or not settings.supervise:
             cores = max(cores, current)
         fewest, most = int(settings.needs_workers and not settings.workers), min(envs, 64 if self._io_bound else cores)
         speedups = {workers: self.speedup_with_workers(workers, cores) for workers in range(fewest, most + 1)}

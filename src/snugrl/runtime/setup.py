@@ -18,9 +18,11 @@ from snugrl.config.validation import with_changes
 from snugrl.envs.importing import read_imported
 from snugrl.envs.vector.env_calls import vector_size_error
 from snugrl.errors import InputError, RefusedError, SnugError
+from snugrl.learners import Learners
 from snugrl.resources.budget import Resources
-from snugrl.resources.device import start_jax
+from snugrl.resources.device import local_learners, start_jax
 from snugrl.resources.hindsight import resolve_hindsight
+from snugrl.resources.learners import place_learners, require_room
 from snugrl.resources.planner import Planner
 from snugrl.resources.probe import Probe, probe_env, with_dataset, with_eval_env
 from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
@@ -34,8 +36,9 @@ from snugrl.runs.provenance import versions
 from snugrl.runs.saving import RunSaver
 from snugrl.runs.stored_weights import require_same_spec, write_spec
 from snugrl.runs.summary import build_summary
-from snugrl.runtime.cluster.connection import connect
+from snugrl.runtime.cluster.connection import connect, own_node
 from snugrl.runtime.evaluations import Evaluations
+from snugrl.runtime.remote_learners import start_remote_learners
 from snugrl.runtime.worker_factory import WorkerFactory
 from snugrl.system.files import read_json, write_json
 from snugrl.system.usage import reuse_freed_blocks
@@ -78,8 +81,10 @@ class Setup:
         """The env calls that the trainer before had made, if its envs leaked."""
         stored = _stored_run(settings, path)
         with ExitStack() as stack:
-            nodes = stack.enter_context(connect(settings.cluster)) if settings.cluster else []
-            self._resources, self._device = replace(resources, nodes=tuple(nodes)), start_jax(resources)
+            self._resources = resources
+            remote = self._join_cluster(stack, settings.cluster) if settings.cluster else None
+            self._device = start_jax(self._resources)
+            learners = remote or local_learners(self._resources)
             self._probe_env(stored, restarts)
             defaults = self._adapt_defaults(given, restarts) if given else []
             self.settings, hindsight = resolve_hindsight(self.settings, self.probe)
@@ -103,8 +108,10 @@ class Setup:
                 require_frames(settings, code, self.probe.eval_env, link.beat)
             # Before the plan, which counts what they import.
             self.callbacks = Callbacks(settings.callbacks, code, link, self.seeds, sends_rows=sends_rows)
-            planner = Planner(self.probe, resources, stored, workers, code)
+            planner = Planner(self.probe, resources, stored, workers, code, learners)
             self.plan, self._programs, self.placements, self.width = planner.plan(settings)
+            for each in (each for each in self.plan.processes if each.role == "learner"):
+                require_room(resources.remote_learners, each.memory_bytes, each.gpu_bytes)
             self.plan = self.plan.model_copy(
                 update={"defaults": defaults, "adjustments": [*self.plan.adjustments, *hindsight]}
             )
@@ -170,7 +177,7 @@ class Setup:
         # All that must stay the same for a resumed run to give the same bits.
         resources = self._resources
         platform = {"device": self._device, "processor": resources.machine.processor, "threads": resources.threads}
-        platform |= {VMAP_WIDTH_KEY: self.programs.vmap_width, **versions()}
+        platform |= {VMAP_WIDTH_KEY: self.programs.vmap_width, "learners": resources.learners, **versions()}
         if self.settings.has_actors:
             platform["actors"] = self.plan.workers
         made = Checkpointer(self.folder, self.settings, seed, platform, self.link, wins=self.probe.spec.wins)
@@ -195,6 +202,23 @@ class Setup:
     def saves_after(self, fault: SnugError) -> bool:
         """Whether the run ends here, and there is time to save its last healthy state."""
         return not self.worker_factory.restarts.allows(fault) and not self.link.stopping()
+
+    def _join_cluster(self, stack: ExitStack, address: str) -> Learners | None:
+        """Starts the learners that the run has there, if any."""
+        settings, nodes = self.settings, stack.enter_context(connect(address, self._resources.lost_nodes))
+        self._resources = resources = replace(self._resources, nodes=tuple(nodes))
+        if not settings.learners_on_cluster:
+            return None
+        node, host = own_node()
+        placed = tuple(place_learners(settings, resources, node))
+        if len(placed) + 1 < resources.learners:
+            self.link.note(f"The remaining nodes have room for learners={len(placed) + 1}, which it goes on with.")
+        for taken, request in placed:
+            nodes = [(each.after(request) or each) if each.id == taken.id else each for each in nodes]
+        self._resources = replace(resources, nodes=tuple(nodes), learners=len(placed) + 1, remote_learners=placed)
+        if not placed:
+            return None
+        return stack.enter_context(start_remote_learners(settings, self._resources, host, self.link))
 
     def _probe_env(self, stored: StoredRun | None, restarts: int) -> None:
         settings, stacks = self.settings, stored.stacks if stored else None

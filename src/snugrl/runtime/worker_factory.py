@@ -46,11 +46,11 @@ class WorkerFactory:
     def probe(self, stacks: Any, workers: int) -> Probe:
         """Probes the env in a worker, which shows what one costs and keeps the env's libraries out of the trainer."""
         settings, resources = self.settings, self._resources
-        gpu = None if settings.cluster else gpu_for_envs(settings, resources.machine)
+        gpu = None if settings.workers_on_cluster else gpu_for_envs(settings, resources.machine)
         placement = WorkerPlacement(
             EnvSlice(range(1), range(0), False), 1, gpu, gpu_share_bytes(gpu, settings.env_gpu_memory) if gpu else 0
         )
-        if settings.cluster:
+        if settings.workers_on_cluster:
             placement = place_on_cluster(settings, [placement] * (settings.workers or 1), 0, resources.nodes)[0]
         channel = self._channel("The probe's worker", ProbeService(settings, self.code, stacks, workers), placement)
         with Worker(channel, self._on_wait) as worker:

@@ -1,4 +1,4 @@
-"""Gives a process one GPU or none, and confirms from inside the process that it sees that GPU."""
+"""Gives a process its GPUs or none, and confirms from inside the process that it sees them."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ _GRANTED = "SNUGRL_GRANTED_GPU"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def gpu_variables(gpu: Gpu | None, *, by_number: bool = True) -> dict[str, str]:
-    """The variables under which a process sees this GPU alone, or none."""
+def gpu_variables(gpu: Gpu | None, *others: Gpu, by_number: bool = True) -> dict[str, str]:
+    """The variables under which a process sees these GPUs alone, or none."""
     if gpu is None:
         # Or JAX's CUDA plugin would report that it finds no GPU, though JAX is told to use the CPU.
         return {VISIBLE: "", _GRANTED: "", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
     # A UUID is surer, but some simulators read the variable as a number. In this order CUDA counts as NVML does.
-    name = str(gpu.index) if by_number and not gpu.uuid.startswith("MIG-") else gpu.uuid
-    return {VISIBLE: name, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", _GRANTED: f"{name} {gpu.uuid}"}
+    gpus = gpu, *others
+    name = ",".join(str(each.index) if by_number and not each.uuid.startswith("MIG-") else each.uuid for each in gpus)
+    uuids = ",".join(each.uuid for each in gpus)
+    return {VISIBLE: name, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", _GRANTED: f"{name} {uuids}"}
 
 
 def confirm_visible_gpu() -> None:
@@ -39,7 +41,8 @@ def confirm_visible_gpu() -> None:
             code="gpu_variable_changed",
         )
     # An env that only renders needs no CUDA, and some containers have none.
-    if uuid and (listed := _gpus_in_subprocess()) is not None and listed != [uuid[len("GPU-") :]]:
+    granted = [each[len("GPU-") :] for each in uuid.split(",")]
+    if uuid and (listed := _gpus_in_subprocess()) is not None and listed != granted:
         raise RefusedError(
             f"This process was granted GPU {name} ({uuid}), and under {VISIBLE}={now!r} CUDA shows it "
             f"{', '.join(listed) or 'no GPU'}. `snugrl doctor` tells more.",

@@ -48,12 +48,15 @@ def jax_has_cuda() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13, 14))
 
 
-def choose_gpus(device: str, machine: Machine, *, jax_has_cuda: bool) -> tuple[tuple[Gpu, ...], str]:
-    """The learners' GPUs, none for the CPU, and a note for the plan. A GPU that is asked for is given or refused."""
+def choose_gpus(device: str, machine: Machine, *, jax_has_cuda: bool, count: int = 1) -> tuple[tuple[Gpu, ...], str]:
+    """The learners' GPUs, none for the CPU, and a note for the plan. A GPU that is asked for is given or refused.
+
+    Where `device` lists none, they are the freest, up to `count`.
+    """
     if device == "cpu":
         return (), ""
     gpus = machine.gpus
-    freest = tuple(sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1])
+    freest = tuple(sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:count])
     if device == "auto":
         if not gpus:
             # A machine with no trace of a GPU is not worth a note.

@@ -22,7 +22,8 @@ from snugrl.envs.vector.workers import WorkerVectorEnv
 from snugrl.errors import SnugError
 from snugrl.training.actor import ActorRollout
 from snugrl.training.buffers import RolloutBuffer
-from snugrl.training.host_loop import HostLoop, HostPrograms
+from snugrl.training.host_learner import HostPrograms
+from snugrl.training.host_loop import HostLoop
 from snugrl.training.loop import Rollback
 from snugrl.training.train_spec import TrainSpec
 
@@ -74,7 +75,7 @@ class ActorLoop(HostLoop):
                 raise
             if not replaced:
                 finished += self._store_rollout([pending.popleft().result() for pending in self._pending.values()])
-                self._update()
+                self._learn()
                 rounds -= 1
         self.seconds["env"] += waited * self._env_share
         self.seconds["saved"] += waited * self._env_share * (len(self._pending) - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -106,12 +107,13 @@ class ReplaySampler:
         replay, layout, size = train_spec.settings.replay, train_spec.layout, train_spec.replay_batch_size
         assert replay is not None
         self._own, self.data, self._step, self._draw = store, data, step_columns(step) if step else {}, draws
-        self._sampled = layout.batch(aligned_zeros, size)
-        self._batch = zero_copy(train_spec.as_batch(self._sampled))
+        arrays = [layout.batch(aligned_zeros, size) for _ in range(1 + train_spec.samples_ahead)]
+        self._turns = itertools.cycle([(each, zero_copy(train_spec.as_batch(each))) for each in arrays])
+        """The arrays to sample into, and the same as a batch. An update may still be reading the last ones."""
         self._split = size if not data else 0 if not store else size - dataset_samples(size, replay.data_share)
         """The samples from the replay buffer come first, and those from the dataset after so many."""
         counts = self._split, size - self._split
-        self._parts = [self._sampled if count == size else layout.batch(np.zeros, count) for count in counts]
+        self._parts = [layout.batch(np.zeros, count) for count in counts] if store and data else None
         self._hindsights = [
             Hindsight(each, goals, replay.her_strategy, replay.her_share) if each and goals else None
             for each in (store, data and data.store)
@@ -150,27 +152,30 @@ class ReplaySampler:
         if not self._draws:
             self._draws = list(np.asarray(self._draw())[::-1])
         draws, split, priorities = self._draws.pop(), self._split, None
+        sampled, batch = next(self._turns)
+        own, from_data = self._parts or (sampled, sampled)
         if store := self._own:
-            self._ids, priorities = store.sample(draws[: store.layout.words_per_draw, :split], self._parts[0])
+            self._ids, priorities = store.sample(draws[: store.layout.words_per_draw, :split], own)
             if hindsight := self._hindsights[0]:
                 starts, envs = np.divmod(self._ids, store.layout.envs)
-                hindsight.relabel(starts, envs, draws[-DRAWS:, :split], self._parts[0])
+                hindsight.relabel(starts, envs, draws[-DRAWS:, :split], own)
         if self.data:
-            rows = self.data.sample(draws[:, split:], self._parts[1])
+            rows = self.data.sample(draws[:, split:], from_data)
             if hindsight := self._hindsights[1]:
-                hindsight.relabel(*rows, draws[-DRAWS:, split:], self._parts[1])
-        if store and self.data:
-            for name, column in self._sampled.items():
+                hindsight.relabel(*rows, draws[-DRAWS:, split:], from_data)
+        if self._parts:
+            for name, column in sampled.items():
                 np.concatenate([part[name] for part in self._parts], 1, out=column)
             # A dataset is sampled uniformly, so its samples get the largest importance weight, which is 1.
             priorities = None if priorities is None else np.pad(priorities, (0, len(rows[0])), "minimum")
-        return self._batch, priorities
+        return batch, priorities
 
     def held_out_batch(self, rng: np.random.Generator) -> Batch:
         assert self.data is not None
-        draws = rng.integers(2**32, size=(2, self._sampled["last"].shape[1]), dtype=np.uint32)
-        self.data.sample(draws, self._sampled, held_out=True)
-        return self._batch  # type: ignore[no-any-return]
+        sampled, batch = next(self._turns)
+        draws = rng.integers(2**32, size=(2, sampled["last"].shape[1]), dtype=np.uint32)
+        self.data.sample(draws, sampled, held_out=True)
+        return batch  # type: ignore[no-any-return]
 
     def update_priorities(self, priorities: Any) -> None:
         self._store.update_priorities(self._ids, np.asarray(priorities)[: self._split])

@@ -127,7 +127,7 @@ class Checkpointer:
             return
         manifest = start.manifest
         self._link.note(f"Seed {self.seed} goes on from step {start.step:,}.")
-        before, now = manifest["platform"], self._platform
+        before, now = {"learners": 1} | manifest["platform"], self._platform
         if moved := [
             f"{key} {before[key]} is now {now[key]}" for key in before if now.get(key, before[key]) != before[key]
         ]:

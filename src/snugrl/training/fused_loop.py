@@ -15,7 +15,7 @@ import numpy as np
 
 from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common import counters as count
-from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of
+from snugrl.compiling import flatten_tree, from_named_arrays, named_arrays, shapes_of
 from snugrl.envs.step import Arrays, Episode, Row
 from snugrl.envs.vector.jax_vector import (
     EnvBatch,
@@ -27,6 +27,7 @@ from snugrl.envs.vector.jax_vector import (
     tick_envs,
 )
 from snugrl.envs.vector.journal import EnvCall
+from snugrl.learners import ONE_LEARNER, Learners
 from snugrl.replay.device_store import DeviceStore, SeedIndex, StoreTransfer
 from snugrl.replay.shards import Shard
 from snugrl.seeding import key_words
@@ -69,37 +70,51 @@ def _seconds_per_round(run: Callable[[int], None], most: int) -> float:
     return timed(max(1, min(most, int(_TIMING_SECONDS / timed(1)))))
 
 
+def _split_by_env(runner: RunnerState, learners: Learners) -> RunnerState:
+    envs = runner.envs
+    carry, state, step, tally = learners.split_shapes((runner.carry, envs.state, envs.step, envs.tally), 0)
+    return runner._replace(carry=carry, envs=envs._replace(state=state, step=step, tally=tally))
+
+
 class FusedPrograms:
     """The compiled functions of the fused loop."""
 
-    def __init__(self, train_spec: TrainSpec, num_seeds: int = 1) -> None:
-        """With more `num_seeds`, `chunk` is vmapped over that many seeds."""
-        self._train_spec = train_spec
+    def __init__(self, train_spec: TrainSpec, num_seeds: int = 1, learners: Learners = ONE_LEARNER) -> None:
+        """With more `num_seeds`, `chunk` is vmapped over that many seeds. They have one learner."""
+        self._train_spec, self.learners = train_spec, learners
         assert train_spec.fused_env is not None
         self._env = train_spec.fused_env
         self.most_rounds = max(1, _ROWS_PER_CHUNK // (train_spec.schedule.ticks * train_spec.settings.envs))
         start, words = jax.jit(self._start), key_words(0, "init")
         self._table = table = train_spec.hyperparameters.table()
-        self.runner: RunnerState = start.eval_shape(words, words, count.SHAPE, table)
-        self._starter = compile_program(start, words, words, count.SHAPE, table)
+        self.runner = _split_by_env(start.eval_shape(words, words, count.SHAPE, table), learners)
+        self._starter = learners.compile(start, words, words, count.SHAPE, table, results=self.runner)
         axes = (num_seeds,) if num_seeds > 1 else ()
-        self.transfer = (
-            StoreTransfer(train_spec.layout, axes) if isinstance(train_spec.algorithm.data, Replay) else None
-        )
+        off_policy = isinstance(train_spec.algorithm.data, Replay)
+        self.transfer = StoreTransfer(train_spec.layout, axes, learners) if off_policy else None
         store, idle = self.transfer and self.transfer.shapes, np.zeros(axes, np.int32)
         chunk: Any = self._vmapped_chunk if axes else self._chunk
         runner = [self.runner] * num_seeds if axes else self.runner
-        self.chunk = compile_program(chunk, runner, store, np.int32(0), idle, donate=(0, 1))
-        self._acting = compile_program(self._act_alone, self.runner, np.int32(0))
+        arguments = runner, store, np.int32(0), idle
+        self.chunk = learners.compile(chunk, *arguments, donate=(0, 1), results=(runner, store, None))
+        self._acting = learners.compile(self._act_alone, self.runner, np.int32(0))
+        split = self.runner.carry, self.runner.envs
+        self._gather = learners.compile(lambda *split: split, *split) if learners.count > 1 else None
         self._num_seeds = num_seeds
         self.timings = Timings(0.0, 0.0)
-        self.working_bytes = max(
-            self._acting.working_bytes, self.chunk.working_bytes, self.transfer.working_bytes if self.transfer else 0
-        )
+        parts = self._acting, self.chunk, self.transfer, self._gather
+        self.working_bytes = max(part.working_bytes for part in parts if part)
 
     def initial_state(self, seed: int) -> RunnerState:
         counters = count.as_words(count.training_counts(seed))
         return self._starter.run(key_words(seed, "init"), key_words(seed, "env", 0), counters, self._table)  # type: ignore[no-any-return]
+
+    def gathered(self, runner: RunnerState) -> RunnerState:
+        """With all the envs in this process."""
+        if self._gather is None:
+            return runner
+        carry, envs = self._gather.run(runner.carry, runner.envs)
+        return self.learners.local(runner._replace(carry=carry, envs=envs))
 
     def time_parts(self) -> None:
         """A program's parts cannot be timed from outside. So it runs without updates, and `act` runs by itself."""
@@ -134,7 +149,9 @@ class FusedPrograms:
 
     def _start(self, init_words: Any, env_words: Any, counters: Any, table: Any) -> RunnerState:
         train_spec, envs = self._train_spec, self._train_spec.settings.envs
-        state, carry = train_spec.init(init_words), train_spec.initial_carry(envs)
+        # Traced again, a network may get static fields that do not equal the first ones.
+        state = flatten_tree(train_spec.state)[1](jax.tree.leaves(train_spec.init(init_words)))
+        carry = train_spec.initial_carry(envs)
         return RunnerState(state, carry, start_envs(self._env, envs, env_words), counters, train_spec.sums, table)
 
     def _vmapped_chunk(
@@ -273,7 +290,7 @@ class FusedLoop:
 
     @property
     def state(self) -> Any:
-        return self.runner.state
+        return self._programs.learners.local(self.runner.state)
 
     def set_state(self, state: Any) -> None:
         self.runner = self.runner._replace(state=state)
@@ -304,7 +321,7 @@ class FusedLoop:
         if edit:
             self.set_state(edit(self.state))
         self._buffer.store = self._buffer.store or (transfer.empty() if transfer else None)
-        read_episode_stats(self.runner.envs.tally, 0)
+        read_episode_stats(self._programs.gathered(self.runner).envs.tally, 0)
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
         return self.run(self.rounds_within(rounds, seconds))
@@ -343,7 +360,7 @@ class FusedLoop:
         return means
 
     def snapshot(self) -> Arrays:
-        return named_arrays(self.runner._replace(table=None))
+        return named_arrays(self._programs.gathered(self.runner)._replace(table=None))
 
     def shards(self, since: int) -> Iterator[Shard]:
         transfer, store = self._programs.transfer, self._buffer.store

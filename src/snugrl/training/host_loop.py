@@ -4,35 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from time import perf_counter
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from snugrl.algorithms.base import Batch, Replay
 from snugrl.algorithms.common import counters as count
-from snugrl.algorithms.common.counters import Counters
-from snugrl.compiling import compile_program, flatten_tree, from_named_arrays, named_arrays, read_late, zero_copy
+from snugrl.compiling import zero_copy
 from snugrl.envs.goals import GoalFunctions
 from snugrl.envs.script import Script, marked_as_failed
-from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
+from snugrl.envs.step import Arrays, Episode, add_prefix, strip_prefix
 from snugrl.envs.vector.base import VectorEnv, step_envs
 from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, SnugError
 from snugrl.replay.dataset_store import DatasetStore
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.shards import Shard
-from snugrl.seeding import key_words
 from snugrl.training.buffers import ReplaySampler, RolloutBuffer
+from snugrl.training.host_learner import HostLearner, HostPrograms
 from snugrl.training.loop import Position, ReplayUsage, Rollback
 from snugrl.training.rollback import envs_marker, roll_back_envs
 from snugrl.training.row_queue import RowQueue
 from snugrl.training.train_spec import TrainSpec
-
-_DRAWS_AHEAD = 64
 
 
 def host_action(action: Arrays, step: int, of: str, first_env: int = 0) -> Arrays:
@@ -48,129 +41,6 @@ def host_action(action: Arrays, step: int, of: str, first_env: int = 0) -> Array
         )
         raise FaultError(message, kind="nonfinite", source="learner")
     return action
-
-
-class HostPrograms:
-    """The compiled functions of the host loop. The state crosses into them as a flat list, which is quicker."""
-
-    def __init__(self, train_spec: TrainSpec) -> None:
-        leaves, self.unflatten = flatten_tree(train_spec.state)
-        self._weight_indices, unflatten_weights = flatten_tree(
-            train_spec.acting_weights(self.unflatten(range(len(leaves))))
-        )
-
-        def init(words: Any) -> tuple[list[Any], Any]:
-            return jax.tree.leaves(train_spec.init(words)), train_spec.initial_carry(train_spec.settings.envs)
-
-        def act(weights: list[Any], carry: Any, step: Step, counters: Counters, table: Any) -> Any:
-            return train_spec.act(unflatten_weights(weights), carry, step, read_late(counters), table)
-
-        def update(leaves: list[Any], sums: Any, batch: Batch, priorities: Any, counters: Counters, table: Any) -> Any:
-            state, sums, priorities = train_spec.update(
-                self.unflatten(leaves), sums, batch, priorities, counters, table
-            )
-            return jax.tree.leaves(state), sums, priorities
-
-        def draws(counters: Counters) -> Any:
-            ahead = jnp.arange(_DRAWS_AHEAD)
-            return jax.vmap(lambda n: train_spec.draws(count.increment(counters, count.UPDATES, n)))(ahead)
-
-        self.table = table = train_spec.hyperparameters.table()
-        self.init = compile_program(init, key_words(0, "init"))
-        self.act = compile_program(act, self.weights(leaves), train_spec.carry, train_spec.step, count.SHAPE, table)
-        self.update = compile_program(
-            update, leaves, train_spec.sums, train_spec.batch, train_spec.priorities, count.SHAPE, table, donate=(0, 1)
-        )
-        self.draws = compile_program(draws, count.SHAPE) if isinstance(train_spec.algorithm.data, Replay) else None
-        self.held_out = None
-        if train_spec.offline and (measure := getattr(train_spec.algorithm, "held_out_metrics", None)):
-            inputs = self.weights(leaves), train_spec.batch
-            self.held_out = compile_program(lambda weights, batch: measure(unflatten_weights(weights), batch), *inputs)
-        self.working_bytes = max(self.act.working_bytes, self.update.working_bytes)
-        self.working_bytes += self.draws.working_bytes if self.draws else 0
-
-    def weights(self, leaves: list[Any]) -> list[Any]:
-        return [leaves[index] for index in self._weight_indices]
-
-
-class HostLearner:
-    """What the host loop and the offline loop share: one seed's state, and its updates."""
-
-    _buffer: RolloutBuffer | ReplaySampler
-
-    def __init__(self, train_spec: TrainSpec, programs: HostPrograms, seed: int) -> None:
-        self._train_spec, self._programs, self._seed = train_spec, programs, seed
-        self._counts = count.training_counts(seed)
-        self._words = zero_copy(count.as_words(self._counts))
-        self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
-        self.set_hyperparameters(programs.table)
-        self._leaves: list[Any] = []
-        self._carry: Any = ()
-        self.seconds = dict.fromkeys(("env", "inference", "learner", "replay", "transport", "saved"), 0.0)
-        self.rollback: Rollback | None = None
-
-    @property
-    def state(self) -> Any:
-        return self._programs.unflatten(self._leaves)
-
-    def set_state(self, state: Any) -> None:
-        self._leaves = jax.tree.leaves(state)
-
-    def set_hyperparameters(self, table: Any) -> None:
-        self._table = jax.device_put(table, may_alias=False)
-
-    @property
-    def acting_weights(self) -> list[Any]:
-        """As `act` takes them, and good until the next update."""
-        return self._programs.weights(self._leaves)
-
-    def metrics(self, *, reset: bool = False) -> dict[str, float]:
-        means = self._train_spec.means(self._sums)
-        if reset:
-            self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
-        return means
-
-    def _start_learner(self, edit: Callable[[Any], Any] | None) -> None:
-        self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
-        if edit:
-            self.set_state(edit(self.state))
-
-    def _learner_snapshot(self) -> Arrays:
-        learner = named_arrays({"state": self.state, "carry": self._carry, "sums": self._sums})
-        return learner | {"counts": self._counts} | (self._buffer.data.snapshot() if self._buffer.data else {})
-
-    def _restore_learner(self, saved: Arrays) -> None:
-        if self._buffer.data:
-            self._buffer.data.require_same(saved)
-        learner = from_named_arrays(
-            {"state": self._train_spec.state, "carry": self._train_spec.carry, "sums": self._train_spec.sums}, saved
-        )
-        self._leaves, self._carry, self._sums = jax.tree.leaves(learner["state"]), learner["carry"], learner["sums"]
-        self._counts[:] = saved["counts"]
-
-    def _learn(self) -> float:
-        """Makes a round's updates, and gives the seconds that they took."""
-        began = perf_counter()
-        for _ in range(self._train_spec.schedule.updates):
-            self._update()
-        return perf_counter() - began
-
-    def _update(self) -> None:
-        began = perf_counter()
-        batch, priorities = self._buffer.batch()
-        sampled = perf_counter()
-        update = self._programs.update.run
-        self._leaves, self._sums, priorities = update(
-            self._leaves, self._sums, batch, priorities, self._words, self._table
-        )
-        # The batch and the counts are read in place, so the update must be done before they change.
-        self._sums.block_until_ready()
-        self._counts[count.UPDATES] += 1
-        learned = perf_counter()
-        if priorities is not None and isinstance(self._buffer, ReplaySampler):
-            self._buffer.update_priorities(priorities)
-        self.seconds["learner"] += learned - sampled
-        self.seconds["replay"] += sampled - began + perf_counter() - learned
 
 
 class HostLoop(HostLearner):
@@ -189,11 +59,10 @@ class HostLoop(HostLearner):
         super().__init__(train_spec, programs, seed)
         self._envs, self._step = envs, zero_copy(envs.current)
         if store and programs.draws:
-            draws = partial(programs.draws.run, self._words)
-            self._buffer = ReplaySampler(train_spec, envs.current, store, draws, data, goals)
+            self._buffer = ReplaySampler(train_spec, envs.current, store, self._draw_ahead, data, goals)
         else:
             self._buffer = RolloutBuffer(train_spec, envs.current)
-        self._seconds_per_tick = math.inf
+        self._seconds_per_tick, self._seconds_per_step = math.inf, 0.0
         self._unfinished: Arrays = {}
         """The action of a tick whose row is stored and learned from, but which the envs have yet to make."""
         self._envs_before: Arrays | None = None
@@ -231,7 +100,7 @@ class HostLoop(HostLearner):
         began = now = perf_counter()
         envs.seconds.update(dict.fromkeys(envs.seconds, 0.0))
         deadline = now + seconds
-        weights, table = self._programs.weights(self._leaves), self._table
+        weights, table = self.acting_weights, self._table
         off_policy, last = isinstance(self._buffer, ReplaySampler), envs.current.last
         while ticks < end:
             carry, action, extras = act(weights, self._carry, self._step, words, table)
@@ -248,12 +117,16 @@ class HostLoop(HostLearner):
             if due and off_policy:
                 # Off-policy updates have no use yet for the step that is under way, so they need not wait for it.
                 counts[count.STEPS] = envs.steps + len(last) - np.count_nonzero(last)
-                learning = self._learn()
+                learning = self._start_updates(self._seconds_per_step)
             try:
                 lost = envs.step_wait()
             except SnugError:
+                self._finish_update()
                 self._roll_back(action, before)
                 raise
+            if learning:
+                self._seconds_per_step = perf_counter() - stored - learning
+                learning += self._finish_update()
             if lost:
                 self._buffer.end_episodes(lost)
             counts[count.STEPS] = envs.steps
@@ -263,7 +136,7 @@ class HostLoop(HostLearner):
             spent["env"] += now - stored - learning
             if due:
                 now += 0.0 if off_policy else self._learn()
-                weights = self._programs.weights(self._leaves)
+                weights = self.acting_weights
             if now > deadline:
                 break
         if ticks > first:

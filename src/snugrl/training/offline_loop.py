@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +15,7 @@ from snugrl.errors import InputError
 from snugrl.replay.dataset_store import DatasetStore
 from snugrl.replay.shards import Shard
 from snugrl.training.buffers import ReplaySampler
-from snugrl.training.host_loop import HostLearner, HostPrograms
+from snugrl.training.host_learner import HostLearner, HostPrograms
 from snugrl.training.loop import Position, ReplayUsage
 from snugrl.training.train_spec import TrainSpec
 
@@ -31,9 +30,8 @@ class OfflineLoop(HostLearner):
 
     def __init__(self, train_spec: TrainSpec, programs: HostPrograms, seed: int, data: DatasetStore) -> None:
         super().__init__(train_spec, programs, seed)
-        assert programs.draws is not None
         self._data = data
-        self._buffer = ReplaySampler(train_spec, None, None, partial(programs.draws.run, self._words), data)
+        self._buffer = ReplaySampler(train_spec, None, None, self._draw_ahead, data)
 
     @property
     def position(self) -> Position:
@@ -52,13 +50,19 @@ class OfflineLoop(HostLearner):
         self._start_learner(edit)
 
     def advance(self, rounds: int, seconds: float) -> list[Episode]:
-        counts, deadline = self._counts, perf_counter() + seconds
+        deadline = perf_counter() + seconds
         for _ in range(rounds):
-            self._learn()
-            counts[count.TICKS], counts[count.STEPS] = counts[count.TICKS] + 1, counts[count.UPDATES]
+            self._start_updates(None)
             if perf_counter() > deadline:
                 break
+        self._finish_update()
         return []
+
+    def _count_update(self) -> None:
+        super()._count_update()
+        counts = self._counts
+        if counts[count.UPDATES] % self._train_spec.schedule.updates == 0:
+            counts[count.TICKS], counts[count.STEPS] = counts[count.TICKS] + 1, counts[count.UPDATES]
 
     def held_out_metrics(self) -> dict[str, float]:
         """Always on the same windows, so that they change only with the weights."""

@@ -12,13 +12,15 @@ from snugrl.envs.vector.base import VectorEnv
 from snugrl.envs.vector.jax_vector import JaxVectorEnv
 from snugrl.envs.vector.native import NativeVectorEnv
 from snugrl.envs.vector.workers import WorkerVectorEnv
+from snugrl.learners import ONE_LEARNER, Learners
 from snugrl.replay.dataset_store import DatasetStore
 from snugrl.replay.host_store import HostStore
 from snugrl.replay.storage_modes import StorageMode
 from snugrl.training.actor_loop import ActorLoop
 from snugrl.training.evaluation import Evaluator
 from snugrl.training.fused_loop import FusedLoop, FusedPrograms
-from snugrl.training.host_loop import HostLoop, HostPrograms
+from snugrl.training.host_learner import HostPrograms
+from snugrl.training.host_loop import HostLoop
 from snugrl.training.loop import Loop
 from snugrl.training.offline_loop import OfflineLoop
 from snugrl.training.row_queue import RowQueue
@@ -39,13 +41,15 @@ class HostParts(NamedTuple):
 class Programs:
     """A run's compiled functions, for training and for evaluation."""
 
-    def __init__(self, train_spec: TrainSpec, vmap_width: int = 1) -> None:
+    def __init__(self, train_spec: TrainSpec, vmap_width: int = 1, learners: Learners = ONE_LEARNER) -> None:
         """With more `vmap_width`, the fused loop is vmapped over that many seeds."""
-        self.train_spec, self.vmap_width = train_spec, vmap_width
+        self.train_spec, self.vmap_width, self.learners = train_spec, vmap_width, learners
         self.storage_mode = StorageMode()
         """Of a replay buffer on the host. All share their programs, so the planner sets it once it has measured."""
         settings, env, algorithm = train_spec.settings, train_spec.jax_env, train_spec.algorithm
-        self.training = FusedPrograms(train_spec, vmap_width) if train_spec.fused else HostPrograms(train_spec)
+        self.training = (
+            FusedPrograms(train_spec, vmap_width, learners) if train_spec.fused else HostPrograms(train_spec, learners)
+        )
         self._jax_envs = (
             JaxVectorEnv(env, settings.envs) if env and not (train_spec.fused or train_spec.offline) else None
         )

@@ -232,6 +232,8 @@ class SeedRun:
         # A callback that fails gets its row again only if the restart goes back to before it.
         if not isinstance(fault, FaultError | InputError) or (source == "callback" and restarting):
             return False
+        if isinstance(fault, FaultError) and fault.code == "learner_crash":  # It has taken its part of the state along.
+            return False
         rollback, finite = loop.rollback, all(map(math.isfinite, loop.metrics().values()))
         if source != "learner" and rollback and rollback.episodes is None:
             self._checkpointer.last_healthy = LastHealthy(rollback.ticks, diverged=False)

@@ -36,6 +36,8 @@ from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
 from snugrl.envs.user_code import load_object
 from snugrl.errors import InputError
+from snugrl.learners import split_batch
+from snugrl.networks.matmul import layer_precision
 from snugrl.replay.dataset import Dataset
 from snugrl.replay.dataset_store import dataset_layout
 from snugrl.replay.hindsight import DRAWS
@@ -147,6 +149,11 @@ class TrainSpec:
         return data.batch
 
     @cached_property
+    def samples_ahead(self) -> bool:
+        """Whether the host may sample a batch during the update before it. Priorities would depend on that update."""
+        return not self.layout.prioritized and (self.offline or self.schedule.updates > 1)
+
+    @cached_property
     def hyperparameters(self) -> Hyperparameters:
         """The floats that the programs take as an argument. Of a user's algorithm, those that it lets JAX trace."""
         factory, settings = self._factory, self.settings
@@ -210,10 +217,11 @@ class TrainSpec:
         self, weights: Any, carry: Any, step: Step, counters: Counters, table: Any = None, first: Any = 0
     ) -> tuple[Any, Arrays, Arrays]:
         """`table` is of the hyperparameters. `first` numbers the batch's first env, if an actor has a share."""
-        if isinstance(self.algorithm, LaggedAlgorithm):
-            return count.act_by_env(self.algorithm, weights, carry, step, counters, first)
-        floats = {} if table is None else self.hyperparameters.at(table, count.read_clock(counters).steps, jnp)
-        return self._explore(self._tuned(floats), weights, carry, step, counters)
+        with layer_precision(self.settings.net.precision):
+            if isinstance(self.algorithm, LaggedAlgorithm):
+                return count.act_by_env(self.algorithm, weights, carry, step, counters, first)
+            floats = {} if table is None else self.hyperparameters.at(table, count.read_clock(counters).steps, jnp)
+            return self._explore(self._tuned(floats), weights, carry, step, counters)
 
     def _explore(
         self, algorithm: Algorithm, weights: Any, carry: Any, step: Step, counters: Counters
@@ -242,7 +250,9 @@ class TrainSpec:
         if priorities is not None:
             beta = linear_schedule(floats["replay.beta"], 1.0, clock, self.settings.algo)
             batch = batch._replace(weight=importance_weights(priorities, beta))
-        state, errors, metrics = self._tuned(floats).update(state, batch, clock, key)
+        batch = Batch(split_batch(batch.rows, 1), *split_batch(batch[1:], 0))
+        with layer_precision(self.settings.net.precision):
+            state, errors, metrics = self._tuned(floats).update(state, batch, clock, key)
         if priorities is not None:
             # A learner that has diverged is named by its metrics, which a spoilt store must not get ahead of.
             priorities = jnp.where(jnp.isfinite(errors), td_priority(errors, floats["replay.alpha"]), priorities)

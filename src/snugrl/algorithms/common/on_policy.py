@@ -17,12 +17,14 @@ from snugrl.algorithms.common.returns import Outcomes, running_return, starts_tr
 from snugrl.algorithms.common.settings import OnPolicySettings
 from snugrl.config.algorithms import AlgoSettings
 from snugrl.envs.step import Arrays, Step
+from snugrl.learners import split_batch, whole
 from snugrl.networks.actor_critic import ActorCritic, Carry, initial_carry
 from snugrl.networks.distributions import Distribution, clipped_gaussian_mean
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.spikes import MAX_SPIKES
 
 SettingsT = TypeVar("SettingsT", bound=OnPolicySettings)
+_MAX_PACKED_BITS = 16  # At least as many random bits are left, so ties stay among a few neighbours.
 
 
 class Weights(NamedTuple):
@@ -82,10 +84,27 @@ def minibatch_indices(key: PRNGKeyArray, samples: int, batch_size: int, epochs: 
     """The samples of every minibatch of every epoch. The index `samples` pads a short minibatch."""
     minibatches, order = math.ceil(samples / batch_size), jnp.broadcast_to(jnp.arange(samples), (epochs, samples))
     if minibatches > 1:
-        # Sorting is slow on the CPU, and `random.permutation` sorts twice to break ties that do not matter here.
-        order = jnp.argsort(jax.random.bits(key, order.shape), axis=1)
+        order = _shuffled(order, key)
     padding = minibatches * batch_size - samples
     return jnp.pad(order, ((0, 0), (0, padding)), constant_values=samples).reshape(-1, batch_size)
+
+
+def take_samples(rollout: Any, time: Int[Array, "*time batch"], env: Int[Array, " batch"]) -> Any:
+    """Each learner's part of a minibatch. The `rollout` must have been made `whole` before the loop over them."""
+    # The barrier keeps the split from spreading to the caller's own indices.
+    index = jax.lax.optimization_barrier(whole((time, jnp.broadcast_to(env, time.shape))))
+    index = split_batch(index, time.ndim - 1)
+    return jax.tree.map(lambda x: x[index], whole(rollout))
+
+
+def _shuffled(order: Int[Array, "epochs samples"], key: PRNGKeyArray) -> Int[Array, "epochs samples"]:
+    """`random.permutation` would sort twice, to break ties that do not matter here."""
+    bits, index_bits = jax.random.bits(key, order.shape), (order.shape[1] - 1).bit_length()
+    if index_bits > _MAX_PACKED_BITS:
+        return jnp.argsort(bits, axis=1)
+    # With the index in the low bits there is one array to sort, which on a CPU is 15 times as fast as two.
+    packed: Array = jax.lax.sort(bits << index_bits | order.astype(jnp.uint32), is_stable=False)
+    return (packed & (2**index_bits - 1)).astype(jnp.int32)
 
 
 def normalize_rewards(

@@ -18,6 +18,7 @@ from snugrl.algorithms.dreamer.world_model import RSSM, RSSMState, WorldModel, a
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
+from snugrl.learners import split_batch
 from snugrl.networks.distributions import BoundedDistribution
 from snugrl.networks.normalizer import Normalizer
 
@@ -132,6 +133,7 @@ class Dreamer(OffPolicyAlgorithm[DreamerSettings]):
         world, world_opt = self.optimizer.step(state.world, state.optimizers[0], grads, clock)
 
         starts, alive = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (posteriors, valid & ~step.terminal))
+        starts, alive = split_batch((starts, alive), 0)
         grads, (return_range, actor_metrics) = jax.grad(self.actor_critic_loss, (0, 1), has_aux=True)(
             state.actor, state.critic, state._replace(world=world), starts, alive, imagine_key
         )

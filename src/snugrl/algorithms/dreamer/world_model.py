@@ -18,6 +18,7 @@ from snugrl.algorithms.dreamer.settings import DreamerSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
+from snugrl.learners import on_rows
 from snugrl.networks.distributions import TwoHot, kl, sample_one_hot, symlog, unimix
 from snugrl.networks.encoders import as_floats
 from snugrl.networks.torso import Torso
@@ -61,9 +62,7 @@ def _over_rows(function: Callable[..., Any], *sequences: Any, images: bool) -> A
     """Applies a function of a batch to [time, batch]. The activations of all images at once would take gigabytes."""
     if images and jax.default_backend() == "cpu":
         return jax.lax.map(jax.checkpoint(lambda row: function(*row), prevent_cse=False), sequences)
-    lead = jax.tree.leaves(sequences)[0].shape[:2]
-    result = function(*jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), sequences))
-    return result.reshape(*lead, *result.shape[1:])
+    return on_rows(lambda rows: function(*rows), sequences, 2)
 
 
 class RSSM(eqx.Module):

@@ -15,6 +15,7 @@ from snugrl.compiling import flatten_tree, leaf_names
 from snugrl.config.settings import Settings
 from snugrl.envs.step import Arrays, Row
 from snugrl.errors import InputError
+from snugrl.learners import split_batch
 from snugrl.replay.device_store import DeviceStore
 from snugrl.replay.layout import Layout, columns_of
 from snugrl.replay.sampler import importance_weights, td_priority
@@ -62,7 +63,7 @@ class OwnReplay:
             sample_key, update_key = jax.random.split(jax.random.fold_in(key, index))
             draws = jax.random.bits(sample_key, (layout.words_per_draw, data.batch), jnp.uint32)
             sampled, ids, priorities = store.sample(layout, draws)
-            batch = Batch(unflatten(sampled[name] for name in layout.columns))
+            batch = Batch(split_batch(unflatten(sampled[name] for name in layout.columns), 1))
             if layout.prioritized:
                 batch = batch._replace(
                     weight=importance_weights(priorities, linear_schedule(replay.beta, 1.0, clock, algo))

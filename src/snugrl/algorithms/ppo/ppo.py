@@ -11,12 +11,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Rollout, Scalar
-from snugrl.algorithms.common.on_policy import OnPolicyAlgorithm, Weights, minibatch_indices, normalize_rewards
+from snugrl.algorithms.common.on_policy import (
+    OnPolicyAlgorithm,
+    Weights,
+    minibatch_indices,
+    normalize_rewards,
+    take_samples,
+)
 from snugrl.algorithms.common.returns import Outcomes, explained_variance, gae, masked_mean, starts_transition
 from snugrl.algorithms.ppo.settings import PPOSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
+from snugrl.learners import whole
 from snugrl.networks.actor_critic import ActorCritic, Carry
 from snugrl.networks.normalizer import Normalizer
 
@@ -102,6 +109,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         all_targets = Targets(log_prob[:-1], values[:-1], advantage, advantage + values[:-1], valid, alive)
         if s.normalize_advantage == "center" and state.weights.net.policy.log_std is None:
             all_targets = all_targets._replace(unrewarded=jnp.full_like(valid, ~jnp.any(outcomes.reward, where=valid)))
+        rollout, all_targets, carries = whole((batch.rows, all_targets, carries))
 
         def gradient_step(
             carried: tuple[Any, Array], indices: Int[Array, " batch"]
@@ -109,9 +117,11 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
             ((net, opt_state), going), real = carried, indices < self._sequences
             start, env = jnp.divmod(jnp.where(real, indices, 0), self.envs)
             times = start[None] * self._length + jnp.arange(self._length)[:, None]
-            rows, targets = jax.tree.map(lambda x: x[times, env[None]], (batch.rows, all_targets))
-            carry = jax.tree.map(lambda x: x[times[0], env], carries)
-            targets = targets._replace(valid=targets.valid & real[None])
+            times, env, real = whole((times, env, real))
+            rows, carry = take_samples(rollout, times, env), take_samples(carries, times[0], env)
+            # Every learner takes all of these, and so needs no other to count them or to find their mean.
+            targets = whole(jax.tree.map(lambda x: x[times, env[None]], whole(all_targets)))
+            targets = whole(targets._replace(valid=targets.valid & real[None]))
             grads, metrics = jax.grad(self.loss, has_aux=True)(net, normalizer, carry, rows, targets)
             metrics = {**metrics, "grad_norm": self.optimizer.grad_norm(grads)}
             learner, goes_on = self.apply_gradients(net, opt_state, grads, clock), going
@@ -155,7 +165,7 @@ class PPO(OnPolicyAlgorithm[PPOSettings]):
         _, policy, value = net(normalizer, carry, rows.step)
         advantage, entropy_coef = targets.advantage, jnp.asarray(s.entropy_coef)
         if s.normalize_advantage:
-            advantage -= mean(advantage)
+            advantage = whole(advantage - mean(advantage))
             deviation = jnp.sqrt(mean(advantage**2))
             if s.normalize_advantage is True:
                 advantage /= deviation + 1e-8

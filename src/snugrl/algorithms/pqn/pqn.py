@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from snugrl.algorithms.base import Batch, Clock, Rollout
-from snugrl.algorithms.common.on_policy import minibatch_indices, normalize_rewards
+from snugrl.algorithms.common.on_policy import minibatch_indices, normalize_rewards, take_samples
 from snugrl.algorithms.common.q_learning import epsilon_schedule, greedy_action, select_action
 from snugrl.algorithms.common.q_network import EpsilonGreedy, QNetwork, Weights
 from snugrl.algorithms.common.returns import Outcomes, gae, masked_mean, starts_transition
@@ -20,6 +20,7 @@ from snugrl.algorithms.pqn.settings import PQNSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
+from snugrl.learners import whole
 from snugrl.networks.heads import ActionValueHead
 from snugrl.networks.normalizer import Normalizer
 from snugrl.networks.torso import Torso
@@ -57,11 +58,12 @@ class PQN(EpsilonGreedy[PQNSettings]):
         counted = jnp.ones_like(step.last) if step.alive is None else step.alive
         normalizer = normalizer.including_obs(*jax.tree.map(lambda x: x[:-1], (step.obs, counted)))
         targets = self.target(outcomes, self.best_values(Weights(state.weights.net, normalizer), step))
+        rollout = whole((batch.rows, targets))
 
         def gradient_step(learner: tuple[QNetwork, Any], indices: Int[Array, " batch"]) -> tuple[Any, Arrays]:
             (net, opt_state), real = learner, indices < self._transitions
             time, env = jnp.divmod(jnp.where(real, indices, 0), self.envs)
-            rows, y = jax.tree.map(lambda x: x[time, env], (batch.rows, targets))
+            rows, y = take_samples(rollout, time, env)
             valid = starts_transition(rows.step.last) & real
             grads, metrics = jax.grad(self.loss, has_aux=True)(net, normalizer, rows, y, valid)
             metrics = {**metrics, "grad_norm": self.optimizer.grad_norm(grads)}

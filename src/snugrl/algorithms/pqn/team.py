@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from snugrl.algorithms.base import Batch, Clock
 from snugrl.algorithms.common.diagnostics import RewardPairs
 from snugrl.algorithms.common.multi_agent import Agents, Teammate, joint_step
-from snugrl.algorithms.common.on_policy import minibatch_indices, normalize_rewards
+from snugrl.algorithms.common.on_policy import minibatch_indices, normalize_rewards, take_samples
 from snugrl.algorithms.common.q_learning import epsilon_schedule, select_action
 from snugrl.algorithms.common.q_network import QNetwork, Weights
 from snugrl.algorithms.common.returns import masked_mean, starts_transition
@@ -23,6 +23,7 @@ from snugrl.algorithms.pqn.settings import PQNSettings
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Row, Step
+from snugrl.learners import whole
 from snugrl.networks.normalizer import Normalizer
 
 
@@ -77,11 +78,12 @@ class TeamPQN(PQN):
         outcomes, scale, running = normalize_rewards(step, lead.weights.normalizer, lead.running_return, s)
         normalizers, values = zip(*(mate.algorithm.observe(*mate[1:], scale) for mate in team), strict=True)
         targets = self.target(outcomes, jnp.stack(values).sum(0))
+        rollout = whole(([mate.batch.rows for mate in team], targets))
 
         def gradient_step(learners: list[tuple[QNetwork, Any]], indices: Int[Array, " batch"]) -> tuple[Any, Any]:
             real = indices < self._transitions
             time, env = jnp.divmod(jnp.where(real, indices, 0), self.envs)
-            rows, y = jax.tree.map(lambda x: x[time, env], ([mate.batch.rows for mate in team], targets))
+            rows, y = take_samples(rollout, time, env)
             valid = starts_transition(rows[0].step.last) & real
 
             def loss(nets: list[QNetwork]) -> tuple[Float[Array, ""], Arrays]:

@@ -16,6 +16,7 @@ from snugrl.envs.script import Script, marked_as_failed
 from snugrl.envs.step import Arrays, Episode, Step, add_prefix, strip_prefix
 from snugrl.envs.vector.journal import EnvCall
 from snugrl.errors import FaultError, InputError
+from snugrl.learners import whole
 from snugrl.seeding import Role, key_words
 
 _OK, _BAD_ACTION, _BAD_OBS, _BAD_REWARD, _EMPTY_MASK, _OUT_OF_SPACE, _FAILED_SCRIPT = range(7)
@@ -58,9 +59,10 @@ def start_envs(env: JaxEnvBatch, count: int, key_data: Any) -> EnvBatch:
 
 
 def tick_envs(env: JaxEnvBatch, batch: EnvBatch, action: Arrays) -> tuple[EnvBatch, EpisodeStats]:
-    moved = ~batch.step.last
-    keys = jax.random.split(jax.random.wrap_key_data(batch.key), len(moved) + 1)
-    output, pool = env.tick(batch.state, batch.step.last, action, keys[1:], batch.pool)
+    # These flags are all that learners have to tell each other in a tick.
+    last = whole(batch.step.last)
+    moved, keys = whole((~last, jax.random.split(jax.random.wrap_key_data(batch.key), len(last) + 1)))
+    output, pool = env.tick(batch.state, last, action, keys[1:], batch.pool)
     state, step, in_space, won, info, payoff = output
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     total_reward = total_reward if payoff is None else payoff

@@ -36,12 +36,14 @@ def open_hosts(
                 wanted = "1 CPU and a GPU" if on_gpus else "1 CPU"
                 lines = [f"A run asks for {wanted}, and cluster={limits.cluster} has no room for it."]
                 raise RefusedError("\n".join([*lines, *free_lines(nodes)]), code="cluster_too_small")
+            _require_one_gpu_each(points, on_gpus=limits.device == "gpu")
             require_shared_folder(next(filter(Path.is_dir, (path.resolve(), *path.resolve().parents))), usable)
             hosts = [Host(node.cores, node.memory, list(node.gpus), node.devices, node) for node in usable]
             yield session, Packer(hosts, session.stop, session.display.say)
         return
     machine, notes = inspect_machine(path), list[str]()
     named, note = choose_gpus(limits.device, machine, jax_has_cuda=jax_has_cuda())
+    _require_one_gpu_each(points, on_gpus=bool(named))
     gpus = named if ":" in limits.device else machine.gpus if named or env_on_gpu else ()
     if env_on_gpu:
         gpu_for_envs(env_on_gpu, machine)
@@ -51,6 +53,12 @@ def open_hosts(
         for text in filter(None, [note, *notes]):
             session.display.say(f"Note: {text}")
         yield session, Packer([host], session.stop, session.display.say)
+
+
+def _require_one_gpu_each(points: Sequence[Settings], *, on_gpus: bool) -> None:
+    if on_gpus and (most := max(point.learners or 1 for point in points)) > 1:
+        message = f"learners={most}: each run of a search gets a part of one GPU. Leave it out, or use snugrl train."
+        raise InputError(message, code="setting_conflict")
 
 
 def limit_settings(points: Sequence[Settings], shared: Mapping[str, Any]) -> Settings:

@@ -14,7 +14,7 @@ from snugrl.algorithms.base import Algorithm, DiscreteAlgorithm
 from snugrl.algorithms.common import counters as count
 from snugrl.envs.step import Arrays
 from snugrl.errors import InputError
-from snugrl.networks.layers import EXPORTING
+from snugrl.networks.matmul import EXPORTING
 from snugrl.runs.export.ports import ALIVE, CARRY, CARRY_OUT, NOISE, Port, Ports
 from snugrl.runs.export.rewriting import NoiseSource, eval_for_onnx, uses_randomness
 

@@ -32,8 +32,8 @@ START_SECONDS = 25.0
 
 
 @contextmanager
-def connect(address: str) -> Iterator[list[Node]]:
-    """Gives the live nodes. On exit, whatever was started on them ends."""
+def connect(address: str, lost: Collection[str] = ()) -> Iterator[list[Node]]:
+    """Gives the live nodes, without those whose ids are `lost`. On exit, whatever was started on them ends."""
     if importlib.util.find_spec("ray") is None:
         raise InputError(needs_extra("cluster", "ray"), code="missing_extra")
     host, _, port = address.rpartition(":")
@@ -55,7 +55,7 @@ def connect(address: str) -> Iterator[list[Node]]:
     except Exception as error:
         raise _unreachable(address, f"Ray says: {str(error).strip()[:400].rstrip('.')}") from None
     try:
-        yield _inspect_nodes(live_nodes())
+        yield _inspect_nodes([node for node in live_nodes(lost) if node.id not in lost])
     finally:
         with suppress(TimeoutError):
             _call_with_timeout(_CONNECT_SECONDS, ray.shutdown)
@@ -103,8 +103,20 @@ def on_node(node: Node) -> Any:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
 
 
+def own_node() -> tuple[str, str]:
+    """The id and the address of the node that this process is on."""
+    import ray
+
+    return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+
 def _call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
     """Uses a thread, since Ray retries for minutes, and its `init` would take over SIGTERM on the main one."""
+    return in_background(call).result(seconds)
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """On a thread that the process does not wait for when it exits."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -114,7 +126,7 @@ def _call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+    return outcome
 
 
 def _unreachable(address: str, what: str) -> RefusedError:

@@ -12,7 +12,7 @@ from snugrl.config.settings import Settings
 from snugrl.envs.spec import Spec
 from snugrl.envs.vector.base import VectorEnv
 from snugrl.runs.folder import RunFolder
-from snugrl.training.host_loop import HostPrograms
+from snugrl.training.host_learner import HostPrograms
 from snugrl.training.programs import Programs
 from snugrl.training.selfplay.evaluation import SelfPlayEvaluator
 from snugrl.training.selfplay.exploitability import exploitability_for
