@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-all test-exhaustive test-floors docs lint format bytecode
+.PHONY: demo test test-slow test-all test-exhaustive test-floors test-gpu-programs gpu docs lint format bytecode
 
 demo: .venv/core
 	$(BIN)/snugrl train ppo CartPole-v1
@@ -22,6 +22,15 @@ test-exhaustive: bytecode
 # Trains in a scratch environment that has the oldest dependencies allowed.
 test-floors: $(BIN)/python
 	$(BIN)/python .ci/floors.py
+
+# Compiles every algorithm for an H100, and needs no GPU. Recording writes one file, so it takes one process.
+test-gpu-programs: bytecode .venv-cuda/installed
+	PYTHONPATH=$(CURDIR)/.venv-cuda JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(BIN)/pytest -q -n $(if $(RECORD_KERNELS),0,auto) --maxprocesses 4 --dist worksteal tests/training/for_a_gpu.py
+
+# All that needs a real GPU, in an environment that has the cuda extra.
+gpu: bytecode
+	$(BIN)/python benchmarks/on_a_gpu.py
 
 # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 bytecode: .venv/dev
@@ -46,6 +55,12 @@ $(BIN)/python:
 
 .venv/core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
+	@touch $@
+
+# JAX's CUDA compiler, apart, since with it the other tests' JAX would no longer be CPU-only.
+.venv-cuda/installed: constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv-cuda \
+		jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-nvvm
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -80,6 +80,7 @@ nav:
       - replay.md
       - memory.md
       - gpus.md
+      - learners.md
       - workers.md
       - unattended.md
       - profiling.md

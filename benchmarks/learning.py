@@ -67,6 +67,24 @@ ROWS = {
 # For each preset that is not a paper's, what its env scores by the rules alone.
 WITH_PRESETS = "ppo-breakout", "ppo-kuhn", "mappo-spread", "iql-spread", "mappo-2s3z", "qmix-3m", "dqn-pong"
 ROWS |= {f"{name}-no-preset": ROWS[name]._replace(mark=None, seeds=1, hidden=True) for name in WITH_PRESETS}
+# Other ways to compute the same, which must reach the same marks.
+VARIANTS = {
+    "bfloat16": (("net.precision=bfloat16",), ("ppo-lunarlander", "dqn-acrobot", "sac-pendulum", "ppo-breakout")),
+    "learners": (("learners=2",), ("ppo-cartpole", "sac-pendulum", "ppo-breakout", "mappo-spread")),
+}
+ROWS |= {
+    f"{name}-{suffix}": ROWS[name]._replace(given=given)
+    for suffix, (given, names) in VARIANTS.items()
+    for name in names
+}
+# What a GPU's defaults learn, computed on the CPU.
+WIDE = "envs=1024", "algo.rollout_steps=32"
+ROWS |= {
+    "ppo-breakout-wide": ROWS["ppo-breakout"]._replace(given=(*WIDE, "algo.minibatches=32")),
+    "pqn-breakout-wide": ROWS["pqn-breakout"]._replace(given=(*WIDE, "algo.minibatches=64")),
+    "ppo-playground-wide": ROWS["ppo-playground"]._replace(steps=10_000_000, given=(*WIDE, "algo.minibatches=32")),
+    "mappo-spread-wide": Row("mappo", SPREAD, 10_000_000, -12, (*WIDE, "algo.minibatches=32"), seeds=1, hidden=True),
+}
 
 
 def main() -> int:

@@ -40,6 +40,7 @@ ROWS = {
     "ppo-workers": ("ppo", f"{ENVS}:Heavy", 10_000, "workers=4 eval.every=5000 eval.episodes=4"),
     "ppo-craftax": ("ppo", "craftax/Craftax-Classic-Symbolic-v1", 20_000, "envs=256 algo.rollout_steps=32"),
     "ppo-playground": ("ppo", "playground/CartpoleBalance", 200_000, "envs=2048 algo.rollout_steps=32"),
+    "ppo-learners": ("ppo", "gymnax/Breakout-MinAtar", 30_000, "learners=2 net.cnn=true"),
     "impala": ("impala", "CartPole-v1", 30_000, "workers=2"),
     "impala-atari": ("impala", "ALE/Pong-v5", 4_000, "envs=8 workers=4 algo.lag=2 eval.episodes=2"),
     "dqn": ("dqn", "CartPole-v1", 10_000, "replay.capacity=10k"),
@@ -54,6 +55,12 @@ ROWS = {
         "gymnax/Breakout-MinAtar",
         402_000,
         "envs=64 seeds=2 replay.capacity=400k algo.learning_starts=400k algo.updates_per_step=0.015625",
+    ),
+    "dqn-learners": (
+        "dqn",
+        "gymnax/Breakout-MinAtar",
+        402_000,
+        "envs=64 learners=2 replay.capacity=400k algo.learning_starts=400k algo.updates_per_step=0.015625",
     ),
     "dqn-pong": ("dqn", "ALE/Pong-v5", 1_002_000, "replay.capacity=1e6 memory=2GiB algo.learning_starts=1M"),
     "dqn-spill": (
@@ -107,7 +114,7 @@ ROWS = {
         "workers=0 envs=16 selfplay.opponents=pool net.hidden=[256,256]",
     ),
 }
-PPO_MAX_BYTES = 550 * MIB
+PPO_MAX_BYTES = 450 * MIB
 
 
 def tree_pss(root: psutil.Process) -> int:

@@ -41,6 +41,7 @@ ROWS = {
 }
 STEPS = {"ppo": 100 * 1024, "dqn": 10_000, "sac": 2000, "pong": 4000, "qmix": 1000 * 208, "startup": 2 * 1024}
 STEPS |= {"selfplay": 200_000, "fused-ppo": 1000 * 1024, "fused-dqn": 100_000, "fused-sac": 10_000}
+GPU_ROWS = "qmix", "fused-ppo", "fused-dqn", "fused-sac"
 RLLIB_STEPS = 15 * 1024
 OFFLINE_PEERS = {"rllib", "jaxmarl"}  # They import Ray and W&B.
 WARM_UP = 0.2
@@ -114,17 +115,19 @@ def peer_python(who: str) -> Path:
     return HERE.parent / (".venv-rejax" if who == "rejax" else ".venv-peers") / "bin" / "python"
 
 
-def install_peer(who: str) -> None:
+def install_peer(who: str, *, gpu: bool = False) -> None:
     python = peer_python(who)
     venv, pins = python.parents[1], HERE / "peers" / f"requirements{'-rejax' if who == 'rejax' else ''}.txt"
     installed = venv / "installed.txt"
-    if installed.exists() and installed.read_text() == pins.read_text():
+    cuda = ["jax[cuda13]"] * gpu
+    wanted = pins.read_text() + "".join(cuda)
+    if installed.exists() and installed.read_text() == wanted:
         return
     print(f"Installing {pins.name} into {venv}", file=sys.stderr)
-    for command in [sys.executable, "-m", "venv", venv], [python, "-m", "pip", "install", "-qr", pins]:
+    for command in [sys.executable, "-m", "venv", venv], [python, "-m", "pip", "install", "-qr", pins, *cuda]:
         if subprocess.run(command, stdout=sys.stderr).returncode:
             fail(f"could not install {pins}")
-    installed.write_text(pins.read_text())
+    installed.write_text(wanted)
 
 
 def end_session(leader: subprocess.Popen) -> None:
@@ -136,15 +139,17 @@ def end_session(leader: subprocess.Popen) -> None:
     leader.wait()
 
 
-def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None) -> Run:
+def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None, gpu: bool = False) -> Run:
     """Trains one contender to the end, and times its first row of metrics from outside."""
     with tempfile.TemporaryDirectory() as folder:
         metrics, output = Path(folder, "run", "metrics.jsonl"), Path(folder, "output.txt")
-        env = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | {"JAX_PLATFORMS": "cuda,cpu" if gpu else "cpu"}
+        env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         for name in "JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE", "RAY_ADDRESS":
             env.pop(name, None)
         if who == "snugrl":
             settings = f"{WORKLOADS[algo]} preset=none steps={steps} workers=0 eval.episodes=0"
+            settings += " device=gpu" if gpu else " device=cpu"
             command = [sys.executable, "-m", "snugrl", "train", *settings.split(), *extra]
             command += ["--out", metrics.parent, "--json"]
             env["JAX_COMPILATION_CACHE_DIR"] = cache or str(Path(folder, "cache"))
@@ -175,7 +180,7 @@ def run(who: str, algo: str, steps: int, *extra: str, cache: str | None = None) 
         return Run(startup, [json.loads(row) for row in metrics.read_text().splitlines()])
 
 
-def measure(rows: list[str], contenders: list[str], repeats: int) -> Samples:
+def measure(rows: list[str], contenders: list[str], repeats: int, *, gpu: bool) -> Samples:
     samples: Samples = defaultdict(lambda: defaultdict(list))
 
     def record(line: str, who: str, figure: float) -> None:
@@ -194,7 +199,8 @@ def measure(rows: list[str], contenders: list[str], repeats: int) -> Samples:
                     record(line, "snugrl", run("snugrl", "ppo", STEPS["startup"], "log_every=1", cache=cache).startup)
             for algo in (row for row in rows if row != "startup"):
                 for who in (who for who in contenders if who in ROWS[algo]):
-                    runs[algo, who] = run(who, algo, RLLIB_STEPS if who == "rllib" else STEPS[algo], cache=cache)
+                    steps = RLLIB_STEPS if who == "rllib" else STEPS[algo]
+                    runs[algo, who] = run(who, algo, steps, cache=cache, gpu=gpu)
                     record(algo, who, runs[algo, who].rate())
         for who in (who for who in contenders if who in ROWS["startup"][1:] and "startup" in rows):
             record("cold", who, (runs.get(("ppo", who)) or run(who, "ppo", STEPS["startup"])).startup)
@@ -235,15 +241,14 @@ def versions(contenders: list[str]) -> dict[str, dict[str, str]]:
     return found
 
 
-def hardware() -> str:
+def hardware(*, gpu: bool) -> str:
     cpu = platform.machine()
     with contextlib.suppress(OSError, IndexError):
         cpu = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = psutil.virtual_memory().total / 2**30
-    return (
-        f"{cpu}, {cores} cores, {memory:.0f} GiB, no GPU used; {platform.system()}, Python {platform.python_version()}"
-    )
+    used = f"{cores} cores, {memory:.0f} GiB, {'a' if gpu else 'no'} GPU used"
+    return f"{cpu}, {used}; {platform.system()}, Python {platform.python_version()}"
 
 
 def markdown(report: dict) -> str:
@@ -273,6 +278,7 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--repeats", type=int, default=3, help="runs behind each median; 3 by default")
     parser.add_argument("--only", default=",".join(NAMES), help="contenders, out of %(default)s")
+    parser.add_argument("--gpu", action="store_true", help=f"on a GPU, which only {', '.join(GPU_ROWS)} may be")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw the rates here")
     args = parser.parse_args()
@@ -283,7 +289,9 @@ def main() -> int:
         parser.error("--repeats must be at least 1")
     for file in (file for file in (args.json, args.plot) if file and not file.parent.is_dir()):
         parser.error(f"there is no folder {file.parent}")
-    rows = [row for row in ROWS if row in (args.rows or ROWS)]
+    rows = [row for row in ROWS if row in (args.rows or (GPU_ROWS if args.gpu else ROWS))]
+    if args.gpu and (on_cpu := set(rows) - set(GPU_ROWS)):
+        parser.error(f"the peers of {min(on_cpu)} run on the CPU")
     contenders = [who for who in NAMES if who in args.only.split(",") and any(who in ROWS[row] for row in rows)]
     if not contenders:
         parser.error(f"{args.only} does not take part in {', '.join(rows)}")
@@ -301,16 +309,16 @@ def main() -> int:
         # pip compiled everything else, but an editable install has no bytecode until it has run.
         compileall.compile_dir(package.submodule_search_locations[0], quiet=2)
     for who in (who for who in contenders if who != "snugrl"):
-        install_peer(who)
+        install_peer(who, gpu=args.gpu)
         compileall.compile_dir(HERE / "peers", quiet=2)
 
-    samples = measure(rows, contenders, args.repeats)
+    samples = measure(rows, contenders, args.repeats, gpu=args.gpu)
     report = {
         "results": {line: judge(line, samples[line]) for line in LINES if line in samples},
         "repeats": args.repeats,
         "steps": STEPS | {"ppo_rllib": RLLIB_STEPS},
         "versions": versions(contenders),
-        "hardware": hardware(),
+        "hardware": hardware(gpu=args.gpu),
     }
     print(markdown(report))
     if args.json:

@@ -116,14 +116,15 @@ The machine:
   jax_cpu_only: there is a GPU, and JAX has no CUDA plugin for it
   jax_failed_to_start: JAX could not start on the device
   more_gpus_than_seeds: more GPUs are named than there are seeds to train
-  wrong_device: JAX had started already, on another device
+  unknown_machine: the `machine` of a plan is neither a GPU's name nor a file from `doctor --json`
+  wrong_device: JAX had started already, on another device or on too few
 Clusters:
   cluster_busy: Ray did not start a worker in time
   cluster_too_small: the nodes do not have the cores, memory or GPUs that are asked for
   cluster_unreachable: there is no Ray cluster at that address
   folder_not_shared: a node does not mount the folder of a sweep or a study
   node_unresponsive: a node did not run a small task
-  node_version_mismatch: a node has another snugrl, or none
+  node_version_mismatch: a node has another snugrl or none, or for a learner another JAX
   ray_already_connected: this process has joined a Ray cluster already
 Run folders and resuming:
   weights_do_not_fit: the run that `init_from` names has other networks

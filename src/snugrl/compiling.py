@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from snugrl.errors import InputError
 
 # On the CPU, XLA would drop each `optimization_barrier` before it fuses, and so before it has done its job.
 _KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+# Triton's matmuls get their tile sizes by timing, and the defaults fail for some shapes.
+_WITHOUT_A_CARD = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_deterministic_ops": True}
+_TARGET: Any = jax.make_user_context(None)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _MEMORY_VARIABLES = (_PREALLOCATE, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -27,9 +31,23 @@ class Program(NamedTuple):
     compiled: jax.stages.Compiled
 
 
+def compiling_for(device: Any) -> AbstractContextManager[None]:
+    """Programs that are compiled in this context are for a device that is only described, and cannot be run."""
+    context: AbstractContextManager[None] = _TARGET(device)
+    return context
+
+
+def targets_cpu() -> bool:
+    """Whether the program that is being traced is for a CPU."""
+    return _TARGET.value is None and jax.default_backend() == "cpu"
+
+
 def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = (), **jit: Any) -> Program:
     """`arguments` may be arrays or only their shapes. Nothing is allocated. `jit` are more options of `jax.jit`."""
-    options: Any = _KEEP_BARRIERS if jax.default_backend() == "cpu" else None
+    options: Any = _KEEP_BARRIERS if targets_cpu() else None
+    if (device := _TARGET.value) is not None:
+        options = _WITHOUT_A_CARD
+        jit = jit or dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device))
     compiled = jax.jit(function, donate_argnums=donate, **jit).lower(*arguments).compile(options)
     memory: Any = compiled.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -42,7 +60,7 @@ def read_late(integers: jax.Array) -> jax.Array:
     On the CPU, XLA wakes a second thread once more than eight kernels are ready, which takes as long as a small network
     does. By the time that these values are there, the kernels that read other arguments have run.
     """
-    if jax.default_backend() != "cpu":
+    if not targets_cpu():
         return integers
     barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
     return barrier(integers + barrier(jax.numpy.zeros_like(integers)))

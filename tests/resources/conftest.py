@@ -14,7 +14,7 @@ def _programs_compiled_once(monkeypatch):
     """Most tests plan one small run on different machines, and tracing it again would be most of their time."""
     compile_programs = planner.Programs
 
-    def cached(train_spec, *width):
+    def cached(train_spec, *width, learners=None):
         unused = dict.fromkeys(_NOT_COMPILED_IN, True) | ({} if train_spec.fused else {"replay": {"capacity"}})
         key = train_spec.fused, width, train_spec.settings.model_dump_json(exclude=unused)
         if key not in _PROGRAMS:

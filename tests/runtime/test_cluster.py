@@ -7,6 +7,7 @@ from snugrl.system.machine import Gpu
 from tests.helpers import HERE, pytest_offline
 
 GIB = 2**30
+_USUAL = "alone or address or gymnax"
 NODES = Node("a", "", 2, 4 * GIB, ()), Node("b", "", 3, GIB, (1.0, 0.5), (Gpu(0, "GPU-a", "A", 8 * GIB, 8 * GIB),))
 
 
@@ -26,6 +27,6 @@ def test_each_request_must_fit_on_one_node(ask, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["alone or address", "not (alone or address)"])
+@pytest.mark.parametrize("part", [_USUAL, f"not ({_USUAL})"], ids=["each kind", "the others"])
 def test_on_a_real_cluster(part):
     pytest_offline(HERE / "runtime" / "on_ray.py", "-k", part)

@@ -77,6 +77,7 @@ def test_a_round_of_updates_equals_one_learners(case, loop):
         ("qmix", team("fused"), {"algo.batch_size": 64}),
         ("dreamer", probe("host"), {"algo.batch_size": 64}),
     ],
+    ids=["minibatches", "sequences", "sac", "qmix", "dreamer"],
 )
 def test_each_learner_does_half_the_arithmetic(algo, env, settings, rank_promotion):
     def flops(learners):

@@ -36,6 +36,7 @@ _PHRASES = {
     ("recurrent", True): "a recurrent network",
     ("recurrent", False): "a feed-forward network",
     ("jax", True): "a JAX env",
+    ("gpu", True): "a GPU",
     ("goals", True): "a goal env",
     ("data", True): "a dataset",
     ("warmup", True): "a policy that starts out trained",

@@ -36,6 +36,8 @@ class EnvTraits:
     """Whether it has the keys of a goal env, and `compute_reward`."""
     num_envs: int | None = None
     """Of a vector env that sets its own size."""
+    gpu: bool = False
+    """Whether the run has a GPU, on which a JAX env's copies cost next to nothing too."""
 
     @classmethod
     def read(cls, stored: Mapping[str, Any] | None) -> EnvTraits:

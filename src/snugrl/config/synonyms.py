@@ -5,6 +5,7 @@ from __future__ import annotations
 _NAMES_ELSEWHERE = {
     "workers": "num_workers num_env_runners num_rollout_workers n_workers workers_cpus",
     "device": "num_gpus cuda cuda_idx gpu",
+    "learners": "num_learners",
     "gpu_memory": "num_gpus_per_learner gpu_fraction",
     "env_gpu_memory": "num_gpus_per_worker num_gpus_per_env_runner",
     "cluster": "ray_address address",
@@ -115,6 +116,7 @@ _ADVICE_BY_NAMES = {
         "In snugrl they are algo.optimizer, algo.adam_eps, algo.adam_betas and algo.weight_decay."
     ),
     "momentum": "snugrl's RMSProp has no momentum. For Adam's, give algo.adam_betas.",
+    "machine": "Only `snugrl plan` takes it, as an argument. A run uses the machine that it is started on.",
     "ortho_init": "The initial weights cannot be set. Remove it.",
     "clip_obs": "Normalised observations are always clipped at 10. Remove it.",
 }

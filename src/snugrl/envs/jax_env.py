@@ -78,6 +78,8 @@ class JaxEnv(ABC):
         stepped = jax.tree.map(lambda like, x: jnp.broadcast_to(x, like.shape).astype(like.dtype), shapes, stepped)
         if pool:
             output, pool = self._start_from_pool(stepped, last, keys, pool)
+        elif not _branches_are_cheap():
+            output = _where(last, self.reset(keys), stepped)
         else:
             output = jax.lax.cond(last.any(), lambda: _where(last, self.reset(keys), stepped), lambda: stepped)
         return output._replace(info=info), pool
@@ -96,7 +98,7 @@ class JaxEnv(ABC):
             return _where(last, jax.tree.map(lambda x: x[rows], pool.outputs), stepped)
 
         pool = jax.lax.fori_loop(0, (pool.used + last.sum() > len(last)).astype(int), refill, pool)
-        output = jax.lax.fori_loop(0, last.any().astype(int), start, stepped)
+        output = jax.lax.fori_loop(0, last.any().astype(int) if _branches_are_cheap() else 1, start, stepped)
         return output, pool._replace(used=pool.used + last.sum())
 
     def frame(self, state: Any) -> tuple[Any, float | None]:
@@ -130,6 +132,13 @@ class JaxEnv(ABC):
             yield
             self.spec.require_precision()
             jax.eval_shape(reset_and_step)
+
+
+def _branches_are_cheap() -> bool:
+    """At a branch a GPU waits for the host, which takes longer than most resets do."""
+    from snugrl.compiling import targets_cpu
+
+    return targets_cpu()
 
 
 def _where(last: Any, first: EnvOutput, stepped: EnvOutput) -> Any:

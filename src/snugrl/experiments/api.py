@@ -98,6 +98,7 @@ def plan(
     /,
     *,
     config: Location | None = None,
+    machine: Location | None = None,
     trust_code: bool = False,
     **settings: Any,
 ) -> Plan:
@@ -107,13 +108,13 @@ def plan(
         algo: As for `train`.
         env: As for `train`.
         config: As for `train`.
+        machine: Plans for another one: a GPU's name, such as `"h100"`, or a file from `snugrl doctor --json`.
         trust_code: As for `train`.
         **settings: As for `train`.
     """
     with signals_passed_on():
-        return Plan.model_validate(
-            commands.plan(given_settings(algo, env, settings), optional_path(config), Consent(trust_code))
-        )
+        given = {**given_settings(algo, env, settings), "machine": machine}
+        return Plan.model_validate(commands.plan(given, optional_path(config), Consent(trust_code)))
 
 
 def train(

@@ -28,6 +28,7 @@ from snugrl.experiments.jobs import CheckJob, EvalJob, ExportJob, PlanJob, Recor
 from snugrl.experiments.supervised_run import SupervisedRun
 from snugrl.resources import variables
 from snugrl.resources.budget import CUDA_CONTEXT, Resources, allocate_resources, gpu_for_envs, gpu_share_bytes
+from snugrl.resources.other_machine import resources_elsewhere
 from snugrl.runs.branching import checkpoint_step, parse_step
 from snugrl.runs.code import read_stored_code
 from snugrl.runs.edits import network_code
@@ -39,6 +40,7 @@ from snugrl.runs.results import EvalResult, ExportResult, RecordResult
 from snugrl.runs.resuming import eval_changes, eval_settings, require_learning_anew
 from snugrl.runs.summary import Summary
 from snugrl.runs.trust import DEFAULT_CONSENT, Consent, code_keys, code_references
+from snugrl.runtime.auto_device import with_auto_device
 from snugrl.runtime.choosing import with_algorithm
 from snugrl.runtime.opening import branched_run, new_run, resume_command, resumed_run
 from snugrl.runtime.session import Session
@@ -52,13 +54,16 @@ if TYPE_CHECKING:
 
 @imports_restored()
 def plan(given: Mapping[str, Any], config: Path | None, consent: Consent = DEFAULT_CONSENT) -> dict[str, Any]:
-    given, code = pack_objects(given, config, consent)
+    machine = given.get("machine")
+    given, code = pack_objects({key: value for key, value in given.items() if key != "machine"}, config, consent)
     (flat,) = with_own_settings([merge_config(given, config)], code)
     settings, reasons, _ = resolve_with_reasons(flat)
-    resources = replace(allocate_resources(settings, Path("runs")), reasons=reasons)
+    here = machine is None
+    resources = allocate_resources(settings, Path("runs")) if here else resources_elsewhere(settings, machine)
+    code, keys = collect_sources(settings.code_names, code), given_keys(flat)
     with Session().opened(settings.cores) as session:
-        job = PlanJob(settings, collect_sources(settings.code_names, code), resources, given=given_keys(flat))
-        return session.answer(job, resources.environment())
+        resources = with_auto_device(session, settings, code, replace(resources, reasons=reasons), keys)
+        return session.answer(PlanJob(settings, code, resources, given=keys), resources.environment())
 
 
 def with_own_settings(flats: Sequence[dict[str, Any]], code: UserCode, out: Path | None = None) -> list[dict[str, Any]]:
@@ -92,6 +97,7 @@ def plan_stored(path: Path, changes: Mapping[str, Any], consent: Consent = DEFAU
     run = reopen(folder, changes, UserCode(), consent, command=resume_command(folder.location))
     resources = allocate_resources(run.settings, folder.location)
     with Session().opened(run.settings.cores) as session:
+        resources = with_auto_device(session, run.settings, run.code, resources, run.given, folder)
         return session.answer(PlanJob(run.settings, run.code, resources, path, run.given), resources.environment())
 
 

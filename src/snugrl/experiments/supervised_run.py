@@ -18,6 +18,7 @@ from snugrl.runs.events import Event, Saved
 from snugrl.runs.live import without_live
 from snugrl.runs.plan import Plan
 from snugrl.runs.summary import Summary
+from snugrl.runtime.auto_device import with_auto_device
 from snugrl.runtime.opening import OpenRun, resume_command
 from snugrl.runtime.processes.faults import MemoryFaultError
 from snugrl.runtime.restarts import MIN_UPTIME_SECONDS, planned_restart
@@ -43,6 +44,8 @@ class SupervisedRun:
         recorder, resources = self._recorder, self._run.resources
         with pinned_to_cores(recorder.settings.cores), closing(recorder.monitor), recorder.guarded():
             recorder.prepare()
+            run = self._run
+            resources = with_auto_device(self._session, self._settings, run.code, resources, run.given, run.folder)
             if resources.gpu and recorder.settings.supervise and (resources.trainers > 1 or not resources.gpu_cap):
                 resources = self._plan_gpu_memory(resources)
             if resources.trainers == 1:

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from snugrl.compiling import targets_cpu
+
 EXPORTING = ContextVar("exporting", default=False)
 _IN_BFLOAT16: Any = jax.make_user_context(False)
 _MAX_NARROW = 8
@@ -18,7 +20,7 @@ _MAX_NARROW = 8
 
 def for_cpu() -> bool:
     """Whether layers take the forms that are quickest in XLA's programs for a CPU."""
-    return jax.default_backend() == "cpu" and not EXPORTING.get()
+    return targets_cpu() and not EXPORTING.get()
 
 
 def layer_precision(name: str) -> AbstractContextManager[None]:

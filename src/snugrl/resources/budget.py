@@ -63,6 +63,8 @@ class Resources:
     """Those of them that are the trainer's own."""
     remote_learners: tuple[LearnerPlacement, ...] = ()
     """The others, once the trainer has joined the cluster."""
+    elsewhere: bool = False
+    """Whether `machine` is not this one, so that the run can only be planned, and that on this one's CPU."""
     lost_nodes: tuple[str, ...] = ()
     """The ids of nodes that have been lost with a learner of this run."""
 
@@ -96,7 +98,7 @@ class Resources:
 
     def environment(self, *, reserve: bool = False) -> dict[str, str]:
         """The environment variables that limit a trainer to these. With `reserve`, it preallocates `gpu_cap`."""
-        if self.gpu is None:
+        if self.gpu is None or self.elsewhere:
             return variables.on_cpu(max(1, self.threads // self.local_learners), self.env_gpu)
         pool = (self.gpu_cap or min(gpu.free_bytes for gpu in self.own_gpus)) - self.gpu_overhead
         reserve, by_number = reserve and self.gpu_cap is not None, self.env_gpu is not None

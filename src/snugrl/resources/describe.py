@@ -11,6 +11,7 @@ from snugrl.config.units import format_size
 from snugrl.envs.team import list_agents
 from snugrl.resources.budget import PARENT_BYTES, Resources, gpu_share_bytes, logger_bytes
 from snugrl.resources.estimate import Estimate
+from snugrl.resources.other_machine import compiler_note
 from snugrl.resources.probe import SAME_OBS_NOTE, Probe
 from snugrl.resources.storage import storage_choice
 from snugrl.resources.suggestions import BATCH_KEY, Shortfall
@@ -51,7 +52,7 @@ def describe(
     settings, trainers = train_spec.settings, resources.trainers
     at_once = "one" if trainers * needs.width == 1 else trainers * needs.width
     seeds = f"seed {settings.seed}" if settings.seeds == 1 else f"each of {settings.seeds} seeds, {at_once} at a time"
-    values = {"algo.name": settings.algo.name, "envs": settings.envs}
+    values = {"algo.name": settings.algo.name, "envs": settings.envs, "device": "cpu"}
     adjustments = [
         Adjustment(key=key, value=value, why=why)
         for key, value in values.items()
@@ -94,6 +95,7 @@ def describe(
         adjustments=adjustments,
         notes=[
             *resources.notes,
+            *compiler_note(resources),
             *_learner_notes(train_spec, resources),
             *_process_notes(settings, probe, resources, needs),
             *_settings_notes(train_spec, probe),
@@ -197,7 +199,7 @@ def _process_notes(settings: Settings, probe: Probe, resources: Resources, needs
 
 def refusal(shortfall: Shortfall, suggestions: list[list[str]], resources: Resources, disk: int, *, exact: bool) -> str:
     """Says what is short and what would fit. Unless `exact`, nothing was compiled and the size is a lower bound."""
-    needs = shortfall.estimate
+    needs, crowded = shortfall.estimate, resources.budget == resources.available and not resources.elsewhere
     if shortfall.where == "disk":
         spills = " and spilled replay buffer" if needs.replay and needs.replay.spill else ""
         lines = [
@@ -208,7 +210,7 @@ def refusal(shortfall: Shortfall, suggestions: list[list[str]], resources: Resou
         if spills:
             budget = resources.budget
             lines.append(f"It spills because it may use {format_size(budget.amount)} (limit: {budget.source}).")
-            lines += other_programs() if resources.budget == resources.available else []
+            lines += other_programs() if crowded else []
     elif shortfall.where == "gpu" and needs.bytes_of(ENV_GRANTS_ITEM):
         lines = ["With env_gpu_memory for every copy of the env, this run asks for more than its GPUs have free."]
         lines += [
@@ -228,7 +230,7 @@ def refusal(shortfall: Shortfall, suggestions: list[list[str]], resources: Resou
             has = f"and may use {format_size(resources.budget.amount)} (limit: {resources.budget.source})"
         items = [item for item in needs.items if item.where == shortfall.where]
         lines = [f"This run needs {size} {has}.", *item_lines(items)[:5]]
-        if shortfall.where == "host" and resources.budget == resources.available:
+        if shortfall.where == "host" and crowded:
             lines += other_programs()
         for key, _, batch in (each[0].partition("=") for each in suggestions if len(each) == 1):
             if key == BATCH_KEY:
@@ -238,7 +240,8 @@ def refusal(shortfall: Shortfall, suggestions: list[list[str]], resources: Resou
     lines += [f"{'or with:     ' if i else 'It fits with:'}  {' '.join(s)}" for i, s in enumerate(suggestions)]
     if not suggestions:
         lines.append("No setting makes it fit here. It needs more room than this machine has free.")
-    return "\n".join(lines)
+    notes = [resources.notes[0], *compiler_note(resources)] if resources.elsewhere else []
+    return "\n".join(lines + [f"Note: {note}" for note in notes])
 
 
 def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 
 import jax
 
@@ -11,13 +12,15 @@ from snugrl.config.units import format_size
 from snugrl.errors import RefusedError
 from snugrl.learners import Learners
 from snugrl.resources.budget import CUDA_CONTEXT, Resources
+from snugrl.resources.gpu_compiler import compiling_for_gpu
 from snugrl.system.cuda import confirm_visible_gpu
-from snugrl.system.gpus import install_advice
+from snugrl.system.gpus import cuda_assembler, install_advice
 
 
 def start_jax(resources: Resources) -> str:
     """Returns the name of JAX's device. Refuses if it is not the one that was allocated."""
     disable_async_dispatch()
+    resources = replace(resources, gpus=(), gpu_cap=None) if resources.elsewhere else resources
     if not resources.gpu and resources.local_learners > 1:
         # All CPU devices share one pool of threads, which is as large as their number. So there may be some unused.
         with suppress(RuntimeError):  # JAX has started already.
@@ -56,5 +59,8 @@ def start_jax(resources: Resources) -> str:
     return str(device.device_kind)
 
 
-def local_learners(resources: Resources) -> Learners:
-    return Learners(jax.local_devices()[: resources.local_learners])
+def local_learners(resources: Resources) -> AbstractContextManager[Learners]:
+    """The trainer's own devices, and the context in which to compile for them."""
+    if resources.elsewhere and resources.gpu and cuda_assembler():
+        return compiling_for_gpu(resources.gpu, resources.local_learners)
+    return nullcontext(Learners(jax.local_devices()[: resources.local_learners]))

@@ -31,6 +31,7 @@ from snugrl.training.train_spec import TrainSpec
 _RUNTIME_BYTES = 40 * 2**20
 RUNTIME_SHARE = 0.02
 _CUDA_ON_HOST = 512 * 2**20
+_CUDA_LIBRARIES = 384 * 2**20  # A trainer that has started on a GPU holds about so much more.
 _WORKER_RUNTIME_BYTES = 4 * 2**20
 # What the GPU allocator loses to fragmentation, and what the compiler's autotuning takes.
 _ALLOCATOR_BYTES = 128 * 2**20
@@ -141,7 +142,7 @@ def estimate(
     imports = probe.import_bytes if settings.workers == 0 else 0
     items.add("trainer", "host", measured.process + imports, "Python, JAX and the compiled programs")
     if resources.gpu:
-        on_host = _CUDA_ON_HOST * resources.local_learners
+        on_host = _CUDA_ON_HOST * resources.local_learners + _CUDA_LIBRARIES * resources.elsewhere
         items.add("CUDA", "host", on_host, "pinned buffers, and kernels that load when first used")
         items.add("CUDA", "gpu", resources.gpu_overhead, "the driver's context and kernels")
     learner = tree_bytes(train_spec.state) + 2 * tree_bytes(train_spec.carry)

@@ -198,7 +198,7 @@ class Planner:
             release_freed_memory()
             # A caller's own past peak says nothing about this run.
             self._process = Measured(tree_rss(os.getpid()), peak_rss() if programs.train_spec.settings.supervise else 0)
-            if (room := address_space_room()) is not None:
+            if (room := address_space_room()) is not None and not self._resources.elsewhere:
                 self._resources = self._resources.at_most(Limit(room, "what JAX leaves of ulimit -v"))
         evaluation = programs.evaluator.working_bytes if programs.evaluator else 0
         measured = self._process._replace(

@@ -62,7 +62,7 @@ class SourceRun(NamedTuple):
         """By dotted key, the settings under which its weights mean what they do. Code is left for the user to name."""
         own = {f"algo.{name}" for name in self.settings.algo.network_settings}
         flat = flatten(self.settings.as_dict())
-        del flat["net.encoder"]
+        del flat["net.encoder"], flat["net.precision"]
         own -= {key for key in own if key not in flat or is_schedule(flat[key])}
         return {key: value for key, value in flat.items() if key in own or key.startswith("net.")}
 

@@ -198,7 +198,8 @@ class RunRecorder:
             with folder.write_lock():
                 store_code(folder.code, run.code, run.claims)
         store_settings(folder, self.stored_settings, None if run.new else machine, **self._found)
-        if self.settings.device == "auto" and machine.gpus and plan.device == "cpu":
+        by_choice = any(each.key == "device" for each in plan.adjustments)
+        if self.settings.device == "auto" and machine.gpus and plan.device == "cpu" and not by_choice:
             # The plan has said so, and a script reads only the summary.
             advice = install_advice(machine.gpus)
             self.store(finding("device", "learner", f"A GPU is idle, since this JAX is CPU-only. To use it, {advice}."))

@@ -84,7 +84,6 @@ class Setup:
             self._resources = resources
             remote = self._join_cluster(stack, settings.cluster) if settings.cluster else None
             self._device = start_jax(self._resources)
-            learners = remote or local_learners(self._resources)
             self._probe_env(stored, restarts)
             defaults = self._adapt_defaults(given, restarts) if given else []
             self.settings, hindsight = resolve_hindsight(self.settings, self.probe)
@@ -108,8 +107,9 @@ class Setup:
                 require_frames(settings, code, self.probe.eval_env, link.beat)
             # Before the plan, which counts what they import.
             self.callbacks = Callbacks(settings.callbacks, code, link, self.seeds, sends_rows=sends_rows)
-            planner = Planner(self.probe, resources, stored, workers, code, learners)
-            self.plan, self._programs, self.placements, self.width = planner.plan(settings)
+            with nullcontext(remote) if remote else local_learners(resources) as learners:
+                planner = Planner(self.probe, resources, stored, workers, code, learners)
+                self.plan, self._programs, self.placements, self.width = planner.plan(settings)
             for each in (each for each in self.plan.processes if each.role == "learner"):
                 require_room(resources.remote_learners, each.memory_bytes, each.gpu_bytes)
             self.plan = self.plan.model_copy(
@@ -233,7 +233,7 @@ class Setup:
 
     def _adapt_defaults(self, given: Sequence[str], restarts: int) -> list[ChosenDefaults]:
         """Gives the settings that the user has not set the defaults for this env's traits."""
-        before, traits = self.settings, self.probe.traits
+        before, traits = self.settings, replace(self.probe.traits, gpu=bool(self._resources.gpu))
         if traits.agents == "game" and not before.algo.abilities.self_play:
             return []  # It is about to be refused.
         self.settings, reasons, presets = settings_for_env(before, given, traits)

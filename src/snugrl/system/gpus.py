@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -46,6 +48,16 @@ def install_advice(gpus: Sequence[Gpu]) -> str:
 def jax_has_cuda() -> bool:
     """Whether JAX's CUDA plugin is installed. Imports neither."""
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13, 14))
+
+
+def cuda_assembler() -> Path | None:
+    """The `ptxas` with which JAX's CUDA plugin can compile, if both are installed. Neither needs a GPU."""
+    if not jax_has_cuda():
+        return None
+    wheels = importlib.util.find_spec("nvidia")
+    folders = wheels.submodule_search_locations or [] if wheels else []
+    found = [*(file for folder in folders for file in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")]
+    return next((Path(file) for file in found if file), None)
 
 
 def choose_gpus(device: str, machine: Machine, *, jax_has_cuda: bool, count: int = 1) -> tuple[tuple[Gpu, ...], str]:

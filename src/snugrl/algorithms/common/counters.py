@@ -48,8 +48,9 @@ def as_counts(words: Any) -> NDArray[np.uint64]:
 
 def increment(counters: Counters, row: int, amount: Any) -> Counters:
     """The counters with `amount` added to one row."""
-    low = counters[row, 0] + jnp.asarray(amount, jnp.uint32)
-    return counters.at[row].set(jnp.stack([low, counters[row, 1] + (low < counters[row, 0])]))
+    # As arithmetic on the whole array, it is one kernel. Setting a row would be a copy and a scatter.
+    added, low = jnp.where(jnp.arange(len(counters)) == row, jnp.asarray(amount, jnp.uint32), 0), counters[:, 0]
+    return jnp.stack([low + added, counters[:, 1] + (low + added < low)], 1)
 
 
 def read_clock(counters: Counters) -> Clock:

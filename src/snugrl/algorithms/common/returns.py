@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from snugrl.algorithms.base import Scalar
+from snugrl.compiling import targets_cpu
 from snugrl.envs.step import Step
+
+_GPU_UNROLL = 16
 
 
 class Outcomes(NamedTuple):
@@ -33,6 +37,11 @@ def starts_transition(last: Bool[Array, "*batch"]) -> Bool[Array, "*batch"]:
         last: `Step.last` of each row.
     """
     return ~last
+
+
+def _scan(step: Callable[..., Any], start: Array, inputs: Any, *, reverse: bool = False) -> Any:
+    """On a GPU each pass of a loop launches several kernels, so a pass takes many steps."""
+    return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=1 if targets_cpu() else _GPU_UNROLL)
 
 
 def masked_mean(x: Float[Array, "*batch"], counted: Bool[Array, "*batch"]) -> Float[Array, ""]:
@@ -62,7 +71,7 @@ def gae(outcomes: Outcomes, values: Float[Array, " rows"], *, gamma: Scalar, lam
         advantage = delta + gamma * lam * jnp.where(last, 0.0, accumulated)
         return advantage, advantage
 
-    return jax.lax.scan(backward, jnp.zeros(()), (deltas, outcomes.last), reverse=True)[1]
+    return _scan(backward, jnp.zeros(()), (deltas, outcomes.last), reverse=True)[1]
 
 
 def v_trace(
@@ -90,7 +99,7 @@ def v_trace(
         return correction, (correction, rho * (delta + accumulated))
 
     inputs = deltas, rho, trace, outcomes.last
-    correction, advantage = jax.lax.scan(backward, jnp.zeros(()), inputs, reverse=True)[1]
+    correction, advantage = _scan(backward, jnp.zeros(()), inputs, reverse=True)[1]
     return values[:-1] + correction, advantage
 
 
@@ -121,7 +130,7 @@ def lambda_returns(
         total = reward + discount * ((1 - lam) * value + lam * next_return)
         return total, total
 
-    return jax.lax.scan(backward, values[-1], (rewards, discounts, values), reverse=True)[1]
+    return _scan(backward, values[-1], (rewards, discounts, values), reverse=True)[1]
 
 
 def running_return(outcomes: Outcomes, before: Float[Array, ""], *, gamma: Scalar) -> Float[Array, " time"]:
@@ -132,4 +141,4 @@ def running_return(outcomes: Outcomes, before: Float[Array, ""], *, gamma: Scala
         total = gamma * total + reward
         return jnp.where(last, 0.0, total), total
 
-    return jax.lax.scan(forward, before, (outcomes.reward, outcomes.last))[1]
+    return _scan(forward, before, (outcomes.reward, outcomes.last))[1]

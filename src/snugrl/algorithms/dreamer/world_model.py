@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from snugrl.algorithms.common.returns import masked_mean
 from snugrl.algorithms.dreamer.layers import MLP, ImageDecoder, ImageEncoder, LayerNormGRU
 from snugrl.algorithms.dreamer.settings import DreamerSettings
+from snugrl.compiling import targets_cpu
 from snugrl.config.algorithms import NetSettings
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays, Step
@@ -60,7 +61,7 @@ def preprocess(spec: Spec, net: NetSettings, obs: Arrays, rank: int) -> Arrays:
 
 def _over_rows(function: Callable[..., Any], *sequences: Any, images: bool) -> Any:
     """Applies a function of a batch to [time, batch]. The activations of all images at once would take gigabytes."""
-    if images and jax.default_backend() == "cpu":
+    if images and targets_cpu():
         return jax.lax.map(jax.checkpoint(lambda row: function(*row), prevent_cse=False), sequences)
     return on_rows(lambda rows: function(*rows), sequences, 2)
 

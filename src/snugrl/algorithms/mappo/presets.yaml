@@ -8,6 +8,12 @@ rules:
   - why: a batch holds every agent, so it bears a high rate, and entropy keeps agents from settling before their partners do
     settings:
       algo: {lr: 2e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
+  - when: {jax: true, gpu: true, recurrent: false, budget: {from: 10M}}
+    why: a GPU steps a thousand envs as quickly as one
+    settings:
+      envs: 1024
+      rollout_size: 32768
+      algo: {minibatches: 32}
   - when: {observation: image}
     why: convolutions need a lower rate
     settings:

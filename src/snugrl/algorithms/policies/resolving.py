@@ -119,6 +119,8 @@ def check_policies(settings: Settings) -> None:
                 raise InputError(f"{own.algo.name}'s actors run one policy. Use ppo.", code="invalid_policies")
             if policy.algo.get("schedule_steps", settings.algo.schedule_steps) != settings.algo.schedule_steps:
                 raise InputError("algo.schedule_steps is the whole run's. Give it there.", code="invalid_policies")
+            if own.net.precision != settings.net.precision:
+                raise InputError("net.precision is the whole run's. Give it there.", code="invalid_policies")
             if has_own_buffers and policy.learns and own.replay and own.replay.storage not in ("auto", "device"):
                 raise InputError(
                     f"replay.storage={own.replay.storage}: these policies learn from different batches, so each has a "

@@ -37,6 +37,17 @@ rules:
     why: over so many updates the noise becomes small, and then one large step would throw the policy off
     settings:
       algo: {lr: 5e-4}
+  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 10M}}
+    why: a GPU steps a thousand envs as quickly as one
+    settings:
+      envs: 1024
+      rollout_size: 32768
+      algo: {minibatches: 32}
+  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 50M}}
+    why: a budget this large leaves enough updates for still larger batches
+    settings:
+      envs: 4096
+      rollout_size: 131072
   - when: {agents: one, recurrent: true}
     why: short sequences and a short horizon make a memory easier to learn
     settings:
@@ -93,6 +104,14 @@ presets:
       steps: 10M
       net: {hidden: [512], activation: relu}
       algo: {lr: 2.5e-4, lr_decay_to: 0.05, clip: 0.1, entropy_coef: 0.01, clip_reward: 1}
+  - envs: ["gymnax/*-MinAtar"]
+    when: {recurrent: false, gpu: true}
+    why: tuned on Breakout, where a flat board and a small network train fastest, with the envs that fill a GPU
+    settings:
+      steps: 10M
+      envs: 1024
+      net: {cnn: false, activation: relu}
+      algo: {rollout_steps: 32, minibatches: 32, lr: 5e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
   - envs: ["gymnax/*-MinAtar"]
     when: {recurrent: false}
     why: tuned on Breakout, where a flat board and a small network train fastest

@@ -17,6 +17,12 @@ rules:
       envs: 128
       rollout_size: 4096
       algo: {epochs: 2, minibatches: 16}
+  - when: {agents: one, jax: true, gpu: true, budget: {from: 10M}}
+    why: a GPU steps a thousand envs as quickly as one
+    settings:
+      envs: 1024
+      rollout_size: 32768
+      algo: {minibatches: 64}
   - when: {agents: game}
     why: the discount prefers a win now to one later, and exploration lasts while the opponent changes
     settings:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, tree_bytes
+from snugrl.compiling import compile_program, from_named_arrays, named_arrays, shapes_of, targets_cpu, tree_bytes
 from snugrl.envs.info import numbers_in
 from snugrl.envs.jax_env import JaxEnv, JaxEnvBatch
 from snugrl.envs.script import Script, marked_as_failed
@@ -51,7 +52,8 @@ class EnvBatch(NamedTuple):
 
 def start_envs(env: JaxEnvBatch, count: int, key_data: Any) -> EnvBatch:
     keys = jax.random.split(jax.random.wrap_key_data(key_data), count + 1)
-    state, step, in_space, won, *_ = env.reset(keys[1:])
+    with _full_precision():
+        state, step, in_space, won, *_ = env.reset(keys[1:])
     no = jnp.zeros(count, bool)
     faults, returns = _faults(env, step, in_space, {}), jnp.zeros_like(step.reward) if env.spec.team else None
     stats = EpisodeStats(no, no, jnp.zeros(count), jnp.zeros(count, jnp.int32), faults, won, returns)
@@ -62,7 +64,8 @@ def tick_envs(env: JaxEnvBatch, batch: EnvBatch, action: Arrays) -> tuple[EnvBat
     # These flags are all that learners have to tell each other in a tick.
     last = whole(batch.step.last)
     moved, keys = whole((~last, jax.random.split(jax.random.wrap_key_data(batch.key), len(last) + 1)))
-    output, pool = env.tick(batch.state, last, action, keys[1:], batch.pool)
+    with _full_precision():
+        output, pool = env.tick(batch.state, last, action, keys[1:], batch.pool)
     state, step, in_space, won, info, payoff = output
     total_reward = jnp.where(moved, batch.tally.total_reward + step.reward.reshape(len(moved), -1).mean(1), 0.0)
     total_reward = total_reward if payoff is None else payoff
@@ -70,6 +73,11 @@ def tick_envs(env: JaxEnvBatch, batch: EnvBatch, action: Arrays) -> tuple[EnvBat
     returns = jnp.where(moved[:, None], batch.tally.returns + step.reward, 0.0) if env.spec.team else None
     stats = EpisodeStats(moved, step.last, total_reward, length, _faults(env, step, in_space, action), won, returns)
     return EnvBatch(state, step, stats, jax.random.key_data(keys[0]), pool), stats._replace(info=info)
+
+
+def _full_precision() -> AbstractContextManager[None]:
+    """A GPU would round an env's matmuls to TensorFloat-32, and so simulate other physics than a CPU does."""
+    return nullcontext() if targets_cpu() else jax.default_matmul_precision("highest")
 
 
 def refuse_call(call: EnvCall) -> NoReturn:
