@@ -25,7 +25,7 @@ test-floors: $(BIN)/python
 
 # Compiles every algorithm for an H100, and needs no GPU. Recording writes one file, so it takes one process.
 test-gpu-programs: bytecode .venv-cuda/installed
-	PYTHONPATH=$(CURDIR)/.venv-cuda JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+	PYTHONPATH=$(CURDIR)/.venv-cuda JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_ENABLE_COMPILATION_CACHE=false \
 		$(BIN)/pytest -q -n $(if $(RECORD_KERNELS),0,auto) --maxprocesses 4 --dist worksteal tests/training/for_a_gpu.py
 
 # All that needs a real GPU, in an environment that has the cuda extra.

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from snugrl.algorithms.common.on_policy import minibatch_indices
 from snugrl.algorithms.ppo.ppo import Targets, clipped_surrogate
 from snugrl.envs.step import Row
 from tests.algorithms.batches import KEY, clock, one_transition
@@ -95,3 +96,14 @@ def test_the_greedy_action_is_the_mean_of_the_clipped_samples(name, algo, expect
     step = jax.tree.map(jnp.asarray, train_spec.spec.zero_step(1))
     _, action, _ = algorithm.act(weights, algorithm.initial_carry(1), step, clock(), KEY, greedy=True)
     assert action["continuous"].item() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("samples", [12, 2**16 + 4])
+def test_each_epoch_is_a_uniform_shuffle_of_all_samples(samples):
+    epochs = 6000 if samples < 100 else 2
+    order = np.asarray(minibatch_indices(jax.random.key(0), samples, samples // 4, epochs)).reshape(epochs, samples)
+    assert (np.sort(order) == np.arange(samples)).all()
+    # Each quarter of the samples is spread evenly over the four minibatches.
+    quarters = order.reshape(epochs, 4, -1) * 4 // samples
+    shares = [(quarters == quarter).mean((0, 2)) for quarter in range(4)]
+    np.testing.assert_allclose(shares, 0.25, atol=0.012)

@@ -58,8 +58,20 @@ def test_each_gpu_takes_whole_seeds_within_what_the_plan_needs():
     assert [limit + CUDA_CONTEXT for _, limit in taken] == pytest.approx([gpu["planned_bytes"] for gpu in planned])
 
 
+def test_two_learners_each_take_what_the_plan_needs_of_their_gpu():
+    done = cli("train", "ppo", odd("Plain"), *PPO, "learners=2", "--out", "run", "--json", env=with_fake_gpus())
+    assert done.code == 0, done.err
+    taken = [json.loads(line) for line in Path("taken").read_text().splitlines()]
+    planned = json.loads(Path("run/plan.json").read_text())["gpus"]
+    assert [each["card"] for each in taken] == [gpu["index"] for gpu in planned] == [0, 1]
+    assert taken[0]["limit"] + CUDA_CONTEXT + 2**30 == pytest.approx(planned[1]["planned_bytes"])
+    swept = cli("sweep", "ppo", odd("Plain"), *PPO, "learners=2", "--vary", "seed=[0,1]", env=with_fake_gpus())
+    assert "learners=2: each run of a search gets a part of one GPU" in swept.err
+
+
 def test_a_sweep_gives_each_run_a_gpu():
-    done = cli("sweep", "ppo", odd("Plain"), *PPO, "--vary", "seed=[0,1]", "--json", env=with_fake_gpus("7900,8000"))
+    command = ["sweep", "ppo", odd("Plain"), *PPO, "device=gpu", "--vary", "seed=[0,1]", "--json"]
+    done = cli(*command, env=with_fake_gpus("7900,8000"))
     assert done.code == 0
     assert sorted(json.loads(line)["card"] for line in Path("taken").read_text().splitlines()) == [0, 1]
 

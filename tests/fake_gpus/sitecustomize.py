@@ -32,6 +32,8 @@ ctypes.CDLL = lambda name, *rest, **more: Driver() if name == "libcuda.so.1" els
 
 if os.environ.get("JAX_PLATFORMS") == "cuda,cpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
+    cards = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    os.environ["JAX_NUM_CPU_DEVICES"] = str(len(cards))
     import jax
 
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -41,4 +43,5 @@ if os.environ.get("JAX_PLATFORMS") == "cuda,cpu":
     jax.devices = lambda: [card]
     if os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true":
         with Path(os.environ["FAKE_GPU_LOG"]).open("a") as log:
-            print(json.dumps({"card": UUIDS.index(os.environ["CUDA_VISIBLE_DEVICES"]), "limit": limit}), file=log)
+            for name in cards:
+                print(json.dumps({"card": UUIDS.index(name), "limit": limit}), file=log)

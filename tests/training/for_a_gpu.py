@@ -14,6 +14,7 @@ from snugrl.compiling import compile_program, tree_bytes
 from snugrl.resources.gpu_compiler import compiling_for_gpu
 from snugrl.resources.other_machine import named_gpu
 from snugrl.training.programs import Programs
+from tests.errors import raises
 from tests.helpers import cli, probe, roles, settings_of, small, team, train_spec_of
 from tests.training.hlo import Module
 
@@ -33,7 +34,7 @@ def programs_for_h100(algo, env, /, learners=1, width=1, **settings):
 
 
 def copies_its_store(programs):
-    return programs.chunk.working_bytes > tree_bytes(programs.transfer.shapes.columns) / 4
+    return programs.chunk.working_bytes > tree_bytes(programs.transfer.shapes.columns) / 8
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
@@ -45,7 +46,7 @@ def test_an_algorithm_compiles_stays_on_the_gpu_and_launches_no_more_kernels_tha
     module = Module((programs.update if abilities.offline else programs.chunk).compiled)
     assert module.transfers_in_loops() == []
     assert not (replay and copies_its_store(programs))
-    assert module.waits(depth=2) == 0
+    assert module.waits(depth=2) == (algo == "td3")  # Its actor learns at every other update.
     kernels = module.kernels(depth=0 if abilities.offline else 1)
     if os.environ.get("RECORD_KERNELS"):
         KERNELS.write_text(json.dumps(json.loads(KERNELS.read_text()) | {algo: kernels}, indent=2) + "\n")
@@ -53,17 +54,26 @@ def test_an_algorithm_compiles_stays_on_the_gpu_and_launches_no_more_kernels_tha
     assert kernels == pytest.approx(expected, rel=0.05), "If that is meant: RECORD_KERNELS=1 make test-gpu-programs"
 
 
-def test_the_checks_see_a_callback_a_branch_and_a_store_that_is_copied():
-    def body(index, store):
-        jax.lax.cond(store[0] > 1, lambda: jax.debug.callback(print, index), lambda: None)
-        return store.at[index].set(store[::-1].sum()) * store[::-1]
-
+def looped(body):
     store = jax.ShapeDtypeStruct((2**24,), jnp.float32)
+    return compile_program(lambda x, n: jax.lax.fori_loop(0, n, body, x), store, np.int32(0), donate=(0,))
+
+
+def test_the_checks_see_a_branch_and_a_store_that_is_copied():
     with compiling_for_gpu(H100):
-        program = compile_program(lambda x, n: jax.lax.fori_loop(0, n, body, x), store, np.int32(0), donate=(0,))
-    assert len(Module(program.compiled).transfers_in_loops()) == 1
+        program = looped(lambda _, store: jax.lax.cond(store[0] > 1, lambda: store * store[::-1], lambda: store))
     assert Module(program.compiled).waits(depth=1) == 1
-    assert program.working_bytes >= tree_bytes(store)
+    assert program.working_bytes >= 4 * 2**24
+
+
+def test_a_callback_is_seen_and_does_not_even_compile_without_a_card():
+    def body(index, store):
+        jax.debug.callback(print, index)
+        return store
+
+    assert len(Module(looped(body).compiled).transfers_in_loops()) == 1
+    with raises("setting_conflict", "calls back into Python"), compiling_for_gpu(H100):
+        looped(body)
 
 
 @pytest.mark.parametrize("more", [{"learners": 2}, {"width": 2}], ids=["learners", "seeds"])

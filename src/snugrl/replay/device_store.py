@@ -77,6 +77,8 @@ class DeviceStore(NamedTuple):
         """Sets the priorities of those windows that have not been overwritten since they were sampled."""
         assert layout.tree
         leaves, current = ids.start // layout.stride * layout.envs + ids.env, ids.lap == self._lap_of(ids.start)
+        # The first write must depend on every read of the tree, or on a GPU XLA copies all of it twice.
+        leaves, priorities = jax.lax.optimization_barrier((leaves, priorities))
         max_priority = jnp.maximum(self.max_priority, jnp.where(current, priorities, 0).max())
         tree = layout.tree.update(jnp, self.priorities, leaves, priorities, current)
         return self._replace(priorities=tree, max_priority=max_priority)

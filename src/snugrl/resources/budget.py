@@ -98,7 +98,9 @@ class Resources:
 
     def environment(self, *, reserve: bool = False) -> dict[str, str]:
         """The environment variables that limit a trainer to these. With `reserve`, it preallocates `gpu_cap`."""
-        if self.gpu is None or self.elsewhere:
+        if self.elsewhere and self.gpu:  # JAX cannot read a GPU's programs back without one.
+            return variables.on_cpu(1, None) | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+        if self.gpu is None:
             return variables.on_cpu(max(1, self.threads // self.local_learners), self.env_gpu)
         pool = (self.gpu_cap or min(gpu.free_bytes for gpu in self.own_gpus)) - self.gpu_overhead
         reserve, by_number = reserve and self.gpu_cap is not None, self.env_gpu is not None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from jax.experimental import topologies
 
 from snugrl.compiling import compiling_for
+from snugrl.errors import InputError
 from snugrl.learners import Learners
 from snugrl.system.gpus import cuda_assembler
 from snugrl.system.machine import Gpu
@@ -28,6 +29,14 @@ def compiling_for_gpu(gpu: Gpu, count: int = 1) -> Iterator[Learners]:
         topology = topologies.get_topology_desc(gpu.name, "cuda", target_config=_describe(gpu), topology=f"1x1x{count}")
         with compiling_for(topology.devices[0]):
             yield Learners(topology.devices)
+    except RuntimeError as error:
+        if "Unknown backend" not in str(error):
+            raise
+        raise InputError(
+            "machine: this run calls back into Python, from a scripted policy or a JAX env, and JAX can compile that "
+            "only for a GPU that is there. Plan without the callback, or with device=cpu.",
+            code="setting_conflict",
+        ) from None
     finally:
         os.environ["PATH"] = path
 
