@@ -17,6 +17,10 @@ def test_the_work_of_a_tick_counts_acting_and_three_passes_for_each_use_of_a_ste
     traits, weights = EnvTraits(obs_size=4), 4 * 64 + 64 * 64
     assert work_per_tick(settings_of("ppo", "any", envs=8, algo={"epochs": 4}), traits) == weights * 8 * 13
     assert work_per_tick(settings_of("dqn", "any", envs=2, **DQN), traits) == weights * 2 * 97
+    team = EnvTraits(obs_size=4, agents="team", team_size=3, time_limit=25)
+    assert work_per_tick(settings_of("qmix", "any", envs=2, **DQN, net={"recurrent": "none"}), team) == (
+        weights * 2 * 3 * (1 + 96 * 25)
+    )
 
 
 @pytest.mark.parametrize(
@@ -40,12 +44,23 @@ def test_a_run_goes_where_its_like_was_measured_to_be_faster(algo, settings, tra
 
 @pytest.mark.parametrize("algo", ["ppo", "pqn", "mappo"])
 def test_a_long_run_on_a_jax_env_gets_a_thousand_envs_only_on_a_gpu(algo):
-    def envs(steps, **traits):
+    def resolved(given, **traits):
         traits = EnvTraits(agents="team" if algo == "mappo" else "one", **traits)
-        return resolve_with_reasons({"algo.name": algo, "env": "any", "steps": steps}, traits).settings.envs
+        return resolve_with_reasons({"algo.name": algo, "env": "any", **given}, traits).settings
+
+    def envs(steps, **traits):
+        return resolved({"steps": steps}, **traits).envs
 
     assert envs("10M", jax=True, gpu=True) == 1024
     assert max(envs("10M", jax=True), envs("10M", gpu=True), envs("1M", jax=True, gpu=True)) <= 128
+    own = {"steps": "10M", "envs": 16}
+    assert resolved(own, jax=True, gpu=True) == resolved(own, jax=True)
+
+
+@pytest.mark.parametrize(("given", "envs"), [({}, 1024), ({"steps": "200k"}, 64)])
+def test_a_presets_own_budget_counts_unless_one_is_given(given, envs):
+    flat = {"algo.name": "ppo", "env": "gymnax/Breakout-MinAtar", **given}
+    assert resolve_with_reasons(flat, EnvTraits(jax=True, gpu=True)).settings.envs == envs
 
 
 @pytest.mark.slow
@@ -59,3 +74,24 @@ def test_a_small_run_says_why_it_stays_on_the_cpu_and_one_that_began_on_a_gpu_st
     assert cli("resume", "asked", "steps=200", "device=auto", "--json", env=gpus).json["device"] == "gpu"
     assert cli(*command, "large", "net.hidden=[2048,2048]", env=gpus).json["device"] == "gpu"
     assert json.loads(Path("large/provenance.json").read_text())["env_traits"]["gpu"]
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", ["needs_a_gpu", "many"])
+def test_an_env_that_builds_only_on_a_gpu_or_that_sets_a_large_size_keeps_it(name):
+    Path("envs.py").write_text(ENVS)
+    done = cli("plan", "ppo", f"envs.py:{name}", "workers=0", "--json", env=with_fake_gpus())
+    assert done.json["device"] == "gpu", done.err
+
+
+ENVS = """
+import os, gymnasium
+
+def needs_a_gpu():
+    assert os.environ["CUDA_VISIBLE_DEVICES"]
+    return gymnasium.make("CartPole-v1")
+
+def many():
+    return gymnasium.make_vec("CartPole-v1", 512)
+"""

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 import snugrl
+from snugrl.runtime import remote_learners
 from snugrl.system.files import read_json
 from tests.errors import raises
 from tests.helpers import HERE, agent_here, cli, hashes, probe, small, words
@@ -43,6 +46,23 @@ def test_a_run_with_two_learners_resumes_exactly_and_goes_on_with_one(loop):
     assert alone.json["steps"] >= 300
     assert "learners 2 is now 1" in alone.json["findings"][0]["message"]
     assert read_json(Path("run", "plan.json"))["learners"] == 1
+
+
+@pytest.mark.slow
+def test_an_agent_that_starts_jax_itself_gets_its_devices_even_after_auto_has_built_the_env():
+    script = "import snugrl; assert snugrl.Agent('auto', 'gymnax/CartPole-v1', learners=2).plan.learners == 2"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_trainers_own_error_is_raised_without_waiting_for_the_others(monkeypatch):
+    def fail():
+        raise MemoryError
+
+    monkeypatch.setattr(remote_learners, "_GRACE_POLLS", 3)
+    stuck = SimpleNamespace(send=lambda *_: None, ready=time.sleep)
+    with pytest.raises(MemoryError):
+        remote_learners._Group([SimpleNamespace(rank=1, worker=stuck)]).call(fail, lambda _: ("run",))
 
 
 def test_an_agent_is_refused_more_learners_than_its_jax_has_devices():

@@ -55,6 +55,8 @@ class Preset:
     """Glob patterns."""
 
     def holds(self, traits: Mapping[str, Any]) -> bool:
+        if self.envs and "steps" in self.settings and not traits["has_budget"]:
+            traits = {**traits, "budget": parse_count(self.settings["steps"])}
         return all(_meets(traits[name], wanted) for name, wanted in self.when.items())
 
     def names(self, env: str) -> bool:

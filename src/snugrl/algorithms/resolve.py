@@ -181,6 +181,8 @@ def _defaults(name: str, flat: Mapping[str, Any], env: EnvTraits) -> tuple[dict[
     recurrent = str(flat.get("net.recurrent")).lower() != "none"
     run = {"budget": budget, "recurrent": recurrent, "warmup": _count(flat.get("algo.critic_warmup"), 0) > 0}
     run["data"] = str(flat.get("data")).lower() != "none"
+    run["gpu"] = env.gpu and "envs" not in flat  # Its rules are for the number of envs that they choose.
+    run["has_budget"] = "steps" in flat or "algo.schedule_steps" in flat
     presets = own.matching(str(flat["env"]), vars(env) | run) if tuned else []
     if flat.get("wrappers"):
         presets = list(map(for_any_units, presets))

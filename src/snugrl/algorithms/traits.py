@@ -36,6 +36,8 @@ class EnvTraits:
     """Whether it has the keys of a goal env, and `compute_reward`."""
     num_envs: int | None = None
     """Of a vector env that sets its own size."""
+    team_size: int = 1
+    """The agents that act in one step."""
     gpu: bool = False
     """Whether the run has a GPU, on which a JAX env's copies cost next to nothing too."""
 
@@ -50,6 +52,7 @@ class EnvTraits:
         few = not layout.continuous and math.prod(layout.choices) <= _FEW_ACTIONS
         return cls(
             agents="game" if spec.players else "team" if spec.team else "one",
+            team_size=len(spec.team.agents) if spec.team else 1,
             actions="discrete" if few else "continuous" if layout.bounded and not layout.choices else "other",
             action_size=layout.continuous,
             observation="image" if any(map(image_layout, spec.obs.values())) else "vector",

@@ -432,7 +432,7 @@ class Settings(EnvSettings):
 
     @property
     def learners_on_cluster(self) -> bool:
-        """Whether the learners besides the trainer are on other nodes. GPUs that `device` lists are used first."""
+        """Whether the learners besides the trainer are on other nodes. They are not if `device` lists enough GPUs."""
         return bool(self.cluster) and (self.learners or 1) > self.device.count(",") + 1
 
     @property
@@ -440,6 +440,11 @@ class Settings(EnvSettings):
         """A cluster that is there for the learners gets workers only if they are asked for."""
         asked = self.workers or (self.workers is None and self.env_gpu_memory)
         return bool(self.cluster) and bool(asked or not self.learners_on_cluster)
+
+    @property
+    def busy_cores(self) -> int:
+        """The cores that a search reserves for this run."""
+        return max(self.threads or 1, self.workers or 0, self.learners or 1)
 
     @property
     def inline(self) -> bool:

@@ -98,6 +98,8 @@ class SupervisedRun:
                 resources = resources.at_most(free_memory())
             if previous and (node := previous.details.get("lost_node")):
                 resources = replace(resources, lost_nodes=(*resources.lost_nodes, node))
+                if resources.gpu and not resources.capped_by_user:  # Each of fewer learners holds more.
+                    resources = self._plan_gpu_memory(replace(resources, gpu_cap=None))
             recorder.monitor.set_available(resources.available.amount)
             settings, inline = self._settings, not (recorder.plan and recorder.plan.workers)
             leaked = None

@@ -81,6 +81,11 @@ class Resources:
         return len(self.gpus) // self.local_learners or 1
 
     @property
+    def cpu_devices(self) -> int:
+        """For several learners. They share a pool of as many threads as there are devices, so some may be unused."""
+        return max(self.local_learners, self.threads)
+
+    @property
     def gpu_overhead(self) -> int:
         """What a learner takes of its GPU outside JAX's own pool."""
         return CUDA_CONTEXT + (_NCCL_BYTES if self.learners > 1 else 0)
@@ -101,7 +106,8 @@ class Resources:
         if self.elsewhere and self.gpu:  # JAX cannot read a GPU's programs back without one.
             return variables.on_cpu(1, None) | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
         if self.gpu is None:
-            return variables.on_cpu(max(1, self.threads // self.local_learners), self.env_gpu)
+            devices = {"JAX_NUM_CPU_DEVICES": str(self.cpu_devices)} if self.local_learners > 1 else {}
+            return variables.on_cpu(max(1, self.threads // self.local_learners), self.env_gpu) | devices
         pool = (self.gpu_cap or min(gpu.free_bytes for gpu in self.own_gpus)) - self.gpu_overhead
         reserve, by_number = reserve and self.gpu_cap is not None, self.env_gpu is not None
         return variables.on_gpus(self.threads, self.own_gpus, pool, reserve=reserve, by_number=by_number)
@@ -199,6 +205,9 @@ def _learner_gpus(settings: Settings, machine: Machine, each: int, *, cuda: bool
         asked = f"learners={each} asks for {each} GPUs of one model for a seed, which device={device} does not give."
         fix = f"It runs with:  learners={1 if len({gpu.name for gpu in gpus}) > 1 else len(gpus)}"
         raise RefusedError("\n".join([asked, *available_gpus(machine), fix]), code="gpu_unavailable")
+    if trainers > 1 and settings.learners_on_cluster:
+        message = f"learners={settings.learners} reaches other nodes, and the trainer then takes one GPU. Name one."
+        raise InputError(message, code="setting_conflict")
     if trainers > settings.seeds:
         raise RefusedError(
             f"device={device} asks for {len(gpus)} GPUs, which is enough for {trainers} seeds at once, and there "

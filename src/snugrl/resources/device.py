@@ -22,9 +22,8 @@ def start_jax(resources: Resources) -> str:
     disable_async_dispatch()
     resources = replace(resources, gpus=(), gpu_cap=None) if resources.elsewhere else resources
     if not resources.gpu and resources.local_learners > 1:
-        # All CPU devices share one pool of threads, which is as large as their number. So there may be some unused.
-        with suppress(RuntimeError):  # JAX has started already.
-            jax.config.update("jax_num_cpu_devices", max(resources.local_learners, resources.threads))
+        with suppress(RuntimeError):  # For a caller who has imported JAX. It fails if that has started too.
+            jax.config.update("jax_num_cpu_devices", resources.cpu_devices)
     wanted = "gpu" if resources.gpu else "cpu"
     advice = f"For a CUDA build that suits this machine, {install_advice([resources.gpu])}.\n" if resources.gpu else ""
     try:

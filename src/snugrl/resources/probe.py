@@ -282,7 +282,8 @@ def read_traits(settings: EnvSettings, code: UserCode, beat: Heartbeat) -> EnvTr
         return EnvTraits.of(env.spec, jax=True)
     with closing_env(env, beat, 0), env_call(beat, heartbeat.RESET, 0):
         spec = env.spec(env.reset(reset_seed(0, "probe", 0, 0))[1])
-        return EnvTraits.of(spec, jax=isinstance(env, HostedJaxGame), goals=is_goal_env(env, spec))
+        size = VectorFacts.of(env).num_envs if isinstance(env, HostVector) else None
+        return EnvTraits.of(spec, jax=isinstance(env, HostedJaxGame), goals=is_goal_env(env, spec), num_envs=size)
 
 
 def with_eval_env(probe: Probe, settings: Settings, code: UserCode, beat: Heartbeat) -> Probe:

@@ -23,6 +23,7 @@ from snugrl.runs.init_from import source_of
 from snugrl.runtime.session import Session
 
 _CHOICE_DEPENDS_ON = ("env", "steps", "algo.schedule_steps", "net.recurrent")
+_LIMITS = ("device", "cores", "threads", "gpu_memory", "learners", "seeds")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def env_traits(flat: Mapping[str, Any], code: UserCode) -> EnvTraits:
     """Builds the env that these dotted keys name, in a process of its own unless they say `supervise=false`."""
     env = resolve_env(_env_keys(flat))
     # Without a child, a JAX env starts JAX here for good, so it needs the variables that the run will have.
-    limits = {key: flat[key] for key in ("device", "cores", "threads", "gpu_memory") if key in flat}
+    limits = {key: flat[key] for key in _LIMITS if key in flat}
     resources = allocate_resources(resolve(_env_keys(flat) | limits | {"algo.name": "ppo"}), Path("runs"))
     with Session().opened() as session:
         return EnvTraits(

@@ -37,7 +37,6 @@ from snugrl.runs.resuming import require_learning_anew
 from snugrl.runs.saving import RunSaver, copy_records
 from snugrl.runs.summary import seed_result
 from snugrl.runs.trust import Consent
-from snugrl.runtime.auto_device import with_auto_device
 from snugrl.runtime.choosing import with_algorithm
 from snugrl.runtime.live_env import UseDetector
 from snugrl.runtime.opening import OpenRun, branched_run, new_run
@@ -81,11 +80,8 @@ class LocalRun:
             run = stack.enter_context(opener(out or stack.enter_context(_temporary_folder(self._unsaved))))
             self._recorder = RunRecorder(self._session, run, local=True, named=bool(out))
             stack.callback(self._recorder.monitor.close)
-            settings = without_live(self.settings, run.code.live)
-            resources = replace(allocate_resources(settings, run.folder.location), reasons=run.resources.reasons)
-            with signals_passed_on(), self._session.opened(), self._recorder.guarded():
-                resources = with_auto_device(self._session, settings, run.code, resources, run.given, run.folder)
-            self._run = replace(run, resources=resources)
+            resources = allocate_resources(self.settings, run.folder.location)
+            self._run = replace(run, resources=replace(resources, reasons=run.resources.reasons))
             self._beat, self._environment = stack.enter_context(Heartbeat()), resources.environment()
             self._environment |= variables.for_recording() if self.settings.eval.video else {}
             self._saver = RunSaver(run.folder, resources.machine)

@@ -28,7 +28,7 @@ from snugrl.training.learner_service import ExportedProgram, Held, LearnerServic
 
 T = TypeVar("T")
 _GRACE_POLLS = 50
-"""Once one learner has failed, how long the others get to show that they were the cause."""
+"""Once a learner has failed, this one included, how long the others get to show that they were the cause."""
 
 
 class _Remote(NamedTuple):
@@ -61,7 +61,7 @@ class _Group:
                     if member.channel.lost:
                         raise _lost(member) from None
                     errors.append(_failed(member, error))
-            grace -= bool(errors)
+            grace -= bool(errors or (result.done() and result.exception()))
         if errors:
             raise errors[0]
         return result.result(), [answers[member.rank] for member in self.members]

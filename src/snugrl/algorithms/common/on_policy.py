@@ -103,8 +103,8 @@ def _shuffled(order: Int[Array, "epochs samples"], key: PRNGKeyArray) -> Int[Arr
     if index_bits > _MAX_PACKED_BITS:
         return jnp.argsort(bits, axis=1)
     # With the index in the low bits there is one array to sort, which on a CPU is 15 times as fast as two.
-    packed: Array = jax.lax.sort(bits << index_bits | order.astype(jnp.uint32), is_stable=False)
-    return (packed & (2**index_bits - 1)).astype(jnp.int32)
+    packed = jnp.sort(bits << index_bits | order.astype(jnp.uint32), stable=False)
+    return jnp.asarray(packed & (2**index_bits - 1), jnp.int32)
 
 
 def normalize_rewards(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from snugrl.algorithms.base import Scalar
 from snugrl.compiling import targets_cpu
 from snugrl.envs.step import Step
 
+T = TypeVar("T")
 _GPU_UNROLL = 16
 
 
@@ -39,7 +40,7 @@ def starts_transition(last: Bool[Array, "*batch"]) -> Bool[Array, "*batch"]:
     return ~last
 
 
-def _scan(step: Callable[..., Any], start: Array, inputs: Any, *, reverse: bool = False) -> Any:
+def _scan(step: Callable[..., tuple[Array, T]], start: Array, inputs: Any, *, reverse: bool = False) -> tuple[Array, T]:
     """On a GPU each pass of a loop launches several kernels, so a pass takes many steps."""
     return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=1 if targets_cpu() else _GPU_UNROLL)
 

@@ -105,7 +105,7 @@ presets:
       net: {hidden: [512], activation: relu}
       algo: {lr: 2.5e-4, lr_decay_to: 0.05, clip: 0.1, entropy_coef: 0.01, clip_reward: 1}
   - envs: ["gymnax/*-MinAtar"]
-    when: {recurrent: false, gpu: true}
+    when: {recurrent: false, gpu: true, budget: {from: 10M}}
     why: tuned on Breakout, where a flat board and a small network train fastest, with the envs that fill a GPU
     settings:
       steps: 10M

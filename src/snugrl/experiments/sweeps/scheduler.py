@@ -160,7 +160,7 @@ class Scheduler:
 
     def _cores_of(self, name: str) -> int:
         settings = self._settings[name]
-        return int(min(self._max_cores, max(settings.threads or 1, settings.workers or 0)))
+        return int(min(self._max_cores, settings.busy_cores))
 
     def _task(self, name: str, method: str, budget: int, memory: int, gpu_bytes: int | None) -> Task:
         """Without `gpu_bytes`, a task that may want a GPU gets one to itself."""

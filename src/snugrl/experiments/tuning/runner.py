@@ -114,7 +114,7 @@ class Runner:
                 callback()
 
     def _request(self, settings: Settings) -> ResourceRequest:
-        cores = int(min(self._max_cores, max(settings.threads or 1, settings.workers or 0)))
+        cores = int(min(self._max_cores, settings.busy_cores))
         share = min(self._max_memory, cores * self._memory_per_core)
         if known := self._needs.get(_shape(settings)):
             return ResourceRequest(cores, max(share, known.memory), known.gpu)
