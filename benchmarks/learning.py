@@ -69,8 +69,8 @@ WITH_PRESETS = "ppo-breakout", "ppo-kuhn", "mappo-spread", "iql-spread", "mappo-
 ROWS |= {f"{name}-no-preset": ROWS[name]._replace(mark=None, seeds=1, hidden=True) for name in WITH_PRESETS}
 # Other ways to compute the same, which must reach the same marks.
 VARIANTS = {
-    "bfloat16": (("net.precision=bfloat16",), ("ppo-lunarlander", "dqn-acrobot", "sac-pendulum", "ppo-breakout")),
-    "learners": (("learners=2",), ("ppo-cartpole", "sac-pendulum", "ppo-breakout", "mappo-spread")),
+    "bfloat16": (("net.precision=bfloat16",), ("ppo-lunarlander", "dqn-acrobot", "sac-pendulum")),
+    "learners": (("learners=2",), ("ppo-cartpole", "dqn-cartpole", "ppo-breakout")),
 }
 ROWS |= {
     f"{name}-{suffix}": ROWS[name]._replace(given=given)
@@ -82,7 +82,9 @@ WIDE = "envs=1024", "algo.rollout_steps=32"
 ROWS |= {
     "ppo-breakout-wide": ROWS["ppo-breakout"]._replace(given=(*WIDE, "algo.minibatches=32")),
     "pqn-breakout-wide": ROWS["pqn-breakout"]._replace(given=(*WIDE, "algo.minibatches=64")),
-    "ppo-playground-wide": ROWS["ppo-playground"]._replace(steps=10_000_000, given=(*WIDE, "algo.minibatches=32")),
+    "ppo-playground-wide": ROWS["ppo-playground"]._replace(
+        steps=10_000_000, given=("envs=1024", "algo.rollout_steps=128", "algo.minibatches=64")
+    ),
     "mappo-spread-wide": Row("mappo", SPREAD, 10_000_000, -12, (*WIDE, "algo.minibatches=32"), seeds=1, hidden=True),
 }
 

@@ -43,6 +43,15 @@ RESUMED = [
     ("dreamer", "Pendulum-v1", {}),
     ("shaq", "jaxmarl/MPE_simple_spread_v3", {}),
     ("mappo", "jaxmarl/MPE_simple_spread_v3", {}),
+    ("transfqmix", "jaxmarl/MPE_simple_spread_v3", {}),
+    ("masac", "jaxmarl/MPE_simple_speaker_listener_v4", {"env_args": {"action_type": "Continuous"}}),
+    ("dqn", "gymnax/Breakout-MinAtar", {"net.precision": "bfloat16", "replay.storage": "memory", "envs": 8}),
+    pytest.param(
+        "ppo",
+        "gymnax/CartPole-v1",
+        {"learners": 2},
+        marks=pytest.mark.skipif(len(inspect_machine(Path()).gpus) < 2, reason="needs two GPUs"),
+    ),
 ]
 
 

@@ -45,7 +45,7 @@ def test_a_run_goes_where_its_like_was_measured_to_be_faster(algo, settings, tra
 @pytest.mark.parametrize("algo", ["ppo", "pqn", "mappo"])
 def test_a_long_run_on_a_jax_env_gets_a_thousand_envs_only_on_a_gpu(algo):
     def resolved(given, **traits):
-        traits = EnvTraits(agents="team" if algo == "mappo" else "one", **traits)
+        traits = EnvTraits(agents="team" if algo == "mappo" else "one", time_limit=100, **traits)
         return resolve_with_reasons({"algo.name": algo, "env": "any", **given}, traits).settings
 
     def envs(steps, **traits):

@@ -8,7 +8,7 @@ rules:
   - why: a batch holds every agent, so it bears a high rate, and entropy keeps agents from settling before their partners do
     settings:
       algo: {lr: 2e-3, lr_decay_to: 0.05, entropy_coef: 0.01}
-  - when: {jax: true, gpu: true, recurrent: false, budget: {from: 10M}}
+  - when: {jax: true, gpu: true, recurrent: false, budget: {from: 10M}, time_limit: {under: 200}}
     why: a GPU steps a thousand envs as quickly as one
     settings:
       envs: 1024

@@ -37,17 +37,18 @@ rules:
     why: over so many updates the noise becomes small, and then one large step would throw the policy off
     settings:
       algo: {lr: 5e-4}
-  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 10M}}
+  # Envs that start together are at the same point of a long episode, so shorter rollouts would forget the other points.
+  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 10M}, obs_size: {under: 2000}}
     why: a GPU steps a thousand envs as quickly as one
     settings:
       envs: 1024
-      rollout_size: 32768
-      algo: {minibatches: 32}
-  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 50M}}
+      rollout_size: 131072
+      algo: {minibatches: 64}
+  - when: {agents: one, recurrent: false, jax: true, gpu: true, budget: {from: 50M}, obs_size: {under: 2000}}
     why: a budget this large leaves enough updates for still larger batches
     settings:
       envs: 4096
-      rollout_size: 131072
+      rollout_size: 524288
   - when: {agents: one, recurrent: true}
     why: short sequences and a short horizon make a memory easier to learn
     settings:
