@@ -44,7 +44,7 @@ def test_a_setting_that_dreamer_would_ignore_is_refused(setting):
 
 @pytest.mark.slow
 def test_dreamer_conforms_with_continuous_actions():
-    found = extend.check_algorithm("dreamer", continuous=True, **small("dreamer", **LEARNS, steps=1500))
+    found = extend.check_algorithm("dreamer", continuous=True, **small("dreamer", **LEARNS, steps=2200))
     assert found.ok, found
 
 

@@ -76,7 +76,7 @@ from snugrl.training.host_loop import HostLoop
 def once(row):
     if row["step"] > 1200 and not pathlib.Path("broken").exists():
         pathlib.Path("broken").touch()
-        HostLoop._update = lambda loop: 1 / 0
+        HostLoop._learn = lambda loop: 1 / 0
 """
 
 

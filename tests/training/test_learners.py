@@ -30,7 +30,7 @@ def test_several_learners_against_one(part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", ["fused", "host"])
+@pytest.mark.parametrize("loop", ["host", "fused"])
 def test_a_run_with_two_learners_resumes_exactly_and_goes_on_with_one(loop):
     def train(out, steps):
         settings = small("dqn", env_args={"rules": "sums"}, learners=2, steps=steps, seeds=2)
