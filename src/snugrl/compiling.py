@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from snugrl.errors import InputError
+from snugrl.system.usage import trim_heap
 
 # On the CPU, XLA would drop each `optimization_barrier` before it fuses, and so before it has done its job.
 _KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
@@ -48,7 +49,9 @@ def compile_program(function: Callable[..., Any], *arguments: Any, donate: tuple
     if (device := _TARGET.value) is not None:
         options = _WITHOUT_A_CARD
         jit = jit or dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device))
-    compiled = jax.jit(function, donate_argnums=donate, **jit).lower(*arguments).compile(options)
+    lowered = jax.jit(function, donate_argnums=donate, **jit).lower(*arguments)
+    trim_heap()  # The compiler's peak is a small run's, and it reuses little of what the last compile has freed.
+    compiled = lowered.compile(options)
     memory: Any = compiled.memory_analysis()
     working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Program(compiled, working, compiled)

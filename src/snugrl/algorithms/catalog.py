@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypedDict, get_args
+from functools import cache
+from typing import Any, NamedTuple, TypedDict, get_args
 
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
@@ -54,10 +58,23 @@ class SettingsResult(TypedDict):
     """What to write for the word that was searched, if it is another library's or a typo."""
 
 
+@cache
+def _descriptions(group: type) -> dict[str, str]:
+    """The docstring under each field. pydantic could read them too, but would do so at the start of every process."""
+    found: dict[str, str] = {}
+    for owner in (each for each in reversed(group.__mro__) if issubclass(each, Group)):
+        body: Any = ast.parse(inspect.getsource(owner)).body[0]
+        for pair in itertools.pairwise(body.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = " ".join(text.split())
+    return found
+
+
 def group_settings(prefix: str, group: type[Group], defaults: Mapping[str, object]) -> Iterator[Setting]:
     """The settings of `group`, with `defaults`, which are by dotted key, in place of the class's own."""
     for name, field in group.model_fields.items():
-        key, description = f"{prefix}.{name}" if prefix else name, " ".join((field.description or "").split())
+        key, description = f"{prefix}.{name}" if prefix else name, _descriptions(group).get(name, "")
         if key in GROUP_CLASSES:
             continue
         value = defaults.get(key, field.get_default(call_default_factory=True))

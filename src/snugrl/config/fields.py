@@ -18,7 +18,7 @@ MAX_ITEMS = 100
 class Group(BaseModel):
     """A group of settings: validated once, then frozen."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 def dump_group(group: BaseModel) -> dict[str, Any]:

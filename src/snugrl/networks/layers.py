@@ -15,12 +15,15 @@ from snugrl.learners import on_rows, several_learners
 from snugrl.networks.matmul import for_cpu, in_bfloat16, matmul
 
 HIDDEN_GAIN = math.sqrt(2)
+_LEAST_DRAWS = 4096
+"""Small layers share a shape to draw in, since JAX lowers its generator anew for each. The values are the same."""
 
 
 def initial_weight(key: PRNGKeyArray, inputs: int, outputs: int, gain: float) -> Float[Array, "inputs outputs"]:
     """Entries as large as those of an orthogonal matrix times `gain`, with no QR to load, compile or round."""
-    bound = gain * math.sqrt(3 / max(inputs, outputs))
-    return jax.random.uniform(key, (inputs, outputs), minval=-bound, maxval=bound)
+    bound, size = gain * math.sqrt(3 / max(inputs, outputs)), inputs * outputs
+    draws = jax.random.uniform(key, (max(size, _LEAST_DRAWS),), minval=-bound, maxval=bound)
+    return draws[:size].reshape(inputs, outputs)
 
 
 class Dense(eqx.Module):

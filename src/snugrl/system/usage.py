@@ -70,8 +70,13 @@ def address_space_room() -> int | None:
 
 
 def release_freed_memory() -> None:
-    """Collects garbage, and has glibc return the freed pages that it would otherwise keep."""
+    """Collects garbage, and returns the freed pages."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Has glibc return the freed pages that it would otherwise keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
 

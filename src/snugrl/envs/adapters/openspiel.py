@@ -101,7 +101,8 @@ class OpenSpielGame(HostGame):
 
     def turn_of(self, state: Any, player: int) -> Turn:
         tensor = state.information_state_tensor(player) if self._info_state else state.observation_tensor(player)
-        return Turn(player, np.array(tensor, np.float32).reshape(self._shape), None, state.legal_actions(player))
+        obs = np.fromiter(tensor, np.float32, len(tensor))
+        return Turn(player, obs if self._info_state else obs.reshape(self._shape), None, state.legal_actions(player))
 
     def close(self) -> None:
         """A game holds only rules, which other copies may share."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -32,8 +34,8 @@ def most_crowded(steps: Sequence[int]) -> int:
 
 
 def _sample(weights: Sequence[float], bits: int) -> int:
-    cumulative = np.cumsum(weights)
-    return int(np.searchsorted(cumulative, (bits >> 12) / 2**52 * cumulative[-1], "right"))
+    cumulative = list(accumulate(weights))
+    return bisect_right(cumulative, (bits >> 12) / 2**52 * cumulative[-1])
 
 
 RETIRED_OPPONENTS = 2

@@ -75,6 +75,7 @@ class ActingNetwork:
         self._act, self._by_seat = act, players.by_seat
         self.hidden_states = [np.zeros((len(players.agents), *shape.shape), shape.dtype) for shape in shapes]
         self.counts = count.inference_counts(0)
+        self._words = zero_copy(count.as_words(self.counts))
 
     def act(self, weights: list[Any], games: GameBatch, envs: EnvIndices) -> Arrays:
         """It acts on the whole batch, so that no game's move depends on which others wait."""
@@ -83,7 +84,7 @@ class ActingNetwork:
         own_states = [each[movers, np.arange(len(movers))] for each in self.hidden_states]
         carry = jax.tree.unflatten(self._structure, own_states)
         step = games.step._replace(seat=movers) if self._by_seat else games.step
-        next_carry, action, *_ = self._act(weights, carry, step, count.as_words(self.counts))
+        next_carry, action, *_ = self._act(weights, carry, step, self._words)
         for hidden_state, leaf in zip(self.hidden_states, jax.tree.leaves(next_carry), strict=True):
             hidden_state[movers[envs], envs] = np.asarray(leaf)[envs]
         actions = host_action(action, games.rounds, "the opponents' play")
