@@ -14,6 +14,7 @@ from snugrl.config.units import format_size
 from snugrl.errors import InputError, RefusedError, needs_extra
 from snugrl.resources import variables
 from snugrl.resources.nodes import LearnerPlacement, Node
+from snugrl.runs.plan import pluralize
 from snugrl.system import compile_cache
 from snugrl.system.gpus import available_gpus, choose_gpus, jax_has_cuda
 from snugrl.system.limits import inspect_machine
@@ -63,8 +64,8 @@ class Resources:
     """Those of them that are the trainer's own."""
     remote_learners: tuple[LearnerPlacement, ...] = ()
     """The others, once the trainer has joined the cluster."""
-    elsewhere: bool = False
-    """Whether `machine` is not this one, so that the run can only be planned, and that on this one's CPU."""
+    elsewhere: str = ""
+    """Which `machine` it is, in words, if not this one. The run can then only be planned, on this one's CPU."""
     lost_nodes: tuple[str, ...] = ()
     """The ids of nodes that have been lost with a learner of this run."""
 
@@ -148,7 +149,7 @@ def allocate_resources(
             f"threads={share} is faster here, and not bit-identical."
         )
     if not gpus and local > share:
-        notes.append(f"learners={local} share {share} core{'s' * (share > 1)}, which is slower than one for each.")
+        notes.append(f"learners={local} share {pluralize(share, 'core')}, which is slower than one for each.")
     cap = min(gpu_share_bytes(gpu, settings.gpu_memory) for gpu in gpus) if gpus and settings.gpu_memory else None
     env_gpu = env_gpu if settings.inline else None
     resources = Resources(machine, available, budget, cores, threads, gpus, env_gpu, tuple(notes))
@@ -205,8 +206,9 @@ def _learner_gpus(settings: Settings, machine: Machine, each: int, *, cuda: bool
         asked = f"learners={each} asks for {each} GPUs of one model for a seed, which device={device} does not give."
         fix = f"It runs with:  learners={1 if len({gpu.name for gpu in gpus}) > 1 else len(gpus)}"
         raise RefusedError("\n".join([asked, *available_gpus(machine), fix]), code="gpu_unavailable")
-    if trainers > 1 and settings.learners_on_cluster:
-        message = f"learners={settings.learners} reaches other nodes, and the trainer then takes one GPU. Name one."
+    if trainers > 1 and (settings.cluster or not settings.supervise):
+        other = "cluster" if settings.cluster else "supervise=false"
+        message = f"device={device} starts a trainer for each GPU, and {other} allows only one. Name one GPU."
         raise InputError(message, code="setting_conflict")
     if trainers > settings.seeds:
         raise RefusedError(
@@ -216,10 +218,6 @@ def _learner_gpus(settings: Settings, machine: Machine, each: int, *, cuda: bool
             f"or with:       device={','.join(device.split(',')[:each])}",
             code="more_gpus_than_seeds",
         )
-    if trainers > 1 and (settings.cluster or not settings.supervise):
-        other = "cluster" if settings.cluster else "supervise=false"
-        message = f"device={device} starts a trainer for each GPU, and {other} allows only one. Name one GPU."
-        raise InputError(message, code="setting_conflict")
     if len(gpus) == 1 and (more := min(len(machine.gpus), settings.seeds)) > 1 and ":" not in device:
         notes.append(f"device=gpu:{','.join(map(str, range(more)))} would train {more} seeds at once.")
     for gpu in gpus:

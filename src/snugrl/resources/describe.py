@@ -11,7 +11,7 @@ from snugrl.config.units import format_size
 from snugrl.envs.team import list_agents
 from snugrl.resources.budget import PARENT_BYTES, Resources, gpu_share_bytes, logger_bytes
 from snugrl.resources.estimate import Estimate
-from snugrl.resources.other_machine import compiler_note
+from snugrl.resources.other_machine import other_machine_notes
 from snugrl.resources.probe import SAME_OBS_NOTE, Probe
 from snugrl.resources.storage import storage_choice
 from snugrl.resources.suggestions import BATCH_KEY, Shortfall
@@ -94,8 +94,8 @@ def describe(
         ],
         adjustments=adjustments,
         notes=[
+            *other_machine_notes(resources),
             *resources.notes,
-            *compiler_note(resources),
             *_learner_notes(train_spec, resources),
             *_process_notes(settings, probe, resources, needs),
             *_settings_notes(train_spec, probe),
@@ -240,8 +240,7 @@ def refusal(shortfall: Shortfall, suggestions: list[list[str]], resources: Resou
     lines += [f"{'or with:     ' if i else 'It fits with:'}  {' '.join(s)}" for i, s in enumerate(suggestions)]
     if not suggestions:
         lines.append("No setting makes it fit here. It needs more room than this machine has free.")
-    notes = [resources.notes[0], *compiler_note(resources)] if resources.elsewhere else []
-    return "\n".join(lines + [f"Note: {note}" for note in notes])
+    return "\n".join(lines + [f"Note: {note}" for note in other_machine_notes(resources)])
 
 
 def _settings_notes(train_spec: TrainSpec, probe: Probe) -> list[str]:

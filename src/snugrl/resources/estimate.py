@@ -142,7 +142,7 @@ def estimate(
     imports = probe.import_bytes if settings.workers == 0 else 0
     items.add("trainer", "host", measured.process + imports, "Python, JAX and the compiled programs")
     if resources.gpu:
-        on_host = _CUDA_ON_HOST * resources.local_learners + _CUDA_LIBRARIES * resources.elsewhere
+        on_host = _CUDA_ON_HOST * resources.local_learners + _CUDA_LIBRARIES * bool(resources.elsewhere)
         items.add("CUDA", "host", on_host, "pinned buffers, and kernels that load when first used")
         items.add("CUDA", "gpu", resources.gpu_overhead, "the driver's context and kernels")
     learner = tree_bytes(train_spec.state) + 2 * tree_bytes(train_spec.carry)

@@ -87,5 +87,10 @@ def place(requests: Sequence[ResourceRequest], nodes: Sequence[Node]) -> list[No
     return placed
 
 
+def after_request(nodes: Sequence[Node], taken: Node, request: ResourceRequest) -> list[Node]:
+    """The nodes, less a request that has been placed on one of them and that Ray has not counted."""
+    return [(node.after(request) or node) if node.id == taken.id else node for node in nodes]
+
+
 def free_lines(nodes: Sequence[Node]) -> list[str]:
     return ["Free on its nodes:", *(f"  {node}" for node in nodes)]

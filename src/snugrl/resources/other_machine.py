@@ -48,20 +48,22 @@ def resources_elsewhere(settings: Settings, given: object) -> Resources:
     else:
         machine, where = _read_machine(Path(str(given)).expanduser()), f"the machine in {given}"
     resources = allocate_resources(settings, Path(), machine, cuda=bool(machine.gpus))
-    note = f"This plan is for {where}. Nothing was measured there: sizes are compiled, and the env was probed here."
-    return replace(resources, elsewhere=True, notes=(note, *resources.notes))
+    return replace(resources, elsewhere=where)
 
 
-def compiler_note(resources: Resources) -> list[str]:
-    """Says which compiler gave the temporaries of a GPU that is not here."""
-    if not (resources.elsewhere and resources.gpu):
+def other_machine_notes(resources: Resources) -> list[str]:
+    """Says which machine a plan is for, if not this one, and which compiler gave the temporaries of its GPU."""
+    if not (where := resources.elsewhere):
         return []
-    if cuda_assembler():
-        return [f"Its programs were compiled for the {resources.gpu.name}, and not run or autotuned."]
-    return [
-        "Its temporaries are those of the CPU's compiler, and a GPU's may differ severalfold. With the cuda extra, "
-        "which installs without a GPU, the programs are compiled for that one."
-    ]
+    notes = [f"This plan is for {where}. Nothing was measured there: sizes are compiled, and the env was probed here."]
+    if resources.gpu and cuda_assembler():
+        notes.append(f"Its programs were compiled for the {resources.gpu.name}, and not run or autotuned.")
+    elif resources.gpu:
+        notes.append(
+            "Its temporaries are those of the CPU's compiler, and a GPU's may differ severalfold. With the cuda extra, "
+            "which installs without a GPU, the programs are compiled for that one."
+        )
+    return notes
 
 
 def _read_machine(file: Path) -> Machine:

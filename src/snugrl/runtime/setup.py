@@ -23,6 +23,7 @@ from snugrl.resources.budget import Resources
 from snugrl.resources.device import local_learners, start_jax
 from snugrl.resources.hindsight import resolve_hindsight
 from snugrl.resources.learners import place_learners, require_room
+from snugrl.resources.nodes import after_request
 from snugrl.resources.planner import Planner
 from snugrl.resources.probe import Probe, probe_env, with_dataset, with_eval_env
 from snugrl.resources.storage import VMAP_WIDTH_KEY, StoredRun
@@ -214,7 +215,7 @@ class Setup:
         if len(placed) + 1 < resources.learners:
             self.link.note(f"The remaining nodes have room for learners={len(placed) + 1}, which it goes on with.")
         for taken, request in placed:
-            nodes = [(each.after(request) or each) if each.id == taken.id else each for each in nodes]
+            nodes = after_request(nodes, taken, request)
         self._resources = replace(resources, nodes=tuple(nodes), learners=len(placed) + 1, remote_learners=placed)
         if not placed:
             return None

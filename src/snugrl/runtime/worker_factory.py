@@ -18,7 +18,7 @@ from snugrl.envs.vector.workers import WorkerVectorEnv
 from snugrl.errors import FaultError
 from snugrl.resources import variables
 from snugrl.resources.budget import Resources, gpu_for_envs, gpu_share_bytes
-from snugrl.resources.nodes import ResourceRequest, place
+from snugrl.resources.nodes import ResourceRequest, after_request, place
 from snugrl.resources.probe import Probe, ProbeService
 from snugrl.resources.workers import WorkerPlacement, place_on_cluster
 from snugrl.runs.events import Link, Restarted
@@ -100,7 +100,7 @@ class WorkerFactory:
         # Ray has not yet counted the workers that have just moved.
         for other, channel in self._remote.items():
             if channel.starting and not channel.lost and (at := placements[other]).node and at.request:
-                alive = [(node.after(at.request) or node) if node.id == at.node.id else node for node in alive]
+                alive = after_request(alive, at.node, at.request)
         others = [node for node in alive if node.id not in self._lost and node.id in cards]
         for nodes in (others, alive):
             for ask in (placement.request, ResourceRequest(0, *placement.request[1:])):

@@ -43,7 +43,7 @@ class Programs:
 
     def __init__(self, train_spec: TrainSpec, vmap_width: int = 1, learners: Learners = ONE_LEARNER) -> None:
         """With more `vmap_width`, the fused loop is vmapped over that many seeds."""
-        self.train_spec, self.vmap_width, self.learners = train_spec, vmap_width, learners
+        self.train_spec, self.vmap_width = train_spec, vmap_width
         self.storage_mode = StorageMode()
         """Of a replay buffer on the host. All share their programs, so the planner sets it once it has measured."""
         settings, env, algorithm = train_spec.settings, train_spec.jax_env, train_spec.algorithm
