@@ -18,6 +18,7 @@ from tests.stored.keys import require_released_keys
 def test_every_setting_is_listed_with_the_default_that_a_run_gets(algo):
     listed, given = algorithm_settings(algo), {"algo.name": algo, "env": "Any-v0", "preset": "none"} | data_for(algo)
     assert {each.key for each in listed} == keys_of(algo, {})
+    assert [each.key for each in listed if not each.description] == []
     # Naming one of self-play's would make the env a game.
     typed = [f"{key}={default}" for key, default, _ in listed if default and not key.startswith("selfplay.")]
     assert resolve(parse_assignments(typed) | given) == resolve(given)
