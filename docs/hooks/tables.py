@@ -1,9 +1,10 @@
 """The manual's tables of settings, abilities and presets, made from the source."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from snugrl.algorithms.catalog import GROUP_CLASSES, algorithm_defaults, group_settings
-from snugrl.algorithms.presets import read_presets
+from snugrl.algorithms.presets import Preset, read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings, OffPolicySettings
 from snugrl.config.fields import Group
@@ -49,14 +50,23 @@ def hyperparameters(algo: str) -> str:
     return f"{text}\n\n{table(SETTING_COLUMNS, rows)}"
 
 
+def hides(first: Preset, later: Preset) -> bool:
+    """Whether `first` applies wherever `later` would, as a variant's own preset does to one that it inherits."""
+    return first.envs == later.envs and first.when.items() <= later.when.items()
+
+
+def preset_scope(preset: Preset) -> str:
+    conditions = [f"with {replace(preset, envs=[]).scope}"] if preset.when else []
+    return "<br>".join([*(f"`{glob}`" for glob in preset.envs), *conditions])
+
+
 def presets(algo: str) -> str:
     own = read_presets(algo)
     rules = [(rule.scope, assignments(rule.settings), rule.why) for rule in own.rules]
     text = "Every [rule](index.md#defaults) that holds applies, in this order.\n\n"
     text += table(("for", "settings", "why"), rules)
-    # A variant's own preset hides the one that it inherits.
-    named = [each for at, each in enumerate(own.named) if each.envs not in [other.envs for other in own.named[:at]]]
-    rows = [("<br>".join(f"`{glob}`" for glob in each.envs), assignments(each.settings), each.why) for each in named]
+    named = [each for at, each in enumerate(own.named) if not any(hides(other, each) for other in own.named[:at])]
+    rows = [(preset_scope(each), assignments(each.settings), each.why) for each in named]
     if rows:
         text += "\n\nOn these envs, the first preset that matches applies in place of the rules.\n\n"
         text += table(("envs", "settings", "why"), rows)
