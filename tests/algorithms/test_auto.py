@@ -8,7 +8,9 @@ import snugrl
 from snugrl.algorithms.auto import choose_algorithm
 from snugrl.algorithms.traits import EnvTraits
 from snugrl.runs.folder import RunFolder
+from tests.datasets import collected, goal_probe
 from tests.errors import raises
+from tests.goal_probes import Aim
 from tests.helpers import cli, hashes, settings_of, team, train_here
 
 HERE = {"supervise": False, "eval.episodes": 0}
@@ -23,6 +25,8 @@ HERE = {"supervise": False, "eval.episodes": 0}
         ({}, {"net.recurrent": "gru"}, "ppo"),
         ({"actions": "continuous"}, {}, "sac"),
         ({"actions": "other"}, {}, "ppo"),
+        ({"goals": True}, {"steps": "1M"}, "dqn"),
+        ({"goals": True, "actions": "continuous"}, {"steps": "1M"}, "sac"),
         ({"agents": "game"}, {}, "ppo"),
         ({"agents": "team"}, {}, "mappo"),
     ],
@@ -46,6 +50,15 @@ def test_the_plan_says_which_algorithm_and_why(env, name, why):
     (chosen,) = (each for each in plan.adjustments if each.key == "algo.name")
     assert why in chosen.why
     assert f"algo.name={name}: {chosen.why}." in str(plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("offline", "online"), [("bc", "ppo"), ("td3bc", "sac")])
+def test_data_gets_a_replay_buffer_and_an_offline_run_is_continued_in_the_env(offline, online):
+    env, data, small = goal_probe("Aim"), collected(Aim(), 20, Aim.teach), {"net.hidden": [4], **HERE}
+    assert snugrl.plan("auto", env, data=data, steps="1M", **small).title.startswith("sac on ")
+    clone = snugrl.train(offline, env, data=data, steps=2, **small)
+    assert snugrl.plan("auto", env, init_from=clone, **HERE).title.startswith(f"{online} on ")
 
 
 def test_an_agent_takes_auto_with_a_live_env_and_a_run_that_starts_from_it_keeps_its_algorithm():

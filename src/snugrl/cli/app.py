@@ -38,9 +38,9 @@ Experiment = Annotated[
         metavar="ALGO ENV [KEY=VALUE ...]",
         help="ALGO is an algorithm such as ppo, dqn or sac, auto to have one chosen, "
         "for a dataset bc, td3bc or offline-iql, "
-        "for multi-agent RL iql, vdn, qmix, shaq, ippo or mappo, or file.py:Class. "
-        "ENV is a Gymnasium id, gymnax/NAME, jaxmarl/NAME, smax/MAP, pettingzoo/NAME, rlcard/NAME, "
-        "openspiel/NAME or file.py:name. "
+        "for multi-agent RL one such as mappo, qmix or masac, or file.py:Class. "
+        "ENV is a Gymnasium id, file.py:name, or LIBRARY/NAME as in gymnax/NAME, jaxmarl/NAME, smax/MAP, "
+        "pettingzoo/NAME, openspiel/NAME or envpool/ID. "
         "Settings look like steps=1e6 or net.hidden=[64,64].",
         autocompletion=completion.experiment,
     ),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugrl.algorithms.auto import ChosenAlgorithm, choose_algorithm, is_auto
+from snugrl.algorithms.auto import choose_algorithm, continuing, is_auto
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import resolve, resolve_env
 from snugrl.algorithms.traits import EnvTraits
@@ -56,15 +56,16 @@ def with_algorithm(
             and (stored := RunFolder(out).read_settings().algo.name) in ALGORITHMS
         ):
             return stored
+        has_data = str(flat.get("data")).lower() != "none"
         if (source := source_of(flat)) and source.settings.algo.built_in:
-            return ChosenAlgorithm(source.settings.algo.built_in).because("init_from's weights were trained with it")
+            return continuing(source.settings.algo, has_data=has_data)
         if str(flat.get("cluster")).lower() != "none":
             message = "auto builds the env on this machine, and with `cluster` it may not be here. Name an algorithm."
             raise InputError(message, code="setting_conflict")
         settings = resolve({key: flat[key] for key in _CHOICE_DEPENDS_ON if key in flat} | {"algo.name": "ppo"})
         if (env := repr(_env_keys(flat))) not in found:
             found[env] = env_traits({**flat, "supervise": False} if here else flat, code)
-        return choose_algorithm(found[env], settings)
+        return choose_algorithm(found[env], settings, has_data=has_data)
 
     return [{**flat, "algo.name": choose(flat)} if is_auto(flat) else dict(flat) for flat in flats]
 
