@@ -28,11 +28,12 @@ def test_the_form_for_few_outputs_has_the_plain_derivatives(batch):
 
 def test_bfloat16_rounds_the_factors_and_neither_the_sums_nor_the_gradients():
     """bfloat16 has 8 bits: 1 + 2**-10 becomes 1, and a sum of ones would stop at 256."""
-    ones = np.full((301, 301), 1 + 2**-10, np.float32)
+    ones = jnp.full((301, 301), 1 + 2**-10, jnp.float32)
     compute = jax.jit(lambda *arrays: with_gradients(matmul, *arrays))
     assert all(each[0, 0] > 301.5 for each in compute(ones, ones, ones))
     with layer_precision("bfloat16"):
-        for each in compute(ones, ones, ones):
+        # Compiled, a rounding that is undone at once would be dropped.
+        for each in (*compute(ones, ones, ones), *with_gradients(matmul, ones, ones, ones)):
             assert each.dtype == jnp.float32
             assert (each == 301).all()
 

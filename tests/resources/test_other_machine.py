@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import snugrl
-from snugrl.resources.other_machine import resources_elsewhere
+from snugrl.resources.other_machine import other_machine_notes, resources_elsewhere
 from tests.errors import raises
 from tests.helpers import cli, probe, small, words
 from tests.resources.machines import GIB, GPU, dqn, machine
@@ -25,7 +25,7 @@ def test_a_doctors_file_gives_that_machines_limits_and_nothing_runs_on_its_gpu(e
     assert resources.cores.amount == 96
     assert resources.budget.amount == pytest.approx(0.95 * 900 * GIB, rel=1e-3)
     assert resources.environment()["JAX_PLATFORMS"] == "cpu"
-    assert "Nothing was measured there" in resources.notes[0]
+    assert "Nothing was measured there" in other_machine_notes(resources)[0]
 
 
 def test_a_gpus_name_gives_as_many_as_the_run_asks_for():

@@ -22,7 +22,8 @@ def programs_of(env, **settings):
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_overlapping_changes_no_bit(monkeypatch, prioritized):
     programs = programs_of(probe("host"), env_args={"rules": "sums"}, replay={"prioritized": prioritized})
-    update, threads = programs.training.update, set()
+    update, threads, samples_ahead = programs.training.update, set(), programs.train_spec.samples_ahead
+    assert samples_ahead != prioritized
 
     def noted(*arguments):
         threads.add(threading.current_thread())
@@ -30,7 +31,7 @@ def test_overlapping_changes_no_bit(monkeypatch, prioritized):
 
     def trained(*, overlaps):
         monkeypatch.setattr(background, "_MIN_SECONDS", 0.0 if overlaps else np.inf)
-        programs.train_spec.samples_ahead = overlaps and not prioritized
+        programs.train_spec.samples_ahead = overlaps and samples_ahead
         loop = new_loop(programs)
         loop.start()
         run_to(loop, programs, 60)  # Past the random words that are drawn at once, and around the buffer.
