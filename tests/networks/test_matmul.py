@@ -26,6 +26,14 @@ def test_the_form_for_few_outputs_has_the_plain_derivatives(batch):
         np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [bool, jnp.int8, jnp.uint8])
+def test_a_weight_has_its_gradient_on_inputs_that_are_not_floats(dtype, precision):
+    with layer_precision(precision):
+        gradient = jax.grad(lambda weight: matmul(jnp.ones((5, 16), dtype), weight).sum())(jnp.ones((16, 3)))
+    assert (gradient == 5).all()
+
+
 def test_bfloat16_rounds_the_factors_and_neither_the_sums_nor_the_gradients():
     """bfloat16 has 8 bits: 1 + 2**-10 becomes 1, and a sum of ones would stop at 256."""
     ones = jnp.full((301, 301), 1 + 2**-10, jnp.float32)

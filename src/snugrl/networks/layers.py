@@ -9,7 +9,7 @@ from functools import reduce
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt8
 
 from snugrl.learners import on_rows, several_learners
 from snugrl.networks.matmul import for_cpu, in_bfloat16, matmul
@@ -43,7 +43,7 @@ class Dense(eqx.Module):
         self.weight = initial_weight(key, inputs, outputs, gain)
         self.bias = jnp.zeros(outputs)
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+    def __call__(self, x: Shaped[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # A batch that is split among learners keeps its axes, which spares it a transpose.
         y = matmul(x if several_learners() else x.reshape(-1, x.shape[-1]), self.weight)
         return (y + jnp.expand_dims(self.bias, range(y.ndim - 1))).reshape(*x.shape[:-1], -1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from snugrl.compiling import targets_cpu
 
@@ -33,12 +33,12 @@ def in_bfloat16() -> bool:
     return bool(_IN_BFLOAT16.value)
 
 
-def matmul(x: Float[Array, "*batch inputs"], weight: Float[Array, "inputs outputs"]) -> Float[Array, "*batch outputs"]:
+def matmul(x: Shaped[Array, "*batch inputs"], weight: Float[Array, "inputs outputs"]) -> Float[Array, "*batch outputs"]:
     """In bfloat16, both factors are rounded, and the sums and the result are float32. So it is for the gradients."""
     if in_bfloat16():
         return _bfloat16_matmul(x, weight)
     if for_cpu() and 1 < weight.shape[1] <= _MAX_NARROW < len(weight):
-        return _narrow_matmul(x, weight)
+        return _narrow_matmul(x.astype(jnp.result_type(x, weight)), weight)
     return x @ weight
 
 

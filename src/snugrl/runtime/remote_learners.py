@@ -141,7 +141,7 @@ def start_remote_learners(settings: Settings, resources: Resources, address: str
         members = []
         for rank, (node, request) in enumerate(resources.remote_learners, 1):
             environment = variables.for_remote_learner(int(request.cores), gpu=bool(request.gpu))
-            config = WorkerConfig(f"Learner {rank}", service, environment, settings.timeout)
+            config = WorkerConfig(f"Learner {rank}", service, environment, settings.timeout, learns=True)
             channel = stack.enter_context(closing(RayChannel(config, node, request)))
             members.append(_Remote(rank, node, channel, Worker(channel, lambda _: link.beat.pulse())))
         group = _Group(members)

@@ -37,6 +37,11 @@ def test_another_algorithm_has_its_own_defaults_which_the_run_stores():
     assert (own.algo, own.net, own.replay) == (alone.algo, alone.net, alone.replay)
 
 
+def test_a_stored_run_of_two_algorithms_takes_another_precision():
+    stored = flatten(resolve(typed("ippo", "policies={a: {}, b: {algo: dqn}}")).as_dict())
+    assert policy_settings(resolve(stored | {"net.precision": "bfloat16"}), "b").net.precision == "bfloat16"
+
+
 def test_policies_share_the_runs_replay_buffer_only_if_they_sample_alike():
     alike = resolve(typed("iql", "replay.capacity=5000 | policies={a: {algo: {lr: 0.01}}, b: {}}"))
     assert alike.replay.capacity == 5000

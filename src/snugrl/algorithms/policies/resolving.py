@@ -21,6 +21,7 @@ _SAMPLING = (
     *("algo.n_step", "algo.sequence_length", "algo.burn_in", "algo.stride"),
 )
 _ROLLOUT, _HORIZON = "algo.rollout_steps", "algo.schedule_steps"
+_OF_THE_RUN = _HORIZON, "net.precision"
 _NO_BUFFER = {"replay.capacity": 2**40}
 """For a frozen policy, whose windows need not fit in any."""
 _GROUPS = tuple(f"{group}." for group in POLICY_GROUPS)
@@ -64,7 +65,7 @@ def with_other_algorithms(
                 continue
             off_policy, replay = ALGORITHMS[algo].abilities.off_policy, _replay(given) if policy.learns else _NO_BUFFER
             own = flatten(resolve(inherited | (replay if off_policy else rollout) | policy.overrides).as_dict())
-        own = {key: value for key, value in own.items() if key.startswith(_GROUPS) and key != _HORIZON}
+        own = {key: value for key, value in own.items() if key.startswith(_GROUPS) and key not in _OF_THE_RUN}
         rollout = rollout if off_policy or not policy.learns else {_ROLLOUT: own[_ROLLOUT]} | rollout
         added |= in_policy(name, {key: x for key, x in own.items() if policy.learns or not key.startswith("replay.")})
     return with_changes(settings, added)

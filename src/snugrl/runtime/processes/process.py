@@ -80,7 +80,8 @@ class Process(ExitStack):
             path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
             if str(_PACKAGE.parent) not in path and _PACKAGE.parent.name not in ("site-packages", "dist-packages"):
                 path.append(str(_PACKAGE.parent))
-            variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(path)}
+            # XLA has at least a thread for each device, so the caller's number of them would change a run's rounding.
+            variables = {**os.environ, "JAX_NUM_CPU_DEVICES": "1", **environment, "PYTHONPATH": os.pathsep.join(path)}
             self._process = subprocess.Popen(
                 # -P: a user's random.py in the working directory must not stand in for the real one.
                 [sys.executable, "-P", "-u", "-m", module, *map(str, files)],

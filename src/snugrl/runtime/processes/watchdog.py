@@ -14,7 +14,7 @@ from snugrl.system import heartbeat
 
 _MIN_STALL_SECONDS = 10.0
 _STARTUP_SECONDS = 60.0
-_BUSY_TIMEOUTS = 10
+BUSY_TIMEOUTS = 10
 _IDLE_CPU_SHARE = 0.01
 
 
@@ -43,7 +43,7 @@ class Watchdog:
         self._process.track_escaped(every=0.25)
 
     def poll_learner(self, *, training: bool) -> None:
-        """The deadline on a trainer's own work, such as compiling. Here CPU time is a sign of life too."""
+        """The deadline on a learner's own work, such as compiling. Here CPU time is a sign of life too."""
         waited, timeout = self.detector.idle_seconds, max(self.detector.timeout, _MIN_STALL_SECONDS)
         if waited < 1 or self._process.beat.read()[1] != heartbeat.NO_CALL:
             self._cpu_seconds, self._busy_until = -1.0, 0.0
@@ -54,9 +54,9 @@ class Watchdog:
             if cpu - self._cpu_seconds > _IDLE_CPU_SHARE * timeout or trainer.status() == psutil.STATUS_DISK_SLEEP:
                 self._cpu_seconds, self._busy_until = cpu, waited if self._cpu_seconds >= 0 else 0.0
         if (idle := waited - self._busy_until) > timeout + (0 if training else _STARTUP_SECONDS):
-            raise self._hang(f"The trainer has done nothing for {idle:.0f} s, outside any env call", "learner")
-        if training and waited > _BUSY_TIMEOUTS * timeout:
-            raise self._hang(f"The trainer has been busy for {waited:.0f} s without making a step", "learner")
+            raise self._hang(f"{self._name} has done nothing for {idle:.0f} s, outside any env call", "learner")
+        if training and waited > BUSY_TIMEOUTS * timeout:
+            raise self._hang(f"{self._name} has been busy for {waited:.0f} s without making a step", "learner")
 
     def no_reply(self) -> FaultError:
         return self._hang(f"{self._name} did not answer within {self._reply_timeout:g} s, outside any env call", "env")

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from snugrl.errors import FaultError, SnugError
 from snugrl.runtime.processes.faults import crash_fault, deserialize_error, error_reply
 from snugrl.runtime.processes.process import CLOSE, Process
-from snugrl.runtime.processes.watchdog import Watchdog
+from snugrl.runtime.processes.watchdog import BUSY_TIMEOUTS, Watchdog
 from snugrl.system.heartbeat import Heartbeat
 
 POLL_SECONDS = 0.1
@@ -43,6 +43,8 @@ class WorkerConfig(NamedTuple):
     environment: Mapping[str, str]
     timeout: float
     shared_bytes: int = 1
+    learns: bool = False
+    """Whether it compiles and updates as a trainer does. It may then take longer, as long as it is busy."""
 
 
 class Channel(Protocol):
@@ -121,7 +123,7 @@ class LocalChannel:
     """A Channel to a worker process that it starts on this machine."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._name = config.name
+        self._name, self._learns = config.name, config.learns
         self._fault_reply: bytes | None = None
         ours, theirs = socket.socketpair()
         self._timeout, self._requests, self._replies = config.timeout, 0, 0
@@ -143,7 +145,8 @@ class LocalChannel:
         self._poll.register(self._connection, select.POLLIN)
 
     def send(self, request: bytes) -> None:
-        self._watchdog.expect_reply(self._timeout + (0.0 if self._requests else _STARTUP_SECONDS))
+        startup = _STARTUP_SECONDS if self._learns or not self._requests else 0.0
+        self._watchdog.expect_reply(self._timeout * (BUSY_TIMEOUTS if self._learns else 1) + startup)
         self._requests += 1
         with suppress(OSError):  # `receive` tells how it ended.
             self._connection.send_bytes(request)
@@ -157,6 +160,8 @@ class LocalChannel:
                 if (status := self._process.status()) is not None:
                     raise crash_fault(self._process, status, self._name, "env")
                 self._watchdog.poll()
+                if self._learns:
+                    self._watchdog.poll_learner(training=False)
                 return None
             try:
                 # The first reply follows the envs' constructors, which start most of their processes.
