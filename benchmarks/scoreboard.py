@@ -36,6 +36,7 @@ _CONTINUOUS = (
 )
 _FIRST_SEEDS |= {("ppo", env): 501 for env in _CONTINUOUS}
 _FIRST_SEEDS |= {("ppo", env): 401 for env in ("playground/CartpoleBalance", "pgx/connect_four")}
+_FIRST_SEEDS["ppo", ":hidden_velocity_cartpole"] = 401
 
 
 class Row(NamedTuple):

@@ -56,6 +56,10 @@ rules:
       envs: 16
       net: {hidden: [64]}
       algo: {rollout_steps: 32, sequence_length: 16, epochs: 8, minibatches: 2, lr: 1e-3, gamma: 0.98, gae_lambda: 0.9}
+  - when: {agents: one, recurrent: true, observation: vector}
+    why: a policy that has learned stays so if it sees slow drifts, and advantages that are only noise are not scaled up
+    settings:
+      algo: {gamma: 0.99, normalize_advantage: center}
   - when: {agents: game}
     why: the result of the whole game counts, and entropy keeps self-play from settling on one line
     settings:
