@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -92,8 +93,12 @@ def train(
     debug: Debug = False,
 ) -> CommandResult:
     """Plan a run, and train it if it fits."""
-    from snugrl.experiments import commands
-    from snugrl.runs.report.text import summary_text
+    gc.disable()  # Scanning the objects of these imports, which are never garbage, would be a tenth of their time.
+    try:
+        from snugrl.experiments import commands
+        from snugrl.runs.report.text import summary_text
+    finally:
+        gc.enable()
 
     given = _parse_settings(arguments, "algo.name", "env")
     options: dict[str, Any] = {"resume": True} if resume else {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import sys
@@ -16,12 +15,8 @@ import typer
 from snugrl.cli.app import CommandResult, app
 from snugrl.errors import InputError, RunError, SnugError, StoppedError
 
-_OBJECTS_PER_COLLECTION = 10_000
-"""At the usual 700, collecting the objects of imports, which are never garbage, is a tenth of their time."""
-
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     sys.exit(run(sys.argv[1:] or ["--help"]))
 
 
