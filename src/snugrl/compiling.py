@@ -136,21 +136,20 @@ def named_arrays(tree: Any) -> dict[str, Any]:
 
 def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     """The inverse of `named_arrays`: a tree like `template` on the device, in buffers of its own."""
+    return jax.tree.map_with_path(lambda path, leaf: _restored(leaf, _name(path), arrays.get(_name(path))), template)
 
-    def fill(path: Any, leaf: Any) -> Any:
-        if is_key(leaf):
-            return jax.random.wrap_key_data(fill(path, jax.eval_shape(jax.random.key_data, leaf)))
-        array = arrays.get(_name(path))
-        if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
-            found = "nothing" if array is None else f"{array.dtype} {array.shape}"
-            raise InputError(
-                f"The checkpoint holds {found} for {_name(path)}, where these settings need {leaf.dtype} "
-                f"{leaf.shape}. Put back the config.yaml and the env that the run was trained with.",
-                code="checkpoint_mismatch",
-            )
-        return jax.device_put(array, may_alias=False)
 
-    return jax.tree.map_with_path(fill, template)
+def _restored(leaf: Any, name: str, array: Any) -> jax.Array:
+    if is_key(leaf):
+        return jax.random.wrap_key_data(_restored(jax.eval_shape(jax.random.key_data, leaf), name, array))
+    if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+        found = "nothing" if array is None else f"{array.dtype} {array.shape}"
+        raise InputError(
+            f"The checkpoint holds {found} for {name}, where these settings need {leaf.dtype} "
+            f"{leaf.shape}. Put back the config.yaml and the env that the run was trained with.",
+            code="checkpoint_mismatch",
+        )
+    return jax.device_put(array, may_alias=False)
 
 
 def is_key(leaf: Any) -> bool:

@@ -18,7 +18,7 @@ from snugrl.resources.workers import extra_eval_envs
 from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runtime.evaluations import keeping_state
 from snugrl.runtime.setup import Setup
-from snugrl.system.usage import release_freed_memory
+from snugrl.system.usage import release_freed_memory, trim_heap
 from snugrl.training.checkpointer import LastHealthy
 from snugrl.training.evaluation import EvalProgress, Scores
 from snugrl.training.fused_loop import FusedPrograms
@@ -129,6 +129,8 @@ class SeedGroup:
                 run.film = partial(self._film, seed)
             with run.named_in_faults():
                 run.begin(start)
+            if start:
+                trim_heap()  # The checkpoint's arrays have been copied and freed, and the plan has no room for both.
             self.runs[seed] = run
 
     def _film(self, seed: int) -> None:
