@@ -48,6 +48,11 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def is_set(flat: Mapping[str, Any], key: str) -> bool:
+    """Whether dotted keys that are not validated yet give an optional setting a value."""
+    return str(flat.get(key)).strip().lower() not in ("", "none")
+
+
 def _policy_entries(path: list[str], value: Any) -> dict[str, Any]:
     """A part of `policies` by dotted key. `path` leads to it."""
     if len(path) == 2 and value in (None, {}):

@@ -14,7 +14,7 @@ from snugrl.algorithms.policies.resolving import policy_settings
 from snugrl.algorithms.presets import read_presets
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.config.algorithms import AlgoSettings
-from snugrl.config.keys import flatten
+from snugrl.config.keys import flatten, is_set
 from snugrl.config.policies import NETWORK, in_policy, keys_by_policy
 from snugrl.config.schedules import FUNCTION_PREFIX, is_schedule
 from snugrl.config.settings import Settings
@@ -94,7 +94,7 @@ def source_of(flat: Mapping[str, Any]) -> SourceRun | None:
 
 
 def _starts_from_a_run(flat: Mapping[str, Any]) -> bool:
-    return isinstance(text := flat.get("init_from"), str) and text.strip().lower() not in ("", "none")
+    return isinstance(flat.get("init_from"), str) and is_set(flat, "init_from")
 
 
 def with_inherited(flats: Sequence[Mapping[str, Any]], out: Path | None = None) -> list[dict[str, Any]]:

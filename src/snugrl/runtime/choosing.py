@@ -11,6 +11,7 @@ from snugrl.algorithms.auto import choose_algorithm, continuing, is_auto
 from snugrl.algorithms.registry import ALGORITHMS
 from snugrl.algorithms.resolve import resolve, resolve_env
 from snugrl.algorithms.traits import EnvTraits
+from snugrl.config.keys import is_set
 from snugrl.config.local_modules import collect_sources
 from snugrl.config.references import UserCode
 from snugrl.config.settings import EnvSettings
@@ -56,10 +57,10 @@ def with_algorithm(
             and (stored := RunFolder(out).read_settings().algo.name) in ALGORITHMS
         ):
             return stored
-        has_data = str(flat.get("data")).lower() != "none"
+        has_data = is_set(flat, "data")
         if (source := source_of(flat)) and source.settings.algo.built_in:
             return continuing(source.settings.algo, has_data=has_data)
-        if str(flat.get("cluster")).lower() != "none":
+        if is_set(flat, "cluster"):
             message = "auto builds the env on this machine, and with `cluster` it may not be here. Name an algorithm."
             raise InputError(message, code="setting_conflict")
         settings = resolve({key: flat[key] for key in _CHOICE_DEPENDS_ON if key in flat} | {"algo.name": "ppo"})
