@@ -139,7 +139,7 @@ def from_named_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: _restored(leaf, _name(path), arrays.get(_name(path))), template)
 
 
-def _restored(leaf: Any, name: str, array: Any) -> jax.Array:
+def _restored(leaf: Any, name: str, array: Any) -> Any:
     if is_key(leaf):
         return jax.random.wrap_key_data(_restored(jax.eval_shape(jax.random.key_data, leaf), name, array))
     if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
