@@ -3,7 +3,7 @@
     python benchmarks/growth.py [--minutes N]
 
 Memory is the summed PSS of the command's process tree, read once a second. Growth is from the median of the run's
-second tenth, by when the pool is full, to that of its last.
+second tenth, by when the pool is full, to that of its last. The speed in those two is given too, and should be level.
 """
 
 import argparse
@@ -25,6 +25,14 @@ RUN = (
 MAX_GROWTH = 0.01
 
 
+def speeds(metrics: Path) -> tuple[float, float]:
+    """Steps a second in the second and the last tenth of the rows."""
+    rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+    tenth = len(rows) // 10
+    spans = (rows[tenth], rows[2 * tenth]), (rows[-tenth], rows[-1])
+    return tuple((last["step"] - first["step"]) / (last["time"] - first["time"]) for first, last in spans)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
@@ -38,6 +46,7 @@ def main() -> int:
         process.terminate()
         summary = json.loads(process.communicate()[0])
         snapshots = len(list(Path(scratch).glob("checkpoints/*/snapshots/pool-*")))
+        early_speed, late_speed = speeds(Path(scratch, "metrics.jsonl"))
     if summary["status"] != "interrupted":
         sys.exit(f"The run ended early: {summary.get('error', summary['status'])}")
     tenth, planned = len(sizes) // 10, summary["memory"]["planned_bytes"]
@@ -45,6 +54,7 @@ def main() -> int:
     print(
         f"{summary['steps']:,} steps and {snapshots:,} snapshots: {early / MIB:,.1f} MiB, then {late / MIB:,.1f} MiB "
         f"({late / early - 1:+.2%}). Peak {max(sizes) / MIB:,.0f} MiB, planned {planned / MIB:,.0f} MiB. "
+        f"{early_speed:,.0f} steps a second, then {late_speed:,.0f}. "
         f"Findings: {[finding['kind'] for finding in summary['findings']] or 'none'}."
     )
     return int(late / early - 1 >= MAX_GROWTH or max(sizes) > planned or bool(summary["findings"]))

@@ -68,3 +68,15 @@ def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(checkpoints, dam
     flip(older.path / "state.safetensors")
     with raises("damaged_checkpoint", "seed-0"):
         checkpoints.latest()
+
+
+def test_writing_a_snapshot_keeps_the_others_without_looking_at_them(monkeypatch):
+    """Self-play writes thousands, and would otherwise slow down as it goes."""
+    snapshots, listed = Checkpoints(Path("snapshots")), []
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots, "newest_first", lambda *arguments: listed.append(arguments) or [])
+        for step in (1, 10, 100):
+            snapshots.write("pool", {"step": step, "tick": step}, [("policy", {"x": np.full(1, step)})], keep=None)
+    assert listed == []
+    assert [each.step for each in snapshots.newest_first("pool")] == [100, 10, 1]
+    assert [each.read("policy")["x"].item() for each in snapshots.newest_first("pool", 10)] == [10]

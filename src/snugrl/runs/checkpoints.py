@@ -7,6 +7,7 @@ The shards of the replay buffer are in a folder beside the checkpoints, since se
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import shutil
 import uuid
@@ -145,11 +146,15 @@ class Checkpoints:
                 return checkpoint.manifest
         return {}
 
-    def newest_first(self, kind: str = "step") -> list[Checkpoint]:
-        """`kind` is `step` for full checkpoints, `best` or `init` for those weights, or one of `SNAPSHOTS`."""
-        paths = self.folder.iterdir() if self.folder.is_dir() else ()
-        matches = [(path, match) for path in paths if (match := _NAME.fullmatch(path.name)) and match[1] == kind]
-        found = [Checkpoint(path, int(match[2]), int(match[3])) for path, match in matches]
+    def newest_first(self, kind: str = "step", step: int | None = None) -> list[Checkpoint]:
+        """`kind` is `step` for full checkpoints, `best` or `init` for those weights, or one of `SNAPSHOTS`.
+
+        With `step`, only those of exactly that step.
+        """
+        prefix = f"{kind}-" if step is None else f"{kind}-{step:09d}-"
+        names = os.listdir(self.folder) if self.folder.is_dir() else ()  # noqa: PTH208  A Path for each is slow.
+        matches = [match for name in names if name.startswith(prefix) and (match := _NAME.fullmatch(name))]
+        found = [Checkpoint(self.folder / match[0], int(match[2]), int(match[3])) for match in matches]
         return sorted(found, key=lambda checkpoint: (-checkpoint.tick, checkpoint.path.name))
 
     def latest(self, *, only: str = "", salvage: bool = False) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -200,7 +205,7 @@ class Checkpoints:
         kind: str,
         manifest: Mapping[str, Any],
         files: Iterable[tuple[str, dict[str, Any]]],
-        keep: int,
+        keep: int | None,
         save_store: Callable[[], SavedStore] | None = None,
         *,
         replace: bool = False,
@@ -208,7 +213,7 @@ class Checkpoints:
         """Writes a checkpoint atomically, unless it exists, and only then deletes older ones down to `keep` in all.
 
         `save_store` writes the replay buffer's shards. Its result is returned, if it was called. With `replace`, one of
-        the same name gives way once the new one is whole.
+        the same name gives way once the new one is whole. With `keep=None` all stay, and the folder is not even listed.
         """
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
@@ -235,10 +240,8 @@ class Checkpoints:
                     target.rename(replaced)
                 partial.rename(target)
                 sync(self.folder)
-            others = [each for each in self.newest_first(kind) if each.path != target]
-            earlier = [each for each in others if not each.path.name.endswith("-replaced")][: keep - 1]
-            for old in (each for each in others if each not in earlier):
-                self.drop(old)
+            if keep is not None:
+                self._drop_older(kind, target, keep)
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"Writing a checkpoint in {self.folder} failed: {error}.\n"
@@ -247,8 +250,15 @@ class Checkpoints:
             ) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-            self.prune_store()
+            if keep is not None:
+                self.prune_store()
         return store
+
+    def _drop_older(self, kind: str, newest: Path, keep: int) -> None:
+        others = [each for each in self.newest_first(kind) if each.path != newest]
+        kept = set([each for each in others if not each.path.name.endswith("-replaced")][: keep - 1])
+        for old in (each for each in others if each not in kept):
+            self.drop(old)
 
     def prune_store(self) -> None:
         """Deletes the shards that no checkpoint lists. If a manifest cannot be read, all stay."""

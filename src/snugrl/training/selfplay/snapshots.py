@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ class SnapshotStore:
     def add(self, kind: str, weights: list[Any], step: int, tick: int, **notes: Any) -> None:
         policy = named_arrays(self._unflatten(weights))
         manifest = {"step": step, "tick": tick, "weights_sha256": weights_sha256(policy), "marks": [], **notes}
-        self._snapshots.write(kind, manifest, [(POLICY, policy)], sys.maxsize)
+        self._snapshots.write(kind, manifest, [(POLICY, policy)], keep=None)
 
     def oldest_first(self, kind: str) -> list[Checkpoint]:
         return self._snapshots.newest_first(kind)[::-1]
@@ -45,8 +44,8 @@ class SnapshotStore:
         return jax.tree.leaves(read_weights(snapshot, self._shapes))
 
     def read_step(self, kind: str, step: int) -> list[Any] | None:
-        if found := next((each for each in self.oldest_first(kind) if each.step == step), None):
-            return self.read(found)
+        if found := self._snapshots.newest_first(kind, step):
+            return self.read(found[-1])
         self._on_damage(
             f"{self._snapshots.folder} has lost the snapshot of step {step:,}. Self-play goes on without it."
         )
