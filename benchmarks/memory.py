@@ -93,7 +93,8 @@ ROWS = {
         10_600,
         "memory=4GiB replay.capacity=10k algo.learning_starts=10k algo.updates_per_step=0.002",
     ),
-    "shaq-smax": ("shaq", "smax/2s3z", 310_000, TEN_SEEDS),
+    # The buffer is full by about 293,000 steps, since an episode's last observation is a row too.
+    "shaq-smax": ("shaq", "smax/2s3z", 295_000, TEN_SEEDS),
     "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
     "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),
     "mappo-separate": ("mappo", "smax/2s3z", 50_000, "policies=separate"),
