@@ -95,7 +95,7 @@ ROWS = {
     ),
     # The buffer is full by about 293,000 steps, since an episode's last observation is a row too.
     "shaq-smax": ("shaq", "smax/2s3z", 295_000, TEN_SEEDS),
-    "qmix-smax": ("qmix", "smax/2s3z", 310_000, TEN_SEEDS),
+    "qmix-smax": ("qmix", "smax/2s3z", 295_000, TEN_SEEDS),
     "mappo-smax": ("mappo", "smax/2s3z", 50_000, "seeds=2"),
     "mappo-separate": ("mappo", "smax/2s3z", 50_000, "policies=separate"),
     "qmix-roles": ("qmix", "pettingzoo/mpe/simple_speaker_listener-v4", 11_000, "replay.capacity=10k workers=0"),

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from snugrl.replay import shards as pieces
 from snugrl.replay import storage_modes as forms
 from snugrl.replay.paged_log import PagedLog
 from snugrl.runs.folder import RunFolder
+from snugrl.training.programs import Programs
 from tests.errors import raises
-from tests.helpers import contents, hashes, odd, train_here
+from tests.helpers import FUSED_IS_SLOW, contents, hashes, odd, probe, train_here
 
 STORE = Path("run/checkpoints/seed-0/store")
 
@@ -116,3 +118,17 @@ def test_a_branch_can_go_without_a_lost_chunk_too(step):
 def test_a_replay_that_outgrows_the_estimate_spills_and_that_is_said(monkeypatch):
     monkeypatch.setattr(forms, "_COMPRESSED_MARGIN", 0.1)
     assert [finding["kind"] for finding in train("compressed").summary["findings"]] == ["spill"]
+
+
+@pytest.mark.parametrize("loop", FUSED_IS_SLOW)
+def test_a_finished_seeds_replay_buffer_is_freed_before_the_next_seeds_is_made(loop, monkeypatch):
+    loops, others_alive, make = [], [], Programs.loop
+
+    def counting(*arguments):
+        others_alive.append(sum(earlier() is not None for earlier in loops))
+        loops.append(weakref.ref(made := make(*arguments)))
+        return made
+
+    monkeypatch.setattr(Programs, "loop", counting)
+    train_here("dqn", probe(loop), steps=40, seeds=2, seeds_per_wave=1)
+    assert others_alive == [0, 0]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import closing
 
 from snugrl.agent import Agent, learn_together
+from snugrl.runs.checkpoints import Checkpoint
 from snugrl.runs.summary import seed_result
 from snugrl.runtime.seed_group import SeedGroup
 from snugrl.runtime.setup import Setup
@@ -16,16 +18,20 @@ def train(setup: Setup) -> bool:
     starts = setup.start(setup.seeds)
     waiting = [seed for seed in setup.seeds if seed_result(setup.folder, setup.settings, seed) is None]
     for first in range(0, len(waiting), setup.width):
-        if setup.link.stopping():
+        wave = {seed: starts[seed] for seed in waiting[first : first + setup.width]}
+        if setup.link.stopping() or not _train_wave(setup, wave):
             return False
-        with closing(SeedGroup(setup, {seed: starts[seed] for seed in waiting[first : first + setup.width]})) as group:
-            for run in group.runs.values():
-                run.stopping.aim_at(setup.settings.steps, 0)  # What `Agent.learn` was asked for no longer counts.
-            try:
-                if not learn_together(Agent._of_group(group)):
-                    return False
-            finally:
-                if setup.settings.supervise and setup.settings.seed in group.seeds:
-                    setup.callbacks.send_attributes()
         release_freed_memory()
     return True
+
+
+def _train_wave(setup: Setup, starts: Mapping[int, Checkpoint | None]) -> bool:
+    """No variable of this may outlive the wave: a seed's run holds its replay buffer, and the next needs the room."""
+    with closing(SeedGroup(setup, starts)) as group:
+        for run in group.runs.values():
+            run.stopping.aim_at(setup.settings.steps, 0)  # What `Agent.learn` was asked for no longer counts.
+        try:
+            return learn_together(Agent._of_group(group))
+        finally:
+            if setup.settings.supervise and setup.settings.seed in group.seeds:
+                setup.callbacks.send_attributes()
