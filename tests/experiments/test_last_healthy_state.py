@@ -8,6 +8,7 @@ import pytest
 import snugrl
 from snugrl.runs.checkpoints import STATE
 from snugrl.runs.folder import RunFolder
+from snugrl.training.programs import Programs
 from tests.errors import raises
 from tests.helpers import HERE, hashes, probe, rows, small
 
@@ -102,3 +103,19 @@ def test_a_learner_that_diverges_is_saved_before_that_and_keeps_its_earlier_chec
         snugrl.train("mine.py:Diverging", f"{UNRULY}:Walk", out="run", steps=1000, **settings)
     assert 4 * 42 <= newest().tick <= 4 * 50
     assert len(RunFolder(Path("run")).checkpoints(0).newest_first()) == 2
+
+
+@slow
+def test_the_failed_replay_buffer_is_freed_before_its_seed_trains_again(monkeypatch):
+    loops, buffers_held, make = [], [], Programs.loop
+
+    def counting(*arguments):
+        buffers_held.append(sum(loop._buffer.store is not None for loop in loops))
+        loops.append(make(*arguments))
+        return loops[-1]
+
+    monkeypatch.setattr(Programs, "loop", counting)
+    settings = {"env_args": {"length": 500, "poison": 200}, "eval.episodes": 0, "log_every": 1000}
+    with raises("env_nonfinite", kind=snugrl.RunError):
+        train("dqn", probe("fused"), "run", steps=1000, **settings)
+    assert buffers_held == [0, 0]

@@ -1,6 +1,7 @@
 """Whole runs, for what the replay's forms and files promise."""
 
 import errno
+import gc
 import json
 import os
 import weakref
@@ -16,7 +17,7 @@ from snugrl.replay.paged_log import PagedLog
 from snugrl.runs.folder import RunFolder
 from snugrl.training.programs import Programs
 from tests.errors import raises
-from tests.helpers import FUSED_IS_SLOW, contents, hashes, odd, probe, train_here
+from tests.helpers import FUSED_IS_SLOW, agent_here, contents, hashes, odd, probe, train_here
 
 STORE = Path("run/checkpoints/seed-0/store")
 
@@ -132,3 +133,14 @@ def test_a_finished_seeds_replay_buffer_is_freed_before_the_next_seeds_is_made(l
     monkeypatch.setattr(Programs, "loop", counting)
     train_here("dqn", probe(loop), steps=40, seeds=2, seeds_per_wave=1)
     assert others_alive == [0, 0]
+
+
+def test_closing_an_agent_frees_its_replay_buffer_without_a_garbage_collection():
+    agent = agent_here("dqn", probe("host")).learn(40)
+    buffer = weakref.ref(agent._run.loop._buffer)
+    gc.disable()
+    try:
+        agent.close()
+        assert buffer() is None
+    finally:
+        gc.enable()

@@ -374,6 +374,9 @@ class FusedLoop:
             self._buffer.store = transfer.refill(shards, self._buffer.store, self._seed_index)
         return []
 
+    def close(self) -> None:
+        self.runner, self._buffer.store = self._programs.runner, None
+
     def _read_position(self) -> None:
         counts = count.as_counts(self.runner.counters).tolist()
         self.position = Position(counts[count.TICKS], counts[count.STEPS], counts[count.UPDATES])

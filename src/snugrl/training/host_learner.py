@@ -113,6 +113,10 @@ class HostLearner:
             self._sums = jax.device_put(self._train_spec.sums, may_alias=False)
         return means
 
+    def close(self) -> None:
+        self._leaves = []
+        del self._buffer
+
     def _start_learner(self, edit: Callable[[Any], Any] | None) -> None:
         self._leaves, self._carry = self._programs.init.run(key_words(self._seed, "init"))
         if edit:

@@ -87,3 +87,6 @@ class Loop(Protocol):
 
     def restore(self, saved: Arrays, shards: Iterable[Shard]) -> list[int]:
         """Begins from a snapshot. Gives the envs whose episodes could not be reproduced."""
+
+    def close(self) -> None:
+        """Frees the buffer and the state at once, since a traceback or a reference cycle may keep the loop itself."""

@@ -41,7 +41,8 @@ class Wave:
         return {index: _outcome(self.loops[index].advance, *chunk) for index, chunk in chunks.items()}
 
     def close(self) -> None:
-        pass
+        for loop in self.loops:
+            loop.close()
 
 
 def make_wave(
@@ -75,6 +76,7 @@ class ThreadedWave(Wave):
 
     def close(self) -> None:
         self._threads.shutdown()
+        super().close()
 
 
 class VmappedWave(Wave):
@@ -99,9 +101,6 @@ class VmappedWave(Wave):
         self._padding, stats = runners[len(loops) :], jax.tree.map(np.asarray, stats)
         seconds = perf_counter() - began
         return {n: _outcome(loops[n].read, jax.tree.map(itemgetter(n), stats), rounds, seconds) for n in chunks}
-
-    def close(self) -> None:
-        self._buffer.store = None
 
 
 def _outcome(call: Callable[..., list[Episode]], *arguments: Any) -> Outcome:
