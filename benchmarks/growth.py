@@ -2,8 +2,9 @@
 
     python benchmarks/growth.py [--minutes N]
 
-Memory is the summed PSS of the command's process tree, read once a second. Growth is from the median of the run's
-second tenth, by when the pool is full, to that of its last. The speed in those two is given too, and should be level.
+The peak is of the summed PSS of the command's process tree, read once a second. Growth leaves out the pages of files,
+such as libraries, which the kernel drops and reads again as it likes. It is from the median of the run's second tenth,
+by when the pool is full, to that of its last. The speed in those two is given too, and should be level.
 """
 
 import argparse
@@ -36,12 +37,14 @@ def speeds(metrics: Path) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
-    end, sizes = time.monotonic() + 60 * parser.parse_args().minutes, []
+    end, sizes, peak = time.monotonic() + 60 * parser.parse_args().minutes, [], 0
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "snugrl", "train", *RUN.split(), "--out", scratch, "--json"]
         process = subprocess.Popen(command, stdout=subprocess.PIPE)
         while time.monotonic() < end and process.poll() is None:
-            sizes.append(tree_pss(psutil.Process(process.pid)))
+            root = psutil.Process(process.pid)
+            sizes.append(tree_pss(root, "Pss_Anon") + tree_pss(root, "Pss_Shmem"))
+            peak = max(peak, tree_pss(root))
             time.sleep(1)
         process.terminate()
         summary = json.loads(process.communicate()[0])
@@ -53,11 +56,11 @@ def main() -> int:
     early, late = statistics.median(sizes[tenth : 2 * tenth]), statistics.median(sizes[-tenth:])
     print(
         f"{summary['steps']:,} steps and {snapshots:,} snapshots: {early / MIB:,.1f} MiB, then {late / MIB:,.1f} MiB "
-        f"({late / early - 1:+.2%}). Peak {max(sizes) / MIB:,.0f} MiB, planned {planned / MIB:,.0f} MiB. "
+        f"({late / early - 1:+.2%}). Peak {peak / MIB:,.0f} MiB, planned {planned / MIB:,.0f} MiB. "
         f"{early_speed:,.0f} steps a second, then {late_speed:,.0f}. "
         f"Findings: {[finding['kind'] for finding in summary['findings']] or 'none'}."
     )
-    return int(late / early - 1 >= MAX_GROWTH or max(sizes) > planned or bool(summary["findings"]))
+    return int(late / early - 1 >= MAX_GROWTH or peak > planned or bool(summary["findings"]))
 
 
 if __name__ == "__main__":

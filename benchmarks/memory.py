@@ -118,13 +118,13 @@ ROWS = {
 PPO_MAX_BYTES = 450 * MIB
 
 
-def tree_pss(root: psutil.Process) -> int:
+def tree_pss(root: psutil.Process, field: str = "Pss") -> int:
     total = 0
     with suppress(psutil.Error):
         for process in (root, *root.children(recursive=True)):
             with suppress(OSError, StopIteration):
                 lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-                total += 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+                total += 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
     return total
 
 
