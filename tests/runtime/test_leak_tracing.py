@@ -70,3 +70,22 @@ def test_each_lap_of_a_trace_lasts_as_long_as_the_leak_took_to_detect(tmp_path):
     trainer.leak = Leak(rate=20 * 2**20, seconds=12.0)
     assert not trainer.request_trace(0.0)
     assert trainer.mailbox.receive(TraceRequest) == TraceRequest(seconds=24)
+
+
+@pytest.mark.parametrize(("found", "is_reported"), [(LeakTrace("learner"), False), (LeakTrace("env"), True)])
+def test_a_trace_of_one_burst_that_found_nothing_is_made_again_once_the_leak_is_detected(tmp_path, found, is_reported):
+    """A callback that leaks every three seconds would otherwise be reported as the learner."""
+    trainer = MonitoredProcess(
+        "trainer", 1, Mailbox(tmp_path, 1), 0.0, members=[SimpleNamespace(pid=1, memory=LeakDetector())]
+    )
+    trainer.memory.add(0.0, 0)
+    trainer.memory.add(0.1, 40 * 2**20)
+    assert not trainer.request_trace(0.1)
+    assert trainer.mailbox.receive(TraceRequest) == TraceRequest(seconds=3)
+
+    trainer.trace, trainer.leak = found, Leak(rate=10 * 2**20, seconds=9.0)
+    assert trainer.request_trace(9.0) == is_reported
+    assert trainer.mailbox.receive(TraceRequest) == (None if is_reported else TraceRequest(seconds=18))
+
+    trainer.trace = found
+    assert trainer.request_trace(27.0), "the long trace stands, whatever it has found"

@@ -44,6 +44,7 @@ class MonitoredProcess:
     trace_due: float | None = None
     exit_requested_at: float | None = None
     _checked_at: float = 0.0
+    _traced_a_surge: bool = False
 
     def measure(self, now: float, members: list[SampledProcess]) -> None:
         self.members = members
@@ -105,8 +106,11 @@ class MonitoredProcess:
 
     def request_trace(self, now: float) -> bool:
         """Asks it to trace the leak, once. True when there is nothing more to wait for."""
+        # The short trace of one burst may have ended before the next. It then blames the learner for lack of evidence.
+        if self._traced_a_surge and self.leak and self.trace == LeakTrace("learner") and not self.exit_requested_at:
+            self.trace = self.trace_due = None
         if self.trace_due is None:
-            self.trace_due = now
+            self.trace_due, self._traced_a_surge = now, self.leak is None
             if self.members and not self.leaking_child:
                 # A leak may come in bursts, as a callback's does, and both of a trace's laps must see one.
                 seconds = min(max(40 * 2**20 / max(self.rate, 1), 3.0, 2 * self.leak.seconds if self.leak else 0), 120)
