@@ -98,11 +98,11 @@ def started(programs, seeds, rounds):
 def test_threads_change_no_bit_and_vmap_only_rounds_and_neither_mixes_seeds(programs):
     with closing(started(programs[0], [4, 5], [50, 50])) as threaded:
         vmapped, alone = started(programs[1], [4, 5], [50, 50]), started(programs[0], [5], [50]).loops[0]
-    np.testing.assert_equal(threaded.loops[1].snapshot(), alone.snapshot())
-    for own, index in zip(threaded.loops, vmapped.loops, strict=True):
-        np.testing.assert_equal(stored(index), stored(own))
-        for name, array in named_arrays(own.state.weights).items():
-            np.testing.assert_allclose(named_arrays(index.state.weights)[name], array, atol=1e-4)
+        np.testing.assert_equal(threaded.loops[1].snapshot(), alone.snapshot())
+        for own, index in zip(threaded.loops, vmapped.loops, strict=True):
+            np.testing.assert_equal(stored(index), stored(own))
+            for name, array in named_arrays(own.state.weights).items():
+                np.testing.assert_allclose(named_arrays(index.state.weights)[name], array, atol=1e-4)
     first, second = (set(stored(index)["obs"][..., 0].flat) for index in vmapped.loops)
     assert (len(first) > 20, first & second) == (True, set())
 
