@@ -35,3 +35,30 @@ def test_an_episode_past_the_cap_is_reported_and_a_longer_saved_log_is_replayed_
     resumed = walkers()
     assert resumed.restore(0, saved_without_a_cap) == []
     assert walkers().restore(0, resumed.snapshot()) == []
+
+
+def logged_episodes(longest, ticks, share_active=1.0):
+    """Yields a log after each tick, with the actions of each env's current episode."""
+    spec, rng = replace(walkers()._spec, max_steps=None), np.random.default_rng(0)
+    log, episodes = ActionLog(spec, 3), [[], [], []]
+    for tick in range(1, ticks + 1):
+        active = None if share_active == 1 else np.flatnonzero(rng.random(3) < share_active).tolist()
+        for env in range(3) if active is None else active:
+            episodes[env] = [*episodes[env], tick] if len(episodes[env]) < longest // (env + 1) else []
+        log.add({name: column + tick for name, column in spec.zero_action(3).items()}, active, map(len, episodes))
+        yield log, episodes
+
+
+@pytest.mark.parametrize("share_active", [1.0, 0.7])
+def test_the_log_keeps_every_current_episode_whole_as_it_grows(share_active):
+    for log, episodes in logged_episodes(1100, 2000, share_active):
+        (actions,) = log.newest(max(map(len, episodes))).values()
+        assert [actions[len(actions) - len(each) :, env, 0].tolist() for env, each in enumerate(episodes)] == episodes
+
+
+@pytest.mark.parametrize(("longest", "most_rows"), [(4, 256), (400, 800)])
+def test_short_episodes_leave_the_rest_of_the_log_unwritten(longest, most_rows):
+    *_, (log, _) = logged_episodes(longest, 3000)
+    (ring,) = log._ring.values()
+    assert len(ring) == 30_000
+    assert not ring[most_rows:].any()

@@ -99,7 +99,7 @@ class InlineVectorEnv:
     def step_wait(self) -> Sequence[int]:
         self._step_envs(*self._pending)
         self._check_finite()
-        self._log.add(*self._last_action)  # Only now, so that a tick that fails can be taken back.
+        self._log.add(*self._last_action, self._lengths)  # Only now, so that a tick that fails can be taken back.
         for index in self._pending[1] if self._stateful else ():
             if self._lengths[index] % _STATE_EVERY == _STATE_EVERY - 1:
                 with env_call(self._beat, METHOD, self._offset + index):

@@ -94,7 +94,7 @@ class WorkerVectorEnv:
 
     def step_wait(self) -> Sequence[int]:
         waiting, lost = perf_counter(), self._collect()
-        self.log.add(*self._last_action)
+        self.log.add(*self._last_action, self.env_state.lengths)
         now = perf_counter()
         # The learner may have worked in between, and only what was waited for counts.
         spent = self._sent - self._begun + now - waiting
