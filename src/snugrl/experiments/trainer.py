@@ -26,7 +26,6 @@ def train(setup: Setup) -> bool:
 
 
 def _train_wave(setup: Setup, starts: Mapping[int, Checkpoint | None]) -> bool:
-    """No variable of this may outlive the wave: a seed's run holds its replay buffer, and the next needs the room."""
     with closing(SeedGroup(setup, starts)) as group:
         for run in group.runs.values():
             run.stopping.aim_at(setup.settings.steps, 0)  # What `Agent.learn` was asked for no longer counts.

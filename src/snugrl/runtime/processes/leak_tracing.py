@@ -34,6 +34,11 @@ class LeakTrace:
     source: str
     line: str | None = None
 
+    @property
+    def found_nothing(self) -> bool:
+        """The learner is blamed for whatever no other source explains."""
+        return self.source == _LEARNER and self.line is None
+
 
 class _Mallinfo(ctypes.Structure):
     """glibc's `struct mallinfo2`."""

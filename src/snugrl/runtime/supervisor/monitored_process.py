@@ -106,8 +106,9 @@ class MonitoredProcess:
 
     def request_trace(self, now: float) -> bool:
         """Asks it to trace the leak, once. True when there is nothing more to wait for."""
-        # The short trace of one burst may have ended before the next. It then blames the learner for lack of evidence.
-        if self._traced_a_surge and self.leak and self.trace == LeakTrace("learner") and not self.exit_requested_at:
+        # The short trace of one burst may have ended before the next.
+        missed = self._traced_a_surge and self.trace is not None and self.trace.found_nothing
+        if missed and self.leak and not self.exit_requested_at:
             self.trace = self.trace_due = None
         if self.trace_due is None:
             self.trace_due, self._traced_a_surge = now, self.leak is None
