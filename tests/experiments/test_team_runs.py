@@ -87,7 +87,9 @@ def test_a_run_that_is_stopped_in_a_later_wave_ends_as_an_unbroken_one(device):
     assert (stopped.code, [seed["eval_return"] is None for seed in stopped.json["seeds"]]) == (130, [0, 0, 1, 1, 1])
     assert all(0 < seed["steps"] < 10_000 for seed in stopped.json["seeds"][2:4])
     resumed = cli("resume", "run", f"seeds_per_wave={1 if device == 'cpu' else 'auto'}", "--json", **options).json
-    assert (hashes(resumed), resumed["findings"], len(set(hashes(resumed)))) == (hashes(unbroken), [], 5)
+    assert (hashes(resumed), len(set(hashes(resumed)))) == (hashes(unbroken), 5)
+    found, expected = (sorted(finding["message"] for finding in each["findings"]) for each in (resumed, unbroken))
+    assert found == expected, "a run this short is no better than random play, and says so once for each seed"
     assert rows("run") == rows("unbroken")
     assert json.loads(Path("run/plan.json").read_text())["seeds_per_wave"] == (1 if device == "cpu" else 2)
 

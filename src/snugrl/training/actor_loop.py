@@ -106,7 +106,8 @@ class ActorLoop(HostLoop):
         for name, column in envs.env_state.columns().items():
             np.concatenate([part.env_state[name] for part in parts], out=column)
         for row in range(self._train_spec.schedule.ticks):
-            envs.log.add({name: columns[name][row] for name in self._train_spec.row.action}, None, envs.env_state.lengths)
+            action = {name: columns[name][row] for name in self._train_spec.row.action}
+            envs.log.add(action, None, envs.env_state.lengths)
         envs.report([env for part in parts for env in part.lost])
         for part in parts:
             envs.rounded.add(part.rounded)
