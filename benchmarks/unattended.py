@@ -80,19 +80,17 @@ HEALTHY = (
     "rainbow ALE/Enduro-v5 steps=30k replay.storage=memory algo.updates_per_step=0.002 eval.episodes=0",
     "r2d2 gymnax/Breakout-MinAtar envs=64 steps=200k replay.capacity=200k algo.updates_per_step=0.002",
     "sac HalfCheetah-v5 envs=8 steps=100k algo.updates_per_step=0.01",
-    "qmix pettingzoo/mpe/simple_spread-v4 steps=30k",
+    "qmix pettingzoo/mpe/simple_spread-v4 steps=150k",
     "ppo rlcard/leduc-holdem steps=60k net.hidden=[512,512] selfplay.opponents=pool selfplay.pool_size=100",
 )
 
 
 def healthy(out: Path) -> tuple[bool, str]:
     runs = [run(f"train {each}", out.with_name(f"run-{n}")) for n, each in enumerate(HEALTHY)]
-    # Some of these runs are too short to learn, and rightly say so.
-    alarms = [[each for each in done["findings"] if each["kind"] != "no_better_than_random"] for done in runs]
     found = [
-        (each, done.get("error"), alarm)
-        for each, done, alarm in zip(HEALTHY, runs, alarms, strict=True)
-        if done["exit"] or alarm
+        (each, done.get("error"), done["findings"])
+        for each, done in zip(HEALTHY, runs, strict=True)
+        if done["exit"] or done["findings"]
     ]
     return not found, str(found or f"no false alarm in {len(runs)} runs")
 
