@@ -56,9 +56,19 @@ def test_the_log_keeps_every_current_episode_whole_as_it_grows(share_active):
         assert [actions[len(actions) - len(each) :, env, 0].tolist() for env, each in enumerate(episodes)] == episodes
 
 
-@pytest.mark.parametrize(("longest", "most_rows"), [(4, 256), (400, 800)])
+@pytest.mark.parametrize(("longest", "most_rows"), [(4, 8), (400, 800)])
 def test_short_episodes_leave_the_rest_of_the_log_unwritten(longest, most_rows):
     *_, (log, _) = logged_episodes(longest, 3000)
     (ring,) = log._ring.values()
     assert len(ring) == 30_000
     assert not ring[most_rows:].any()
+
+
+def test_a_log_that_is_told_the_lengths_after_each_rollout_keeps_the_episode_whole():
+    spec = replace(walkers()._spec, max_steps=None)
+    log, rollout, episode = ActionLog(spec, 1), 7, 100
+    for end in range(rollout, 300, rollout):
+        for tick in range(end - rollout, end):
+            log.add({name: column + tick for name, column in spec.zero_action(1).items()}, None, [end % episode])
+        (actions,) = log.newest(end % episode).values()
+        assert actions[:, 0, 0].tolist() == list(range(end - end % episode, end))

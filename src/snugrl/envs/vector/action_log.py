@@ -10,7 +10,6 @@ from snugrl.envs.spec import Spec
 from snugrl.envs.step import Arrays
 
 LONGEST_REPLAY = 30_000
-_FIRST_ROWS = 256
 _MAX_BYTES = 128 * 2**20
 # More is worth it where it makes sure that every episode resumes exactly.
 _MAX_BYTES_FOR_WHOLE_EPISODES = 320 * 2**20
@@ -29,7 +28,7 @@ class ActionLog:
         self._added, self._ticks = np.zeros(envs, np.int64), 0
         """An env has had the rows that were added for it alone, and one for each tick of all envs."""
         self._in_lockstep = True
-        self._used_rows = min(_FIRST_ROWS, self.length)
+        self._used_rows = 1
         self._spare_ticks = 0
         """How many more can be added before an episode may outgrow the rows in use."""
 
@@ -46,7 +45,10 @@ class ActionLog:
         return max(1, min(_MAX_BYTES // tick_bytes, LONGEST_REPLAY))
 
     def add(self, action: Arrays, active: Sequence[int] | None, lengths: Iterable[int]) -> None:
-        """Adds a row for the `active` envs, or for all. `lengths` are those of the episodes, with this action."""
+        """Adds a row for the `active` envs, or for all.
+
+        `lengths` are those of the episodes with this action, or after a whole rollout if nothing is read until then.
+        """
         if not self._spare_ticks:
             self._make_room(int(max(lengths)))
         self._spare_ticks -= 1
@@ -64,9 +66,9 @@ class ActionLog:
 
     def newest(self, count: int) -> Arrays:
         """Up to `count` rows of each env, oldest first."""
-        ends = self._added + self._ticks
+        ends = np.array([self._ticks]) if self._in_lockstep else self._added + self._ticks
         rows = (ends + np.arange(-min(count, self._used_rows, ends.max(initial=0)), 0)[:, None]) % self._used_rows
-        return {name: ring[rows, np.arange(len(ends))] for name, ring in self._ring.items()}
+        return {name: ring[rows, np.arange(len(self._added))] for name, ring in self._ring.items()}
 
     def refill(self, actions: Arrays) -> int:
         """Makes `actions` the whole log, and returns how many rows that is. It grows if they need more."""
