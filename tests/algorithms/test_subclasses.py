@@ -13,7 +13,9 @@ from snugrl.algorithms.custom import complete_settings
 from snugrl.algorithms.registry import ALGORITHMS, CLASS_NAMES
 from snugrl.runs.folder import RunFolder
 from tests.algorithms.batches import KEY, clock
+from tests.datasets import collected, goal_probe
 from tests.errors import raises
+from tests.goal_probes import Aim
 from tests.helpers import EXAMPLES, LEVELS, hashes, roles, settings_of, small, team, train_here, train_spec_of
 
 SMOOTH = f"{EXAMPLES / 'own_loss.py'}:ZLossPPO"
@@ -55,6 +57,8 @@ def test_a_subclass_that_changes_nothing_gives_its_parents_weights(name):
     settings = small("ppo" if algo in ("a2c", "pg") else algo, steps=100, supervise=False, eval={"episodes": 0})
     if algo == "masac":
         env, settings["env_args"] = roles("host"), {"rules": "signal", "continuous": True}
+    if ALGORITHMS[algo].abilities.offline:
+        env, settings["data"] = goal_probe("Aim"), collected(Aim(), 20, lambda env: env.action_space.sample())
     runs = [snugrl.train(each, env, **settings) for each in (parent, type("Mine", (parent,), {}))]
     assert RunFolder(runs[0].path).read_settings().algo.name == algo
     assert hashes(runs[0].summary) == hashes(runs[1].summary)
