@@ -4,8 +4,11 @@ import time
 from pathlib import Path
 
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from snugrl.config.references import UserCode
+from snugrl.envs import rng_isolation
+from snugrl.envs.global_generators import PYTHON
 from snugrl.resources.probe import probe_env
 from snugrl.system.heartbeat import Heartbeat
 from snugrl.system.usage import tree_pss
@@ -75,6 +78,21 @@ def test_the_probe_measures_what_a_copy_of_the_env_holds():
 def test_the_probe_counts_a_slow_reset_into_its_steps():
     settings = settings_of("ppo", odd("SlowReset"), env_args={"length": 4})
     assert probe_env(settings, UserCode(), 1, Heartbeat()).step_seconds >= 0.02 / 5
+
+
+def test_the_probe_times_the_env_and_not_the_checks_of_its_first_calls(monkeypatch):
+    elapsed = []
+
+    def taking(seconds, function):
+        return lambda *arguments: (elapsed.append(seconds), function(*arguments))[1]
+
+    monkeypatch.setattr(rng_isolation, "perf_counter", lambda: sum(elapsed))
+    monkeypatch.setattr(rng_isolation._tracker, "checking_seconds", 0.0)
+    monkeypatch.setattr(CartPoleEnv, "step", taking(1e-5, CartPoleEnv.step))
+    monkeypatch.setattr(PYTHON, "get", taking(1e-3, PYTHON.get))
+    found = probe_env(settings_of("ppo", "CartPole-v1"), UserCode(), 1, Heartbeat())
+    assert 1e-3 in elapsed
+    assert found.step_seconds == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize(("game", "apart"), [("markov_soccer", True), ("kuhn_poker", False), ("tic_tac_toe", False)])

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -67,6 +68,8 @@ class _Tracker:
         self.used: list[GlobalGenerator] = []
         self.running: RandomState | None = None
         self.outside_envs = False
+        self.checking_seconds = 0.0
+        """What the checked calls have spent outside their envs."""
         self._leftover: RandomState | None = None
 
     def add(self, env: Any) -> None:
@@ -123,20 +126,24 @@ class _Tracker:
         if self.running:
             return method(*arguments)
         self.uninstall_leftover()
+        began = perf_counter()
         state = self.running = copy.state
         unused = [each for each in global_generators()[1:] if each not in self.used] if copy.checked_calls else []
         for generator in (*self.used, *unused):
             state.install(generator)
         before = [generator.get() for generator in unused]
+        called = perf_counter()
         try:
             return method(*arguments)
         finally:
+            returned = perf_counter()
             for generator, old in zip(unused, before, strict=True):
                 if generator.differs(old):
                     self._use(generator)
             state.remove()
             self.running = None
             if copy.checked_calls:
+                self.checking_seconds += (called - began) + (perf_counter() - returned)
                 copy.checked_calls -= 1
                 if not copy.checked_calls and not self.used:
                     self._unwrap(copy.env)
@@ -170,6 +177,11 @@ class _Tracker:
 
 
 _tracker = _Tracker()
+
+
+def env_clock() -> float:
+    """A clock for timing envs. It leaves out the checks of a copy's first calls, which take ten CartPole steps each."""
+    return perf_counter() - _tracker.checking_seconds
 
 
 @contextmanager

@@ -6,7 +6,6 @@ import hashlib
 import os
 from dataclasses import dataclass, field
 from itertools import pairwise
-from time import perf_counter
 from typing import Any, TypedDict
 
 import numpy as np
@@ -17,6 +16,7 @@ from snugrl.config.settings import EnvSettings
 from snugrl.config.units import format_size
 from snugrl.envs.host_vector import DECLARE_MODE
 from snugrl.envs.precision import EXACT_INTEGERS, RoundedLeaves, large_integers_message
+from snugrl.envs.rng_isolation import env_clock
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import Step, step_columns
 from snugrl.envs.vector.base import VectorEnv, step_envs
@@ -163,9 +163,9 @@ def _random_rollout(vector_env: VectorEnv, spec: Spec, seed: int) -> Rollout:
             if ((value < low) | (value > high)).any():
                 known = rollout.out_of_bounds.get(name, (np.inf, -np.inf))
                 rollout.out_of_bounds[name] = min(known[0], float(value.min())), max(known[1], float(value.max()))
-        action, began = spec.random_action(rng, step), perf_counter()
+        action, began = spec.random_action(rng, step), env_clock()
         step_envs(vector_env, action)
-        rollout.seconds += perf_counter() - began
+        rollout.seconds += env_clock() - began
     rollout.steps = vector_env.steps - before
     rollout.returns = [episode.total_reward for episode in vector_env.finished]
     vector_env.finished.clear()

@@ -27,6 +27,7 @@ from snugrl.envs.host_env import HostEnv
 from snugrl.envs.host_vector import NEXT_STEP, HostVector
 from snugrl.envs.importing import read_imported
 from snugrl.envs.jax_game import HostedJaxGame, JaxGame
+from snugrl.envs.rng_isolation import env_clock
 from snugrl.envs.spec import Spec
 from snugrl.envs.step import step_columns
 from snugrl.envs.vector.base import VectorEnv, step_envs
@@ -391,14 +392,14 @@ def _copy_cost(settings: EnvSettings, code: UserCode, spec: Spec, wanted: int, b
 
 def _time_steps(vector_env: VectorEnv, spec: Spec) -> float:
     """Returns the seconds of a typical step, with its share of a reset."""
-    rng, began = np.random.default_rng(0), perf_counter()
+    rng, began = np.random.default_rng(0), env_clock()
     vector_env.start(0, "probe")
-    resets, steps = [perf_counter() - began], list[float]()
+    resets, steps = [env_clock() - began], list[float]()
     while not steps or (len(steps) + len(resets) <= _TICKS and sum(steps + resets[1:]) < _SECONDS):
         action, kind = spec.random_action(rng, vector_env.current), resets if vector_env.current.last[0] else steps
-        began = perf_counter()
+        began = env_clock()
         step_envs(vector_env, action)
-        kind.append(perf_counter() - began)
+        kind.append(env_clock() - began)
     length = len(steps) / len(vector_env.finished) if vector_env.finished else spec.max_steps or _LONG_EPISODE
     # Medians, since one interruption would outweigh all the steps of a quick env.
     return statistics.median(steps) + statistics.median_low(resets) / length
