@@ -80,7 +80,8 @@ def test_the_probe_counts_a_slow_reset_into_its_steps():
     assert probe_env(settings, UserCode(), 1, Heartbeat()).step_seconds >= 0.02 / 5
 
 
-def test_the_probe_times_the_env_and_not_the_checks_of_its_first_calls(monkeypatch):
+@pytest.mark.parametrize(("tick", "step"), [(3e-5, 1e-5), (1e-4, 6.5e-5)])
+def test_a_steps_time_leaves_out_the_first_calls_checks_and_the_ticks_overhead(monkeypatch, tick, step):
     elapsed = []
 
     def taking(seconds, function):
@@ -88,11 +89,11 @@ def test_the_probe_times_the_env_and_not_the_checks_of_its_first_calls(monkeypat
 
     monkeypatch.setattr(rng_isolation, "perf_counter", lambda: sum(elapsed))
     monkeypatch.setattr(rng_isolation._tracker, "checking_seconds", 0.0)
-    monkeypatch.setattr(CartPoleEnv, "step", taking(1e-5, CartPoleEnv.step))
+    monkeypatch.setattr(CartPoleEnv, "step", taking(tick, CartPoleEnv.step))
     monkeypatch.setattr(PYTHON, "get", taking(1e-3, PYTHON.get))
     found = probe_env(settings_of("ppo", "CartPole-v1"), UserCode(), 1, Heartbeat())
     assert 1e-3 in elapsed
-    assert found.step_seconds == pytest.approx(1e-5)
+    assert found.step_seconds == pytest.approx(step)
 
 
 @pytest.mark.parametrize(("game", "apart"), [("markov_soccer", True), ("kuhn_poker", False), ("tic_tac_toe", False)])

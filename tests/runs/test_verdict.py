@@ -19,8 +19,8 @@ def verdict(seconds, *, envs=8, busy=None, ticks=1, **fields):
     ("seconds", "options", "words", "gain"),
     [
         ({"env": 80, "learner": 20}, {}, "80% of the time goes to the env: workers=4 would make it about 2.5", 2.5),
-        # Each of 100,000 ticks would spend 0.35 ms on messages.
-        ({"env": 80, "learner": 20}, {"ticks": 100_000}, "workers=4", 100 / 75),
+        # Each of 50,000 ticks would spend 0.55 ms on messages.
+        ({"env": 80, "learner": 20}, {"ticks": 50_000}, "workers=4", 100 / 67.5),
         ({"env": 70, "learner": 30}, {"busy": 5.9, "cores": 8}, "about 1.4", 100 / (30 + 350 / 8)),
         ({"env": 80, "learner": 20}, {"busy": 0.2}, "workers=8", 100 / 30),
         ({"env": 40, "saved": 40, "learner": 20}, {"workers": 2, "cores": 2}, "8 cores would make it about 2.0", 2),

@@ -59,6 +59,7 @@ SAME_OBS_NOTE = (
 _TICKS = 20
 _SECONDS = 0.5
 _LONG_EPISODE = 200
+_TICK_OVERHEAD_SECONDS = 35e-6  # Measured, with cold caches. It is about two thirds of a tick of one CartPole.
 _MAX_COPIES = 16
 _MEASURABLE_BYTES = 16 * 2**20
 _WORTH_SHARING = 2**20
@@ -217,7 +218,8 @@ def probe_env(
             spec = Spec.of_game(replace(spec.players, apart=True), spec.max_steps, spec.rules)
         if spec.players and settings.has_own_policies:
             spec = Spec.of_game(replace(spec.players, by_seat=True), spec.max_steps, spec.rules)
-        step_seconds, threaded = _time_steps(InlineVectorEnv([env], spec, beat), spec), env.begin_step is not None
+        step_seconds = _without_overhead(_time_steps(InlineVectorEnv([env], spec, beat), spec))
+        threaded = env.begin_step is not None
         cost, old_api = CopyCost(max(0, tree_rss(os.getpid()) - before)), env.old_api
         slow = perf_counter() - began > _SLOW_BUILD
         if slow and pages.rss:
@@ -403,6 +405,11 @@ def _time_steps(vector_env: VectorEnv, spec: Spec) -> float:
     length = len(steps) / len(vector_env.finished) if vector_env.finished else spec.max_steps or _LONG_EPISODE
     # Medians, since one interruption would outweigh all the steps of a quick env.
     return statistics.median(steps) + statistics.median_low(resets) / length
+
+
+def _without_overhead(tick_seconds: float) -> float:
+    """What each copy adds to a tick, given a tick of one copy. The rest is paid once, however many copies there are."""
+    return max(tick_seconds / 3, tick_seconds - _TICK_OVERHEAD_SECONDS)
 
 
 def _settled_rss() -> int:

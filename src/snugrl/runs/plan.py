@@ -13,7 +13,7 @@ from snugrl.config.keys import as_typed
 from snugrl.config.units import format_size
 
 # What a tick's messages cost, measured on two cores: waking the workers, and talking to each.
-TICK_SECONDS, WORKER_SECONDS = 150e-6, 50e-6
+TICK_SECONDS, WORKER_SECONDS = 350e-6, 50e-6
 ENV_GRANTS_ITEM = "env grants"
 """The item for the GPU memory that `env_gpu_memory` gives to envs."""
 UNIFIED_ITEM = "unified memory"
