@@ -1,5 +1,6 @@
 """What the probe measures of an env, and that the plan counts no memory that is not there."""
 
+import random
 import time
 from pathlib import Path
 
@@ -80,16 +81,29 @@ def test_the_probe_counts_a_slow_reset_into_its_steps():
     assert probe_env(settings, UserCode(), 1, Heartbeat()).step_seconds >= 0.02 / 5
 
 
-@pytest.mark.parametrize(("tick", "step"), [(3e-5, 1e-5), (1e-4, 6.5e-5)])
-def test_a_steps_time_leaves_out_the_first_calls_checks_and_the_ticks_overhead(monkeypatch, tick, step):
+@pytest.mark.parametrize(
+    ("tick", "draws", "step"),
+    [
+        (3e-5, False, 1e-5),
+        (1e-4, False, 6.5e-5),
+        # A generator that the env uses is read twice at every step of the run, so that counts.
+        (1e-4, True, 2.065e-3),
+    ],
+)
+def test_a_steps_time_leaves_out_the_first_calls_checks_and_the_ticks_overhead(monkeypatch, tick, draws, step):
     elapsed = []
 
     def taking(seconds, function):
         return lambda *arguments: (elapsed.append(seconds), function(*arguments))[1]
 
+    def env_step(*arguments, real=CartPoleEnv.step):
+        if draws:
+            random.random()
+        return real(*arguments)
+
     monkeypatch.setattr(rng_isolation, "perf_counter", lambda: sum(elapsed))
     monkeypatch.setattr(rng_isolation._tracker, "checking_seconds", 0.0)
-    monkeypatch.setattr(CartPoleEnv, "step", taking(tick, CartPoleEnv.step))
+    monkeypatch.setattr(CartPoleEnv, "step", taking(tick, env_step))
     monkeypatch.setattr(PYTHON, "get", taking(1e-3, PYTHON.get))
     found = probe_env(settings_of("ppo", "CartPole-v1"), UserCode(), 1, Heartbeat())
     assert 1e-3 in elapsed

@@ -44,11 +44,14 @@ class RandomState:
                 generator.seed((self.seed + generator.salt) % 2**32, self._states.get(generator))
                 self._seeded[generator] = True
 
+    def uninstall(self, generator: GlobalGenerator) -> None:
+        previous = self._previous.pop(generator)
+        self._states[generator] = generator.get()
+        generator.set(previous)
+
     def remove(self) -> None:
         while self._previous:
-            generator, previous = self._previous.popitem()
-            self._states[generator] = generator.get()
-            generator.set(previous)
+            self.uninstall(next(reversed(self._previous)))
 
 
 class _EnvCopy:
@@ -69,7 +72,7 @@ class _Tracker:
         self.running: RandomState | None = None
         self.outside_envs = False
         self.checking_seconds = 0.0
-        """What the checked calls have spent outside their envs."""
+        """What the checked calls have spent on generators that no env had used."""
         self._leftover: RandomState | None = None
 
     def add(self, env: Any) -> None:
@@ -126,10 +129,12 @@ class _Tracker:
         if self.running:
             return method(*arguments)
         self.uninstall_leftover()
-        began = perf_counter()
         state = self.running = copy.state
+        for generator in self.used:
+            state.install(generator)
+        began = perf_counter()
         unused = [each for each in global_generators()[1:] if each not in self.used] if copy.checked_calls else []
-        for generator in (*self.used, *unused):
+        for generator in unused:
             state.install(generator)
         before = [generator.get() for generator in unused]
         called = perf_counter()
@@ -140,10 +145,11 @@ class _Tracker:
             for generator, old in zip(unused, before, strict=True):
                 if generator.differs(old):
                     self._use(generator)
+                state.uninstall(generator)
+            self.checking_seconds += (called - began) + (perf_counter() - returned)
             state.remove()
             self.running = None
             if copy.checked_calls:
-                self.checking_seconds += (called - began) + (perf_counter() - returned)
                 copy.checked_calls -= 1
                 if not copy.checked_calls and not self.used:
                     self._unwrap(copy.env)
@@ -180,7 +186,7 @@ _tracker = _Tracker()
 
 
 def env_clock() -> float:
-    """A clock for timing envs. It leaves out the checks of a copy's first calls, which take ten CartPole steps each."""
+    """A clock for timing envs. It leaves out the checks of a copy's first calls, each as slow as ten CartPole steps."""
     return perf_counter() - _tracker.checking_seconds
 
 

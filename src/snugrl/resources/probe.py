@@ -59,7 +59,7 @@ SAME_OBS_NOTE = (
 _TICKS = 20
 _SECONDS = 0.5
 _LONG_EPISODE = 200
-_TICK_OVERHEAD_SECONDS = 35e-6  # Measured, with cold caches. It is about two thirds of a tick of one CartPole.
+_TICK_OVERHEAD_SECONDS = 35e-6
 _MAX_COPIES = 16
 _MEASURABLE_BYTES = 16 * 2**20
 _WORTH_SHARING = 2**20
@@ -98,6 +98,7 @@ class Probe:
     survey: Callable[[], storage_modes.DataSample] = storage_modes.DataSample
     """Samples observations. For a JAX env that compiles, so call it only if the replay buffer may be on the host."""
     step_seconds: float = 0.0
+    """What each copy of a host env adds to the time of a tick."""
     threaded: bool = False
     """Whether copies step in parallel on threads of their own."""
     same_obs_for_seats: bool = False
@@ -393,7 +394,7 @@ def _copy_cost(settings: EnvSettings, code: UserCode, spec: Spec, wanted: int, b
 
 
 def _time_steps(vector_env: VectorEnv, spec: Spec) -> float:
-    """Returns the seconds of a typical step, with its share of a reset."""
+    """Returns the seconds of a typical tick, with its share of a reset."""
     rng, began = np.random.default_rng(0), env_clock()
     vector_env.start(0, "probe")
     resets, steps = [env_clock() - began], list[float]()
@@ -408,7 +409,11 @@ def _time_steps(vector_env: VectorEnv, spec: Spec) -> float:
 
 
 def _without_overhead(tick_seconds: float) -> float:
-    """What each copy adds to a tick, given a tick of one copy. The rest is paid once, however many copies there are."""
+    """What each copy adds to a tick, given a tick of one copy. The rest is paid once, however many copies there are.
+
+    That overhead was measured on classic control and MuJoCo envs, against a tick of 32 copies. On a quicker machine it
+    is less, and for an env as small as CartPole it is two thirds of the tick, so no more than that is taken off.
+    """
     return max(tick_seconds / 3, tick_seconds - _TICK_OVERHEAD_SECONDS)
 
 
