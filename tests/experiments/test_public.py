@@ -1,8 +1,10 @@
 import gc
+import multiprocessing
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,9 +73,9 @@ def test_ctrl_c_ends_the_callers_loop_once_the_checkpoint_is_written():
     assert not Path("b").exists()
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_ten_trainings_leave_the_process_as_it_was():
+def train_ten_times():
+    """What the process holds before and after, and the growth of its memory."""
+
     def held():
         gc.collect()
         return len(me.children(recursive=True)), me.num_fds(), me.num_threads(), signal.getsignal(signal.SIGINT)
@@ -83,5 +85,14 @@ def test_ten_trainings_leave_the_process_as_it_was():
     before, memory = held(), me.memory_info().rss
     for _ in range(10):
         snugrl.train("ppo", "CartPole-v1", steps=50, **SETTINGS)
-    assert held() == before
-    assert me.memory_info().rss - memory < 5 * 2**20
+    return before, held(), me.memory_info().rss - memory
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_ten_trainings_leave_the_process_as_it_was():
+    # In a new process, since the memory of this one depends on the tests that it has run.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        before, after, growth = pool.submit(train_ten_times).result()
+    assert after == before
+    assert growth < 5 * 2**20
