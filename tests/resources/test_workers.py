@@ -32,7 +32,7 @@ def processes(plan):
     ("step", "settings", "workers", "why"),
     [
         (2e-5, {"envs": 8}, 0, "cost more than they save"),
-        # For CartPole, two workers were measured to pay from about 60 envs.
+        # In benchmarks/workers.py, two workers slow 32 CartPoles down and speed 128 up. The break-even lies between.
         (1.7e-5, {"envs": 48, "cores": 2, "steps": "1M"}, 0, "cost more than they save"),
         (1.7e-5, {"envs": 128, "cores": 2, "steps": "1M"}, 2, "128 envs take 2.2 ms"),
         (2e-3, {"envs": 8}, 4, "a step takes 2.0 ms"),
