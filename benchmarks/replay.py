@@ -28,7 +28,7 @@ from snugrl.system.heartbeat import Heartbeat
 from snugrl.system.usage import pss, release_freed_memory
 
 GAMES = ("Pong", "Breakout", "Seaquest", "MsPacman", "Qbert", "Enduro", "BeamRider", "SpaceInvaders")
-ENVS, BATCH, STEPS, TARGET = 8, 32, 40_000, 500
+ENVS, BATCH, STEPS, TARGET = 8, 32, 40_000, 400
 CAPACITIES = (100_000, 1_000_000, 10_000_000)
 
 
